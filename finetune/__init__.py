@@ -1,0 +1,25 @@
+"""Finetune video diffusion models: a recipe defines one run, and hardware changes only its speed."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use: `notebook_launcher` cannot fork once accelerator libraries are live, and a recipe needs no torch.
+_HOMES = {
+    "Recipe": "finetune.config.recipe",
+    "UserError": "finetune.errors",
+    "expand_token_timesteps": "finetune.core.timesteps",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

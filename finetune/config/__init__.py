@@ -1,0 +1,1 @@
+"""The recipe schema and its loading. Imports no torch."""

@@ -1,0 +1,78 @@
+"""YAML without its surprises."""
+
+from typing import Any
+
+import yaml
+
+from finetune.errors import UserError
+
+MAX_DEPTH = 32
+MAX_NODES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every scalar but null as text, for the schema to convert.
+
+    YAML's own guesses turn `16:9` into 969, `007` into 7 and `no` into False, and miss that `1e-4` is a number.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """The document in `text`. `origin` names it in messages."""
+    try:
+        _check_depth(text, origin)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check_nodes(root, origin)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{origin}{line}: {error.problem}. Indent with spaces, and put text that holds `:`, `#`, `{{` or "
+            "backslashes in single quotes."
+        ) from None
+    except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"{origin} is not YAML text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
+
+
+def _check_depth(text: str, origin: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise UserError(f"{origin} nests more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _check_nodes(root: yaml.Node, origin: str) -> None:
+    """Refuse a repeated key, and aliases that expand without end."""
+    pending = [(root, 0)]
+    for _ in range(MAX_NODES):
+        if not pending:
+            return
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            break
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for name, child in node.value:
+                line = name.start_mark.line + 1
+                if not isinstance(name, yaml.ScalarNode):
+                    raise UserError(f"{origin}, line {line}: a key must be a name. Put this text in quotes.")
+                if name.value in lines:
+                    raise UserError(
+                        f"{origin}, line {line}: `{name.value}` is already set on line {lines[name.value]}. Keep one."
+                    )
+                lines[name.value] = line
+                pending.append((child, depth + 1))
+    raise UserError(f"{origin} expands to more than {MAX_NODES:,} values or {MAX_DEPTH} levels. Use fewer aliases.")

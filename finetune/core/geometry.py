@@ -1,0 +1,56 @@
+"""How pixels become latents and tokens, and so which sizes a model can take."""
+
+from dataclasses import dataclass
+from math import ceil
+
+Size = tuple[int, int, int]  # frames, height, width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    channels: int  # of a latent
+    time: int  # pixel frames per latent frame, after the first
+    space: int  # pixels per latent cell, along each side
+    patch: Size  # latent cells per token
+    frame_step: int  # valid lengths are frame_step * k + 1
+    fps: float
+    min_frames: int = 1  # above 1 where stills make no sense, as in image-to-video
+    max_frames: int | None = None  # 1 for an image model
+    max_side: int | None = None  # pixels, where positions come from a table
+    fixed_size: tuple[int, int] | None = None  # height and width, where positions are learned
+
+    @property
+    def multiple(self) -> tuple[int, int]:
+        """What height and width must be multiples of."""
+        return self.space * self.patch[1], self.space * self.patch[2]
+
+    def latent_size(self, size: Size) -> Size:
+        frames, height, width = size
+        return (frames - 1) // self.time + 1, height // self.space, width // self.space
+
+    def tokens(self, latent_size: Size) -> int:
+        frames, height, width = latent_size
+        return ceil(frames / self.patch[0]) * (height // self.patch[1]) * (width // self.patch[2])
+
+    def longest_length(self, frames: int) -> int:
+        """The longest valid length that `frames` frames fill. It may be below `min_frames`."""
+        frames = min(frames, self.max_frames or frames)
+        return (frames - 1) // self.frame_step * self.frame_step + 1
+
+    def problem(self, size: Size) -> str | None:
+        """Why the model cannot take this size in pixels, with the nearest that it can; None if it can."""
+        frames, height, width = size
+        if frames < self.min_frames:
+            return f"this model and task need clips of at least {self.min_frames} frames"
+        if self.max_frames is not None and frames > self.max_frames:
+            return f"frames must be at most {self.max_frames}"
+        if (lower := self.longest_length(frames)) != frames:
+            return f"frames must be {self.frame_step}k+1, such as {lower} or {lower + self.frame_step}"
+        if self.fixed_size and (height, width) != self.fixed_size:
+            return f"this model takes only height {self.fixed_size[0]} and width {self.fixed_size[1]}"
+        for name, value, step in zip(("height", "width"), (height, width), self.multiple, strict=True):
+            if value % step:
+                return f"{name} must be a multiple of {step}, such as {max(1, round(value / step)) * step}"
+            if self.max_side is not None and value > self.max_side:
+                return f"{name} must be at most {self.max_side}"
+        return None

@@ -1,0 +1,24 @@
+"""The processes of a run, as code outside `parallel/` sees them."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Team:
+    """A team of one. `parallel/` has the subclass for several processes."""
+
+    rank = 0
+    size = 1
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank, and give every rank all the results, in rank order.
+
+        If it raises on any rank, it raises on all. The wait has no practical limit, so `work` may take hours.
+        """
+        return [work()]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its result or its error."""
+        return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
