@@ -1,0 +1,64 @@
+import av
+import numpy as np
+import pytest
+import torch
+
+from finetune.artifacts.video import write_video
+
+COLOURS = np.array([(230, 30, 30), (30, 200, 60), (40, 60, 220), (0, 0, 0), (255, 255, 255)], np.uint8)
+
+
+def flat_frames(height, width):
+    return np.broadcast_to(COLOURS[:, None, None], (len(COLOURS), height, width, 3))
+
+
+def read(path, format="rgb24"):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format=format) for frame in container.decode(video=0)])
+
+
+def test_the_stored_values_are_bt709_and_tagged_so(tmp_path):
+    write_video(tmp_path / "a.mp4", flat_frames(32, 48), 16)
+    luma = 16 + 219 * (COLOURS / 255) @ [0.2126, 0.7152, 0.0722]
+    assert np.abs(read(tmp_path / "a.mp4", "yuv420p")[:, 8, 8] - luma).max() <= 1.5
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        codec = container.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+        assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 13, 1)
+
+
+@pytest.mark.parametrize(("count", "height", "width"), [(5, 32, 48), (5, 33, 47), (1, 16, 16), (1, 1, 1)])
+def test_every_frame_comes_back_at_any_size(tmp_path, count, height, width):
+    write_video(tmp_path / "new" / "a.mp4", torch.tensor(flat_frames(height, width)[:count]), 8)
+    frames = read(tmp_path / "new" / "a.mp4")
+    assert frames.shape == (count, height + height % 2, width + width % 2, 3)
+    assert np.abs(frames.astype(int) - COLOURS[:count, None, None]).max() <= 4
+
+
+@pytest.mark.parametrize("fps", [8, 12.5, 30000 / 1001])
+def test_frames_are_timed_at_the_rate(tmp_path, fps):
+    write_video(tmp_path / "a.mp4", flat_frames(16, 16), fps)
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert [frame.time for frame in container.decode(video=0)] == pytest.approx(np.arange(5) / fps)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "a.mp4"
+    path.write_bytes(b"old")
+
+    def fail(*args, **kwargs):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(np, "pad", fail)
+    with pytest.raises(OSError, match="disk full"):
+        write_video(path, flat_frames(16, 16), 8)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    "frames", [np.zeros((2, 8, 8, 3)), np.zeros((3, 2, 8, 8), np.uint8), np.zeros((0, 8, 8, 3), np.uint8)]
+)
+def test_other_arrays_are_refused(tmp_path, frames):
+    with pytest.raises(ValueError, match=r"uint8 \[F,H,W,3\]"):
+        write_video(tmp_path / "a.mp4", frames, 8)
