@@ -7,6 +7,9 @@ __version__ = "0.1.0"
 
 # Loaded on first use: `notebook_launcher` cannot fork once accelerator libraries are live, and a recipe needs no torch.
 _HOMES = {
+    "Batch": "finetune.core.batch",
+    "Family": "finetune.families.base",
+    "Geometry": "finetune.core.geometry",
     "Recipe": "finetune.config.recipe",
     "UserError": "finetune.errors",
     "expand_token_timesteps": "finetune.core.timesteps",

@@ -13,7 +13,10 @@ class ChunkSettings(Section):
 
 class ObjectiveSettings(Section):
     timesteps: Literal["uniform", "logit_normal"] = key("logit_normal", "How noise levels are drawn.")
+    logit_mean: float = key(0.0, "For `logit_normal`: the mean of the levels' logits, before the shift.")
+    logit_std: float = key(1.0, "For `logit_normal`: their standard deviation.", gt=0)
     shift: float | None = key(None, "Moves levels towards noise. Default: the model's.", gt=0)
+    weighting: Literal["uniform", "bell"] = key("uniform", "Loss weight by level. `bell` favours the middle levels.")
     frames_per_timestep: int | None = key(None, "Diffusion forcing: one level per this many latent frames.", ge=1)
     first_frame: float = key(0.0, "Probability that a clip's first frame is given clean and not scored.", ge=0, le=1)
     chunks: ChunkSettings | None = key(None, "Chunk-by-chunk training.")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry
 from finetune.core.objective import Process
@@ -74,6 +75,10 @@ class Family(ABC):
     def defaults(self) -> dict[str, Any]:
         """Recipe values that suit this model, as a nested mapping. They fill the keys that a recipe leaves unset."""
         return {}
+
+    def check(self, recipe: Recipe) -> None:
+        """Raise a UserError if this model cannot train the resolved recipe. Called before any weights load."""
+        return
 
     # Encoding
 
@@ -158,3 +163,7 @@ class Family(ABC):
     @abstractmethod
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
         """Run the stock pipeline. Returns uint8 frames [F,H,W,3] on the CPU."""
+
+    def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
+        """Normalised latents [1,C,F,H,W] as uint8 frames [F,H,W,3] on the CPU. Needed with `takes_frame_levels`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `decode` method to be rolled out chunk by chunk.")

@@ -18,6 +18,17 @@ class Process:
     alphas_cumprod: Tensor | None = None  # v-prediction
     sigma_data: float = 0.5  # EDM
 
+    def steps(self, levels: Tensor) -> Tensor:
+        """v-prediction: each level's integer timestep. Uniform levels give every step the same chance."""
+        if self.alphas_cumprod is None:
+            raise ValueError("Only a process with `alphas_cumprod` has integer timesteps.")
+        count = len(self.alphas_cumprod)
+        return (levels * count).long().clamp(max=count - 1)
+
+    def sigmas(self, levels: Tensor) -> Tensor:
+        """EDM: each level's ratio of noise to signal, kept finite and above zero so that it has a logarithm."""
+        return (levels / (1 - levels)).clamp(1e-6, 1e6)
+
 
 class Objective(ABC):
     """Noise levels run from 0 (clean) to 1 (noise) for every objective."""

@@ -1,0 +1,43 @@
+"""Which family trains which pipeline."""
+
+import inspect
+from pkgutil import resolve_name
+
+from finetune.config.model import ModelSettings
+from finetune.core.plugins import import_named
+from finetune.errors import UserError
+from finetune.families.base import DiffusersFamily
+from finetune.families.source import ModelSource
+
+# The `_class_name` in model_index.json, and its family under `finetune.families`. Imported on first use.
+FAMILIES = {
+    "WanPipeline": "wan.family:Wan",
+}
+
+
+def load_family(settings: ModelSettings) -> DiffusersFamily:
+    """The family of the model that `settings` names. Reads configs, and no weights."""
+    if settings.files:
+        raise UserError("`model.files` is not supported yet. Remove it, and set `model.path` to a diffusers pipeline.")
+    outside = None if settings.family == "auto" else _outside_family(settings.family)
+    source = ModelSource(settings.path)
+    return (outside or _bundled_family(source))(source, settings)
+
+
+def _bundled_family(source: ModelSource) -> type[DiffusersFamily]:
+    if source.class_name not in FAMILIES:
+        raise UserError(
+            f"`model.path`: {source.path} is a {source.class_name}, which no bundled family trains. "
+            f"Use one of {', '.join(sorted(FAMILIES))}, or name your own family in `model.family`."
+        )
+    return resolve_name(f"finetune.families.{FAMILIES[source.class_name]}")
+
+
+def _outside_family(reference: str) -> type[DiffusersFamily]:
+    family = import_named(reference, "model.family")
+    if not (isinstance(family, type) and issubclass(family, DiffusersFamily)):
+        raise UserError(f"`model.family`: {reference} is not a subclass of finetune.Family. Name one that is.")
+    if inspect.isabstract(family):
+        missing = ", ".join(sorted(family.__abstractmethods__))
+        raise UserError(f"`model.family`: {reference} is incomplete. Give it these methods: {missing}.")
+    return family

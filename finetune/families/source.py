@@ -1,0 +1,138 @@
+"""A diffusers pipeline on disk or on the Hub, opened one component at a time."""
+
+import inspect
+import json
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.errors import UserError
+from finetune.families.weights import SafetensorsWeights
+
+INDEX = "model_index.json"
+_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
+_WEIGHT_NAMES = ("diffusion_pytorch_model.safetensors", "model.safetensors")
+_CONFIG_NAMES = ("config.json", "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json")
+
+
+class ModelSource:
+    """Opening it fetches configs and tokenizers. A component's weights are downloaded when they are first asked for."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path  # as the user wrote it
+        self.folder = Path(path).expanduser()
+        self.revision: str | None = None  # the Hub commit that every file comes from
+        if not self.folder.is_dir():
+            self._open_hub()
+        if not (self.folder / INDEX).is_file():
+            raise UserError(
+                f"`model.path`: {path} has no {INDEX}. Name a whole pipeline in the diffusers layout; "
+                "on the Hub, its name often ends in -Diffusers."
+            )
+        self.index = _read_json(self.folder / INDEX)
+        self.class_name = str(self.index.get("_class_name", "pipeline with no `_class_name`"))
+        self.components = tuple(
+            name for name, entry in self.index.items() if isinstance(entry, list) and len(entry) == 2 and all(entry)
+        )
+
+    def component_class(self, name: str) -> Any:
+        if name not in self.components:
+            raise UserError(f"`model.path`: {self.path} has no `{name}` in its {INDEX}. Name a whole pipeline.")
+        library, class_name = self.index[name]
+        # Only these two are imported: a model's files must not choose what code runs.
+        if library not in ("diffusers", "transformers") or not hasattr(import_module(library), class_name):
+            raise UserError(
+                f"`model.path`: the `{name}` of {self.path} is a {library}.{class_name}, which the installed "
+                "diffusers and transformers do not have. Use a pipeline that is made of their classes."
+            )
+        return getattr(import_module(library), class_name)
+
+    def config(self, name: str) -> dict[str, Any]:
+        """The component's config. For a diffusers class, its defaults fill the keys that an older file lacks."""
+        component = self.component_class(name)
+        files = [self.folder / name / file for file in _CONFIG_NAMES]
+        stored = _read_json(next((file for file in files if file.is_file()), files[0]))
+        if self.index[name][0] != "diffusers":
+            return stored
+        parameters = inspect.signature(component.__init__).parameters.values()
+        return {item.name: item.default for item in parameters if item.default is not item.empty} | stored
+
+    def has_weights(self, name: str) -> bool:
+        return issubclass(self.component_class(name), torch.nn.Module)
+
+    def weight_files(self, name: str) -> tuple[Path, ...]:
+        """The component's safetensors files, downloaded if need be."""
+        folder = self.folder / name
+        stem = _WEIGHT_NAMES[self.index[name][0] != "diffusers"]
+        index = folder / f"{stem}.index.json"
+        shards = sorted(set(_read_json(index).get("weight_map", {}).values())) if index.is_file() else []
+        files = tuple(folder / file for file in shards or [stem])
+        if self.revision and not all(file.is_file() for file in files):
+            self._download([f"{name}/{file.name}" for file in files])
+        if missing := [file for file in files if not file.is_file()]:
+            raise UserError(
+                f"`model.path`: {self.path} lacks {name}/{missing[0].name}. Download the whole pipeline. Only "
+                "safetensors weights are read; diffusers' `save_pretrained` converts .bin files."
+            )
+        return files
+
+    def files(self, name: str) -> tuple[Path, ...]:
+        """Every file that loading the component reads."""
+        weights = self.weight_files(name) if self.has_weights(name) else ()
+        small = [file for file in (self.folder / name).glob("*") if file.suffix in _SMALL_SUFFIXES]
+        return (*sorted(file for file in small if not file.name.startswith(".")), *weights)
+
+    def component_folder(self, name: str) -> Path:
+        """The component's folder, with its weights in it."""
+        if self.has_weights(name):
+            self.weights(name)  # Reading the headers names a damaged file before a library trips over it.
+        return self.folder / name
+
+    def weights(self, name: str) -> SafetensorsWeights:
+        unused = getattr(self.component_class(name), "_keys_to_ignore_on_load_unexpected", None)
+        return SafetensorsWeights(self.weight_files(name), unused or ())
+
+    def load(self, name: str, dtype: torch.dtype = torch.float32) -> Any:
+        """The component as the stock pipeline would load it, on the CPU. A model comes frozen."""
+        component, folder = self.component_class(name), self.component_folder(name)
+        try:
+            if not self.has_weights(name):
+                return component.from_pretrained(folder)
+            model = component.from_pretrained(folder, dtype=dtype, use_safetensors=True)
+        except OSError as error:
+            raise UserError(f"`model.path`: cannot read {folder} ({error}). Download it again.") from None
+        return model.eval().requires_grad_(False)
+
+    def _open_hub(self) -> None:
+        if self.folder.is_file():
+            raise UserError(f"`model.path`: {self.path} is a file. Name the folder of a diffusers pipeline.")
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path):
+            raise UserError(f"`model.path`: the folder {self.path} does not exist. Name a folder, or a Hub id.")
+        self.folder = self._download([INDEX, *(f"*/*{suffix}" for suffix in _SMALL_SUFFIXES)])
+        self.revision = self.folder.name
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import HFValidationError
+
+        try:
+            return Path(snapshot_download(self.path, revision=self.revision, allow_patterns=patterns))
+        except (OSError, HFValidationError) as error:
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise UserError(
+                f"`model.path`: {self.path} is not a folder, and could not be fetched from the Hub ({reason}). "
+                "Check the spelling and the connection. A gated or private model needs `hf auth login`."
+            ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"`model.path`: cannot read {path} ({error}). Download it again.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"`model.path`: {path} is not a JSON object. Download it again.")
+    return values

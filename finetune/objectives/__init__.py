@@ -1,0 +1,13 @@
+"""How samples are noised, and what the denoiser should answer."""
+
+from finetune.config.objective import ObjectiveSettings
+from finetune.core.objective import Objective, Process
+from finetune.objectives.diffusion import EDM, FlowMatching, VPrediction
+
+__all__ = ["build_objective"]
+
+
+def build_objective(settings: ObjectiveSettings, process: Process) -> Objective:
+    """The objective of the model's own noising process, with levels and weights as the recipe says."""
+    kinds = {"flow": FlowMatching, "v_prediction": VPrediction, "edm": EDM}
+    return kinds[process.kind](settings, process)
