@@ -15,10 +15,14 @@ class Team:
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and give every rank all the results, in rank order.
 
-        If it raises on any rank, it raises on all. The wait has no practical limit, so `work` may take hours.
+        If it raises on any rank, it raises on all.
         """
         return [work()]
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result or its error."""
         return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is set on some rank."""
+        return flag

@@ -1,0 +1,186 @@
+"""A run's checkpoints: atomic, versioned, checksummed and rotated.
+
+A checkpoint is a `torch.distributed.checkpoint` folder and a manifest. Tensors are named
+`<kind>/<denoiser>/<parameter>`, never by rank, so any layout can read what any other wrote.
+"""
+
+import json
+import logging
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from finetune.core.files import write_text
+from finetune.core.team import Team
+from finetune.errors import UserError
+from finetune.parallel.storage import StoredTensors, start_writing
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pending: Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def path(self, step: int) -> Path:
+        return self.folder / step_name(step)
+
+    def start_saving(
+        self,
+        step: int,
+        tensors: Mapping[str, Tensor],
+        progress: Mapping[str, Any],
+        team: Team,
+        on_written: Callable[[Path], None] = lambda folder: None,
+    ) -> None:
+        """Copy the tensors, then write them while training goes on. All ranks call this, and later `wait`.
+
+        `team` must be used for nothing else meanwhile. Rank 0 calls `on_written` just before the checkpoint appears.
+        """
+        assert self._pending is None
+        partial = self.folder / f".{step_name(step)}.partial"
+        team.first(self._remove_leftovers)
+        written = start_writing(tensors, partial, team)
+
+        def publish(files: dict[str, Any]) -> None:
+            manifest = {"version": CHECKPOINT_VERSION, "progress": progress, "files": files}
+            write_text(partial / MANIFEST, json.dumps(manifest | {"checksum": _text_checksum(manifest)}, indent=1))
+            on_written(partial)
+            partial.rename(self.path(step))
+
+        def finish() -> None:
+            try:
+                written()
+                files = _checksums(partial, sorted(team.first(lambda: [f.name for f in partial.iterdir()])), team)
+                team.first(lambda: publish(files))
+            finally:
+                if team.rank == 0:
+                    shutil.rmtree(partial, ignore_errors=True)
+
+        thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending = thread.submit(finish)
+        thread.shutdown(wait=False)
+
+    @property
+    def writing(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def wait(self) -> None:
+        """Wait for the save under way, and raise its error if it had one."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def rotate(self, keep: int | None, protected: Collection[int] = ()) -> None:
+        for step in self.steps()[:-keep] if keep else []:
+            if step not in protected:
+                # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+                shutil.rmtree(self.path(step).rename(self.folder / f".{step_name(step)}.removed"))
+
+    def newest_whole(self, team: Team) -> int | None:
+        """The step to resume from. Damaged checkpoints after it are named and moved aside."""
+        damaged: dict[int, str] = {}
+        for step in reversed(team.first(self.steps)):
+            if (problem := damage(self.path(step), team)) is None:
+                team.first(lambda: self._set_aside(damaged, step))  # noqa: B023
+                return step
+            damaged[step] = problem
+        if damaged:
+            listing = "; ".join(f"{self.path(step)}: {problem}" for step, problem in damaged.items())
+            raise UserError(f"Every checkpoint is damaged ({listing}). Restore one, or choose another `output_dir`.")
+        return None
+
+    def _set_aside(self, damaged: Mapping[int, str], used: int) -> None:
+        for step, problem in damaged.items():
+            count = len(list(self.folder.glob(f"{step_name(step)}.damaged*")))
+            moved = self.path(step).rename(self.folder / f"{step_name(step)}.damaged{count or ''}")
+            log.warning("%s is damaged: %s. It is now %s; using step %d.", self.path(step), problem, moved.name, used)
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover)
+
+
+def read_progress(path: Path) -> dict[str, Any]:
+    return json.loads((path / MANIFEST).read_text(encoding="utf-8"))["progress"]
+
+
+def damage(path: Path, team: Team = Team()) -> str | None:  # noqa: B008
+    """What is wrong with a checkpoint, or None. The ranks share the reading."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+        version, checksum = int(manifest["version"]), manifest.pop("checksum", None)
+    except (OSError, ValueError, KeyError, TypeError):
+        return f"{MANIFEST} is missing or unreadable"
+    if version > CHECKPOINT_VERSION:
+        raise UserError(f"{path} has format version {version}, from a newer release. Upgrade reeltune.")
+    if checksum != _text_checksum(manifest):
+        return f"{MANIFEST} has changed since it was written"
+    found = _checksums(path, sorted(manifest["files"]), team)
+    wrong = [name for name, checksum in manifest["files"].items() if found[name] != checksum]
+    return f"{wrong[0]} is missing or has changed since it was written" if wrong else None
+
+
+def trained_weights(path: Path, ema: bool = False) -> dict[str, Mapping[str, Tensor]]:
+    """Each denoiser's trained tensors, read one at a time. It does not look for `damage`."""
+    stored = StoredTensors(path)
+    kind = "ema" if ema else "weights"
+    denoisers = sorted({name.split("/")[1] for name in stored if name.startswith(f"{kind}/")})
+    if not denoisers:
+        raise UserError(f"{path} holds no moving average. Leave out --ema, or train with `train.ema` set.")
+    return {denoiser: _Under(stored, f"{kind}/{denoiser}/") for denoiser in denoisers}
+
+
+class _Under(Mapping[str, Tensor]):
+    def __init__(self, stored: StoredTensors, prefix: str) -> None:
+        self._stored = stored
+        self._names = {name.removeprefix(prefix): name for name in sorted(stored) if name.startswith(prefix)}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._stored[self._names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _checksums(folder: Path, names: list[str], team: Team) -> dict[str, int | None]:
+    shares = team.each(lambda: {name: _file_checksum(folder / name) for name in names[team.rank :: team.size]})
+    return {name: checksum for share in shares for name, checksum in share.items()}
+
+
+def _file_checksum(path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _text_checksum(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

@@ -1,0 +1,138 @@
+"""A run's folder: its lock, its recipe, its status and its logs."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from finetune.config.recipe import Recipe
+from finetune.core.files import write_text
+from finetune.errors import UserError
+
+RUN_VERSION = 1
+State = Literal["running", "stopped", "failed", "done"]
+
+_OURS = ("recipe.yaml", "metrics.jsonl", "checkpoints", "snapshots", "export", "samples", "report.html")
+
+
+class RunFolder:
+    """Only rank 0 writes here."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = Journal(path / "metrics.jsonl")
+        self.validation = Journal(path / "validation.jsonl")
+        self._lock: FileLock | None = None
+
+    def claim(self) -> None:
+        """Take the folder for this run. The operating system drops the lock of a process that dies."""
+        self._lock = FileLock(self.path / ".lock", thread_local=False)
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Stop it, or choose another `output_dir`.") from None
+        if self.status() is None and (taken := [name for name in _OURS if (self.path / name).exists()]):
+            raise UserError(
+                f"{self.path} has no status.json, so it is not a run, yet it holds {taken[0]}, which a run would "
+                "overwrite. Choose another `output_dir`, or move that away."
+            )
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def status(self) -> dict[str, Any] | None:
+        path = self.path / "status.json"
+        if not path.exists():
+            return None
+        try:
+            status = json.loads(path.read_text(encoding="utf-8"))
+            version = int(status["version"])
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is not a run's status. Restore it, or choose another `output_dir`.") from None
+        if version > RUN_VERSION:
+            raise UserError(f"{self.path} has format version {version}, from a newer release. Upgrade reeltune.")
+        return status
+
+    def write_status(self, state: State, step: int, message: str | None = None) -> None:
+        self.write_json("status.json", {"state": state, "step": step} | ({"message": message} if message else {}))
+
+    def write_json(self, name: str, values: Mapping[str, Any]) -> None:
+        write_text(self.path / name, json.dumps({"version": RUN_VERSION, **values}, indent=1) + "\n")
+
+    def stored_recipe(self) -> Recipe | None:
+        """The recipe that the folder's run has trained with. One that never made a step binds nobody."""
+        trained = self.metrics.has_lines() or any(self.path.glob("checkpoints/step-*"))
+        if trained and not (self.path / "recipe.yaml").exists():
+            raise UserError(f"{self.path} holds a run without its recipe.yaml. Restore that, or use a new folder.")
+        return Recipe.load(self.path / "recipe.yaml") if trained else None
+
+    def write_recipe(self, recipe: Recipe, step: int) -> None:
+        """A recipe that trained the steps so far is kept beside the new one."""
+        path, text = self.path / "recipe.yaml", recipe.to_yaml()
+        earlier = self.path / f"recipe.until-step-{step:06d}.yaml"
+        if step and not earlier.exists() and (old := path.read_text(encoding="utf-8")) != text:
+            write_text(earlier, old)
+        write_text(path, text)
+
+
+class Journal:
+    """A file of JSON lines in the order of their steps."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def has_lines(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size > 0
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write(json.dumps(_finite(line), ensure_ascii=False) + "\n")
+
+    def sync(self) -> None:
+        """Make the lines as durable as the checkpoint that is about to follow them."""
+        if self.path.exists():
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+    def cut_after(self, step: int) -> None:
+        """Drop the lines of later steps, which are about to run again. Reads only as far back as it cuts."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb+") as file:
+            end, span = file.seek(0, os.SEEK_END), 1 << 16
+            while end:
+                start = file.seek(max(0, end - span))
+                lines = file.read(end - start).splitlines(keepends=True)
+                for line in reversed(lines[1:] if start else lines):  # the first may be only a line's tail
+                    if _step_of(line) <= step:
+                        file.truncate(end)
+                        return
+                    end -= len(line)
+                span *= 2
+            file.truncate(0)
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they are written as null."""
+    if isinstance(value, Mapping):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

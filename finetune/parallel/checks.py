@@ -1,0 +1,94 @@
+"""Refusing a layout that cannot work, from the model's config alone, and naming the nearest that can."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from finetune.core.family import Family
+from finetune.errors import UserError
+from finetune.parallel.layout import Layout
+
+_PLAIN = "The nearest layout is plain FSDP2: remove `parallel.{0}`."
+
+
+def check_layout(layout: Layout, family: Family, model: nn.Module, *, lora: bool, tokens: dict[str, int]) -> None:
+    """`tokens` gives the length of every forward pass that the run makes, under a name for messages."""
+    if layout.tensor > 1:
+        _check_tensor(layout, family, model, lora)
+    if layout.context > 1:
+        _check_context(layout, family, model, tokens)
+    if layout.pipeline > 1:
+        split = family.pipeline_split(model)
+        if split is None:
+            raise UserError(f"{family.name} has no pipeline parallelism. {_PLAIN.format('pipeline')}")
+        blocks = len(getattr(model, split.blocks))
+        _require("pipeline", layout.pipeline, layout, lambda n: n <= blocks, f"the model has {blocks} blocks")
+
+
+def wrapped_classes(patterns: list[str] | None, family: Family, model: nn.Module) -> list[str]:
+    """Names of the classes that FSDP2 shards as units of their own."""
+    if patterns is None:
+        return sorted({type(block).__name__ for block in family.blocks(model)})
+    # Containers are never called, so FSDP2 could not gather their weights.
+    containers = nn.ModuleList | nn.ModuleDict | nn.ParameterDict
+    inner = [module for module in model.modules() if module is not model and not isinstance(module, containers)]
+    classes = sorted({type(module).__name__ for module in inner if any(True for _ in module.parameters())})
+    for pattern in patterns:
+        if not _matching(classes, [pattern]):
+            raise UserError(f"`parallel.wrap`: {pattern!r} matches no class. The model has: {', '.join(classes)}.")
+    return _matching(classes, patterns)
+
+
+def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _check_tensor(layout: Layout, family: Family, model: nn.Module, lora: bool) -> None:
+    split = family.tensor_split(model)
+    if split is None:
+        raise UserError(f"{family.name} has no tensor parallelism. {_PLAIN.format('tensor')}")
+    if lora:
+        raise UserError(
+            "A LoRA cannot train with `parallel.tensor`: torch splits only plain linear layers, not adapted ones. "
+            f"The nearest layout is `parallel.context: {layout.tensor}` in its place."
+        )
+    modules = dict(model.named_modules())
+    heads = {modules[name].heads for name in _matching(modules, split.attention)}
+    widths = {modules[name].out_features for name in _matching(modules, split.columns + split.gathered)}
+    _require(
+        "tensor",
+        layout.tensor,
+        layout,
+        lambda n: all(size % n == 0 for size in heads | widths),
+        f"it must divide the heads ({_listed(heads)}) and the layers' widths ({_listed(widths)})",
+    )
+
+
+def _check_context(layout: Layout, family: Family, model: nn.Module, tokens: dict[str, int]) -> None:
+    split = family.context_split(model)
+    if split is None:
+        raise UserError(f"{family.name} has no context parallelism. {_PLAIN.format('context')}")
+    sizes = {"the attention heads": split.heads // layout.tensor, "the text tokens": split.text_tokens}
+    sizes |= {f"the tokens of {name}": count for name, count in tokens.items()}
+    undivided = [f"{name} ({size})" for name, size in sizes.items() if size % layout.context]
+    _require(
+        "context",
+        layout.context,
+        layout,
+        lambda n: all(size % n == 0 for size in sizes.values()),
+        f"it does not divide {', '.join(undivided[:3])}",
+    )
+
+
+def _require(key: str, size: int, layout: Layout, works: Callable[[int], bool], reason: str) -> None:
+    if works(size):
+        return
+    available = size * layout.shards
+    nearest = min((n for n in range(1, available + 1) if available % n == 0 and works(n)), key=lambda n: abs(n - size))
+    remedy = _PLAIN.format(key) if nearest == 1 else f"The nearest that works is `parallel.{key}: {nearest}`."
+    raise UserError(f"`parallel.{key}: {size}` cannot work: {reason}. {remedy}")
+
+
+def _listed(sizes: set[int]) -> str:
+    return ", ".join(map(str, sorted(sizes)))

@@ -1,0 +1,173 @@
+"""This process's place in a launch: its Accelerator, device, meshes and teams."""
+
+import time
+import uuid
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
+from accelerate.utils import GradientAccumulationPlugin, patch_environment
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
+
+from finetune.config.training import ParallelSettings
+from finetune.core.team import Team
+from finetune.errors import UserError
+from finetune.parallel import workarounds
+from finetune.parallel.launch import Launch
+from finetune.parallel.layout import Layout
+from finetune.parallel.teams import GroupTeam
+
+_PATIENCE = timedelta(days=7)
+_VISIBILITY_SECONDS = 15.0  # network file systems take a moment to show a new file
+
+
+class Runtime:
+    """Building one joins the other processes."""
+
+    def __init__(self, launch: Launch, settings: ParallelSettings) -> None:
+        self.layout = Layout.choose(launch, settings)
+        self.settings = settings
+        self.accelerator = _build_accelerator(launch, settings)
+        self.device: torch.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        if self.accelerator.num_processes != launch.processes or self.accelerator.is_fsdp2 != launch.fsdp:
+            raise UserError(
+                f"The launch asked for {self.layout}, but Accelerate sees {self.accelerator.num_processes} "
+                "process(es), so each would train alone. Start with `accelerate launch --config_file "
+                "accelerate_configs/ddp.yaml` or `fsdp2.yaml`, or with `torchrun`."
+            )
+        # `team` waits as long as caching or an export takes. The others give up after `timeout_seconds`.
+        self.team, self.update_team, self.save_team = (self._team(name) for name in ("patient", "update", "save"))
+        self.mesh: DeviceMesh | None = None
+        self.context_mesh: DeviceMesh | None = None
+        if launch.fsdp:
+            self._build_meshes()
+        self._set_timeouts(_PATIENCE)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def pipeline_mesh(self) -> DeviceMesh | None:
+        return self.mesh["pp"] if self.mesh is not None and self.layout.pipeline > 1 else None
+
+    def best_precision(self) -> str:
+        if self.device.type == "cpu":
+            return "fp32"
+        # Older NVIDIA cards report bf16, but emulate it slowly.
+        slow = self.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return "fp16" if self.team.any(slow) else "bf16"
+
+    def start_clock(self) -> None:
+        """Wait for all ranks to finish loading. From then on, a silent rank ends the job."""
+        self.team.any(False)
+        self._set_timeouts(timedelta(seconds=self.settings.timeout_seconds))
+
+    def require_shared(self, folder: Path, key: str) -> None:
+        """Refuse a folder that some rank cannot write to, or that is not the same folder on every node."""
+
+        def leave_marker() -> str:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (marker := folder / f".visible-{uuid.uuid4().hex}").touch()
+            except OSError as error:
+                raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another `{key}`.") from None
+            return marker.name
+
+        marker = folder / self.team.first(leave_marker)
+        blind = [rank for rank, seen in enumerate(self.team.each(lambda: _appears(marker))) if not seen]
+        if self.is_main:
+            marker.unlink()
+        if blind:
+            raise UserError(
+                f"Ranks {blind} cannot see what rank 0 writes in {folder}. Put `{key}` on storage that all nodes share."
+            )
+
+    def close(self) -> None:
+        """Free Accelerate's state. The processes stay joined, so that another run can follow in the same launch."""
+        self.accelerator.free_memory()
+        workarounds.forget_accelerator()
+
+    def _team(self, name: str) -> Team:
+        return GroupTeam(_gloo_group(dist.group.WORLD, name)) if self.layout.processes > 1 else Team()
+
+    def _build_meshes(self) -> None:
+        layout = self.layout
+        # Context ranks shard the weights too, so FSDP2 sees the two dimensions as one.
+        sizes = (layout.pipeline, layout.replicas, layout.shards * layout.context, layout.tensor)
+        self.mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("pp", "dp_replicate", "dp_shard_cp", "tp"))
+        workarounds.adopt_mesh(self.accelerator, self.mesh)
+        if layout.context > 1:
+            sizes = (layout.pipeline * layout.data_ranks, 1, layout.context, layout.tensor)
+            self.context_mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("outer", "ring", "ulysses", "inner"))
+
+    def _set_timeouts(self, timeout: timedelta) -> None:
+        if not dist.is_initialized() or dist.group.WORLD is None:
+            return
+        groups = [dist.group.WORLD]
+        groups += [team.group for team in (self.update_team, self.save_team) if isinstance(team, GroupTeam)]
+        groups += [group for mesh in (self.mesh, self.context_mesh) if mesh for group in mesh.get_all_groups()]
+        for group in groups:
+            workarounds.set_timeout(group, timeout)
+
+
+def leave_launch() -> None:
+    """Part from the other processes, once this one has nothing more to run."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _build_accelerator(launch: Launch, settings: ParallelSettings) -> Accelerator:
+    workarounds.forget_accelerator()
+    cpu = launch.cpu or not torch.accelerator.is_available()
+    plugin = None
+    if launch.fsdp:
+        if cpu:
+            workarounds.allow_fsdp_on_cpu()
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            reshard_after_forward=settings.reshard_after_forward is not False,
+            cpu_offload=CPUOffloadPolicy(pin_memory=not cpu) if settings.cpu_offload else False,
+            activation_checkpointing=False,
+            activation_checkpointing_offload=False,
+            cpu_ram_efficient_loading=False,  # each rank reads its own shards instead
+        )
+        plugin.cpu_offload = plugin.cpu_offload or OffloadPolicy()
+    # `Launch.apply` has moved these settings into the recipe; Accelerate must not apply them a second time.
+    # Precision too: Accelerate casts differently on each device and back end, and a run must not.
+    with patch_environment(accelerate_use_parallelism_config="false"):
+        return Accelerator(
+            cpu=cpu,
+            mixed_precision="no",
+            dynamo_backend="no",
+            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+            fsdp_plugin=plugin,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+        )
+
+
+# Groups are costly and DTensor's caches outlive them, so runs that follow each other in one launch share them.
+@cache
+def _gloo_group(world: object, name: str) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=name)
+
+
+@cache
+def _mesh(world: object, device_type: str, sizes: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+    return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while time.monotonic() < deadline:
+        # Listing the folder refreshes a network file system's idea of it.
+        if path.parent.is_dir() and path in path.parent.iterdir():
+            return True
+        time.sleep(0.2)
+    return False

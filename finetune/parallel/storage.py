@@ -1,0 +1,81 @@
+"""Named tensors on disk through `torch.distributed.checkpoint`: written by all ranks, read by any number."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata
+
+from finetune.core.team import Team
+from finetune.parallel.teams import GroupTeam
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+
+def start_writing(tensors: Mapping[str, Tensor], folder: Path, team: Team) -> Callable[[], None]:
+    """Copy this rank's shards to host memory and write them in the background.
+
+    The returned function waits for all ranks, and raises OSError on all of them if any failed.
+    """
+    group = team.group if isinstance(team, GroupTeam) else None
+    future: Any = dcp.async_save(dict(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None)
+
+    def wait() -> None:
+        with _as_os_error():
+            future.result()
+
+    return wait
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """A written folder. Indexing reads one whole tensor to the CPU; nothing here calls a collective."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(folder)
+
+    def read_into(self, tensors: Mapping[str, Tensor]) -> None:
+        """Fill each tensor in place. A DTensor reads its own shard, whatever layout wrote it."""
+        with _as_os_error():
+            dcp.load(dict(tensors), storage_reader=self._reader, no_dist=True)
+
+    def __getitem__(self, name: str) -> Tensor:
+        entry: Any = self._reader.metadata.state_dict_metadata[name]
+        tensor = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+        self.read_into({name: tensor})
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._reader.metadata.state_dict_metadata
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reader.metadata.state_dict_metadata)
+
+    def __len__(self) -> int:
+        return len(self._reader.metadata.state_dict_metadata)
+
+
+class _Reader(dcp.FileSystemReader):
+    """Parses the index once, not once per tensor."""
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return super().read_metadata()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.metadata
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """CheckpointException is no Exception, so it would slip past every handler."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise OSError(f"rank {rank}: {cause}") from error

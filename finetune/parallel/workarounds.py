@@ -1,0 +1,75 @@
+"""Every use of a private or unsupported API, with its reason.
+
+Each has a test in tests/parallel/test_workarounds.py that fails once the library makes it needless.
+"""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, ParallelismConfig, PartialState
+from accelerate.state import AcceleratorState, GradientState
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+
+def allow_fsdp_on_cpu() -> None:
+    """Accelerate ignores its FSDP plugin on CPUs. Posing as multi-GPU sends it down the branch that GPUs take."""
+    PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
+
+
+def adopt_mesh(accelerator: Accelerator, mesh: DeviceMesh) -> None:
+    """Make `prepare` shard over our mesh. Accelerate's own has no pipeline dimension, and splits no diffusers model."""
+    accelerator.state.device_mesh = mesh
+    accelerator.state.parallelism_config = ParallelismConfig(
+        dp_replicate_size=mesh["dp_replicate"].size(),
+        dp_shard_size=mesh["dp_shard_cp"].size(),
+        cp_size=1,
+        tp_size=1,
+    )
+
+
+def forget_accelerator() -> None:
+    """Accelerate's state is global, and a second Accelerator would inherit the first one's settings."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """A mesh's groups keep the default timeout, whatever the world was given."""
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def enable_ulysses(model: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh, device: torch.device) -> None:
+    """`enable_parallelism`, part by part: the whole divides by the number of accelerators, which may be 0."""
+    from diffusers import ContextParallelConfig, ParallelConfig
+    from diffusers.hooks.context_parallel import apply_context_parallel
+
+    context = ContextParallelConfig(ulysses_degree=mesh["ulysses"].size())
+    config = ParallelConfig(context_parallel_config=context)
+    config.setup(dist.get_rank(), dist.get_world_size(), device, mesh=mesh)
+    for module in model.modules():
+        processor: Any = getattr(module, "processor", None)
+        if hasattr(processor, "_parallel_config"):
+            processor._parallel_config = config
+    apply_context_parallel(model, context, plan)
+
+
+def local_part(tensor: DTensor) -> tuple[slice, ...]:
+    """Where this rank's shard lies in the whole tensor. The public way to get a shard needs the whole in memory."""
+    shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+
+def norms_in_fp32(tensors: list[Tensor], order: float) -> tuple[Tensor, ...]:
+    """Each tensor's norm, in one kernel. `get_total_norm` would keep fp16, and overflow at 65,504."""
+    return torch._foreach_norm(tensors, order, dtype=torch.float32)
+
+
+def multiply_(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """One kernel for all tensors. Torch has no public name for it."""
+    torch._foreach_mul_(tensors, factor)
