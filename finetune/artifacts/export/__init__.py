@@ -1,0 +1,7 @@
+"""Trained weights as files that stock diffusers and ComfyUI load."""
+
+from finetune.artifacts.export.lora import read_snapshot
+from finetune.artifacts.export.manifest import Format, Manifest
+from finetune.artifacts.export.write import write_export, write_snapshot
+
+__all__ = ["Format", "Manifest", "read_snapshot", "write_export", "write_snapshot"]

@@ -1,0 +1,109 @@
+"""Reading an export back as its user will, without the base model's weights.
+
+A LoRA with wrong names loads with no error and changes nothing, so only a look at the patched layers proves it.
+"""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from finetune.artifacts.lora_import import Adapters
+from finetune.artifacts.lora_import.locate import LORA_FILE
+from finetune.artifacts.skeleton import lora_loader, skeleton, stock
+from finetune.core.family import Family
+from finetune.core.seeding import generator
+from finetune.errors import TrainingError
+
+_TOLERANCE = 1e-4  # relative; far above fp32's rounding, and far below any wrong scale
+
+
+class ExportMismatch(TrainingError):
+    """What was written does not load as what was trained."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(
+            f"The export was discarded, because it does not load as it was trained: {difference}. "
+            "The checkpoint is whole. Please report this, with your version of diffusers."
+        )
+
+
+def load_stock(home: Path, family: Family, name: str) -> Adapters:
+    """The adapters, scaled, that the stock loader puts into the denoiser `name` from the LoRA file in `home`."""
+    from peft.tuners.lora import LoraLayer
+
+    model = _hollow(skeleton(family, name))
+    with torch.random.fork_rng(devices=[]):
+        _LOADERS[lora_loader(family, model)](home, family, name, model)
+    return {
+        module: (layer.lora_A[adapter].weight.data, layer.lora_B[adapter].weight.data * layer.scaling[adapter])
+        for module, layer in model.named_modules()
+        if isinstance(layer, LoraLayer)
+        for adapter in layer.active_adapters
+    }
+
+
+def lora_difference(loaded: Adapters, trained: Adapters) -> str | None:
+    """How the two differ in their effect on the model; None if they do not. An adapter of zeros has no effect."""
+    changed, expected = ({name for name, (_, up) in found.items() if up.any()} for found in (loaded, trained))
+    if missing := sorted(expected - changed):
+        return f"{len(missing)} of {len(expected)} trained modules are not patched, such as {missing[0]}"
+    if extra := sorted(changed - expected):
+        return f"{len(extra)} modules that were not trained are patched, such as {extra[0]}"
+    for name in sorted(expected):
+        probe = torch.randn(trained[name][0].shape[1], 8, generator=generator("export check"))
+        got, wanted = (up @ (down @ probe) for down, up in (loaded[name], trained[name]))
+        if not (got - wanted).norm() <= _TOLERANCE * wanted.norm():
+            return f"{name} is patched with other values, at {got.norm() / wanted.norm():.3g} times the strength"
+    return None
+
+
+def check_denoiser(home: Path, stock_class: Any, changed: Collection[str], value: Callable[[str], Tensor]) -> None:
+    """The stock class finds all its weights in `home`, and those in `changed` are `value` of their names."""
+    with torch.random.fork_rng(devices=[]):
+        _, report = stock_class.from_pretrained(home, device_map={"": "meta"}, output_loading_info=True)
+    if problems := {kind: names[:3] for kind, names in report.items() if names}:
+        raise ExportMismatch(f"{stock_class.__name__}.from_pretrained reports {problems}")
+    pending = set(changed)
+    for shard in home.glob("*.safetensors"):
+        with safe_open(shard, "pt") as file:
+            pending -= {name for name in pending & set(file.keys()) if torch.equal(file.get_tensor(name), value(name))}
+    if pending:
+        raise ExportMismatch(f"{len(pending)} trained tensors are missing or differ, such as {min(pending)}")
+
+
+def _hollow(model: nn.Module) -> nn.Module:
+    """Make each weight a view of one zero. peft moves adapters to their layer's device, and meta holds no values."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.zeros(()).expand(parameter.shape), requires_grad=False))
+    return model
+
+
+def _through_pipeline(home: Path, family: Family, name: str, model: Any) -> None:
+    # The pipeline's own LoRA mixin, on an object that has the denoiser and none of the other components.
+    mixin = next(base for base in stock(family).pipeline_class.__mro__ if "load_lora_weights" in vars(base))
+    pipeline = type("Pipeline", (mixin,), {"__init__": object.__init__, "components": {}, "hf_device_map": None})()
+    vars(pipeline).update({"text_encoder": None, "transformer": model, name: model})
+    second = {"load_into_transformer_2": True} if name == "transformer_2" else {}
+    pipeline.load_lora_weights(str(home), weight_name=LORA_FILE, **second)
+
+
+def _through_model(home: Path, family: Family, name: str, model: Any) -> None:
+    model.load_lora_adapter(str(home), weight_name=LORA_FILE, low_cpu_mem_usage=True)
+
+
+def _through_peft(home: Path, family: Family, name: str, model: Any) -> None:
+    from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict
+
+    tensors = {key.removeprefix("transformer."): tensor for key, tensor in load_file(home / LORA_FILE).items()}
+    rank = len(next(tensor for key, tensor in tensors.items() if key.endswith(".lora_A.weight")))
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank), model, state_dict=tensors)
+    set_peft_model_state_dict(model, tensors)
+
+
+_LOADERS = {"pipeline": _through_pipeline, "model": _through_model, "peft": _through_peft}

@@ -1,0 +1,53 @@
+"""`export.json`: what an export is, and which files belong to it."""
+
+import json
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from finetune import __version__
+from finetune.errors import UserError
+
+Format = Literal["diffusers", "comfyui", "merged"]
+
+MANIFEST_FILE = "export.json"
+MANIFEST_VERSION = 1
+
+
+class Manifest(BaseModel):
+    version: int = MANIFEST_VERSION
+    reeltune: str = __version__
+    kind: Literal["lora", "pipeline"]
+    format: Format
+    step: int
+    ema: bool
+    files: dict[str, int] = {}  # sizes in bytes
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None if the folder is not one of our exports."""
+        try:
+            values = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
+            if "reeltune" not in values:
+                return None
+            if values["version"] <= MANIFEST_VERSION:
+                return cls.model_validate(values)
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
+        raise UserError(f"{folder} was exported by a newer reeltune ({values['reeltune']}). Upgrade to use it.")
+
+    def write(self, folder: Path) -> None:
+        """Record the files that the folder now has."""
+        self.files = file_sizes(folder)
+        (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8", newline="\n")
+
+    @property
+    def label(self) -> str:
+        """The step, format and choice of weights, as part of a folder's name."""
+        return f"step-{self.step:06d}" + f"-{self.format}" * (self.format != "diffusers") + "-ema" * self.ema
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    return {name: size for name, size in sorted(sizes.items()) if name != MANIFEST_FILE}

@@ -1,0 +1,111 @@
+"""The card's facts and its text."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.artifacts.lora_import.locate import LORA_FILE
+from finetune.artifacts.model_card.licence import read_licence
+from finetune.artifacts.model_card.snippet import snippet
+from finetune.config.recipe import Recipe
+from finetune.core.files import write_text
+from finetune.families.base import DiffusersFamily
+
+CARD_FILE = "README.md"
+
+
+def write_card(
+    folder: Path, recipe: Recipe, family: DiffusersFamily, *, step: int, format: str, ema: bool, in_diffusers: bool
+) -> None:
+    """Describe the export in `folder`, and copy the run's samples into it. It names no clip and quotes no caption."""
+    source = family.source
+    whole = recipe.lora is None or format == "merged"
+    licence, triggers = read_licence(source), _trigger_words(recipe)
+    sampled_at, samples = _copy_samples(recipe.output_dir, step, folder)
+    name = source.folder.resolve().name
+    base = f"[{source.path}](https://huggingface.co/{source.path})" if source.revision else _code(name)
+    kind = "A full finetune" if recipe.lora is None else "A LoRA merged into a copy" if whole else "A LoRA"
+    sections = [
+        f"# {recipe.output_dir.resolve().name}",
+        f"{kind} of {base}, trained with reeltune.",
+        _table(recipe, step, ema),
+        "## Licence",
+        _licence_text(licence),
+    ]
+    if triggers:
+        sections += ["## Trigger words", f"Training captions began with {', '.join(map(_code, triggers))}."]
+    if samples:
+        sections += ["## Samples", f"Generated during training, at step {sampled_at}."]
+        sections += ["\n".join(f"- [{Path(sample).name}]({sample})" for sample in samples)]
+    if format == "comfyui":
+        sections += ["## Use in ComfyUI", _comfyui_text(family)]
+    if in_diffusers:
+        code = snippet(folder, recipe, family, " ".join([*triggers[:1], "your prompt"]), whole=whole)
+        sections += ["## Use in diffusers", f"```python\n{code}\n```"]
+    front = _front_matter(family, whole, triggers, samples) | licence
+    head = yaml.safe_dump(front, sort_keys=False, allow_unicode=True)
+    write_text(folder / CARD_FILE, f"---\n{head}---\n\n" + "\n\n".join(sections) + "\n")
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.split())
+    return f"`` {text} ``" if "`" in text else f"`{text}`"
+
+
+def _trigger_words(recipe: Recipe) -> list[str]:
+    prefixes = (getattr(source, "caption_prefix", None) or "" for source in recipe.data.sources)
+    return list(dict.fromkeys(prefix.strip(" ,") for prefix in prefixes if prefix.strip(" ,")))
+
+
+def _copy_samples(run: Path, step: int, folder: Path) -> tuple[int, list[str]]:
+    """The last samples that the run made of trained weights, up to `step`."""
+    steps = {int(video.parent.name[5:]): video.parent for video in run.glob(f"samples/step-{'[0-9]' * 6}/prompt-*.mp4")}
+    last = max((number for number in steps if number <= step), default=0)
+    if not last:
+        return 0, []
+    (folder / "samples").mkdir()
+    videos = sorted(steps[last].glob("prompt-*.mp4"))
+    return last, [f"samples/{shutil.copyfile(video, folder / 'samples' / video.name).name}" for video in videos]
+
+
+def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], samples: list[str]) -> dict[str, Any]:
+    output = "image" if family.geometry.max_frames == 1 else "video"
+    front: dict[str, Any] = {
+        "library_name": "diffusers",
+        "pipeline_tag": f"{'image' if family.task == 'i2v' else 'text'}-to-{output}",
+        "tags": ["reeltune"] if whole else ["reeltune", "lora"],
+    }
+    if family.source.revision:  # The Hub rejects a base model that is not one of its ids.
+        front |= {"base_model": family.source.path, "base_model_relation": "finetune" if whole else "adapter"}
+    if triggers:
+        front["instance_prompt"] = triggers[0]
+    if samples:
+        front["widget"] = [{"text": Path(sample).stem, "output": {"url": sample}} for sample in samples]
+    return front
+
+
+def _table(recipe: Recipe, step: int, ema: bool) -> str:
+    rows = {
+        "Step": f"{step} (moving average of the weights)" if ema else step,
+        "Rank": recipe.lora and f"{recipe.lora.rank}; strength 1.0 is the trained strength",
+        "Learning rate": recipe.optimizer.lr and f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}",
+        "Frames per second": recipe.data.fps and f"{recipe.data.fps:g}",
+        **{f"Base weights of `{name}`": _code(Path(file).name) for name, file in recipe.model.files.items()},
+    }
+    return "\n".join(["| Training | |", "|---|---|", *(f"| {name} | {row} |" for name, row in rows.items() if row)])
+
+
+def _licence_text(licence: dict[str, str]) -> str:
+    if not licence:
+        return "No licence could be read from the base model's card. Check its terms before you share or use this."
+    name = licence.get("license_name", licence["license"])
+    stated = f"[{name}]({licence['license_link']})" if "license_link" in licence else _code(name)
+    return f"The base model's card states its licence as {stated}. Its terms may also apply to these weights."
+
+
+def _comfyui_text(family: DiffusersFamily) -> str:
+    files = " and ".join(_code(Path(denoiser.label or "", LORA_FILE).as_posix()) for denoiser in family.denoisers)
+    each = " Each goes on the expert that its folder names." if family.denoisers[0].label else ""
+    return f"Copy {files} into `models/loras`, under any name, and load with the LoraLoaderModelOnly node.{each}"

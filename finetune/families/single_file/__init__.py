@@ -1,0 +1,1 @@
+"""Components of a pipeline that come from single weight files (`model.files`)."""

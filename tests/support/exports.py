@@ -1,0 +1,48 @@
+"""Trained tensors without a training run, and the model that they stand for, computed with no code of the exporter."""
+
+import torch
+from torch import nn
+
+from finetune import Recipe
+from finetune.families import load_family
+
+
+def setup(model, run, **values):
+    """A recipe with rank 4 and alpha 16, and its family."""
+    values = {"lora": {"rank": 4, "alpha": 16}, **values, "model": {"path": model, **values.get("model_keys", {})}}
+    values.pop("model_keys", None)
+    recipe = Recipe.model_validate({"output_dir": run, **values})
+    return recipe, load_family(recipe.model)
+
+
+def random_lora(family, wanted=lambda name: "blocks." in name, seed=0):
+    """Rank-4 adapters of the wanted linear layers, as a checkpoint holds them."""
+    generator = torch.Generator().manual_seed(seed)
+    trained = {}
+    for denoiser in family.denoisers:
+        with torch.device("meta"):
+            model = family.build_denoiser(denoiser.name)
+        tensors = trained[denoiser.name] = {}
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Linear) and wanted(name):
+                tensors[f"{name}.lora_A.weight"] = torch.randn(4, layer.in_features, generator=generator) * 0.1
+                tensors[f"{name}.lora_B.weight"] = torch.randn(layer.out_features, 4, generator=generator) * 0.1
+    return trained
+
+
+def true_deltas(tensors, scale=4.0):
+    """How each module's weight changes."""
+    modules = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
+    return {name: scale * tensors[f"{name}.lora_B.weight"] @ tensors[f"{name}.lora_A.weight"] for name in modules}
+
+
+def loaded_deltas(model):
+    """The same, of a model that a stock loader has patched. Adapters of zeros are left out."""
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "get_delta_weight")}
+    deltas = {name: sum(map(layer.get_delta_weight, layer.active_adapters)) for name, layer in layers.items()}
+    return {name: delta.detach() for name, delta in deltas.items() if delta.any()}
+
+
+def assert_same(found, expected):
+    assert expected and sorted(found) == sorted(expected)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
