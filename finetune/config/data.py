@@ -1,28 +1,111 @@
 """Recipe keys that say what is trained on: `data`."""
 
+import codecs
+import os
+import re
 from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, PositiveInt, field_validator, model_validator
 
 from finetune.config.model import PathText
 from finetune.config.section import Section, key
 
 # Each group is one way to say a thing. Setting a key of one group drops the inherited keys of the other.
-BUCKET_FORMS = (("buckets",), ("resolution", "frames"))
+BUCKET_FORMS = (("buckets",), ("resolution", "frames", "batch_size"))
+
+MAX_SIDE = 16_384
+
+
+def _read_resolution(value: Any) -> int | str:
+    """A side, `WxH` or `Hp`, however it was typed."""
+    text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
+    if re.fullmatch(r"[\d.]+\s*[:/]\s*[\d.]+", text):
+        raise ValueError(f"{text} is a shape, and each clip keeps its own; give a size, such as 512, 480p or 832x480")
+    match = re.fullmatch(r"(\d+)(?:\.0+)?\s*(?:px|(p)|[x\u00d7*, ]\s*(\d+))?", text, re.ASCII)
+    if not match or not all(0 < int(side) <= MAX_SIDE for side in (match[1], match[3] or 1)):
+        raise ValueError(f"{text[:40]!r} is not a size in pixels; write 512, 480p or 832x480, up to {MAX_SIDE} a side")
+    if match[3]:
+        return f"{int(match[1])}x{int(match[3])}"
+    return f"{int(match[1])}p" if match[2] else int(match[1])
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding; try cp1251, shift_jis, gbk or euc_kr") from None
+
+
+Resolution = Annotated[int | str, BeforeValidator(_read_resolution)]
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
+Windows = Literal["first", "all"] | PositiveInt
+Background = Literal["white", "grey", "black"]
 
 
 class BucketSettings(Section):
     frames: int = key(..., "Frames per sample.", ge=1)
-    height: int = key(..., "Height in pixels.", ge=1)
-    width: int = key(..., "Width in pixels.", ge=1)
+    height: int = key(..., "Height in pixels.", ge=1, le=MAX_SIDE)
+    width: int = key(..., "Width in pixels.", ge=1, le=MAX_SIDE)
     batch_size: int = key(1, "Samples per micro-batch.", ge=1)
 
 
-class DataSettings(Section):
-    sources: list[PathText] = key([], "Folders, manifest files or Hub datasets.")
-    buckets: list[BucketSettings] | None = key(None, "Explicit buckets.")
-    resolution: int | None = key(None, "Automatic aspect buckets of about this many pixels squared.", ge=1)
+class Shapes(Section):
+    """The keys that `data` sets for all sources, and a source may set for itself."""
+
+    buckets: list[BucketSettings] | None = key(None, "Explicit buckets.", min_length=1)
+    resolution: Resolution | None = key(None, "Area of automatic aspect buckets: 512 (squared), 480p or 832x480.")
     frames: int | None = key(None, "Frames per sample in automatic buckets.", ge=1)
-    fps: float | None = key(None, "Clips are resampled to this rate. Default: the model's.", gt=0)
+    batch_size: int | None = key(None, "Samples per micro-batch in automatic buckets. Default: 1.", ge=1)
+    windows: Windows | None = key(None, "What a long clip gives: `first` (default), `all`, or N evenly spread.")
+    encoding: Encoding | None = key(None, "Of caption files and manifests that are neither Unicode nor Western.")
+
+    @model_validator(mode="after")
+    def _check_one_form(self) -> Self:
+        automatic = [name for name in BUCKET_FORMS[1] if getattr(self, name) is not None]
+        if self.buckets and automatic:
+            raise ValueError(f"`{automatic[0]}` is for automatic buckets; remove it, or remove `buckets`")
+        return self
+
+
+class ColumnSettings(Section):
+    media: str | None = key(None, "Column of the clips or stills. Default: a usual name, such as `video`.")
+    caption: str | None = key(None, "Column of the captions. Default: a usual name, such as `prompt`.")
+    start: str | None = key(None, "Column of the time at which the used part starts. Default: `start`.")
+    end: str | None = key(None, "Column of the time at which it ends. Default: `end`.")
+    mask: str | None = key(None, "Column of the loss masks. Default: `mask`.")
+
+
+class SourceSettings(Shapes):
+    path: PathText = key(..., "A folder, a manifest file, a tar shard or a Hub dataset.", min_length=1)
+    repeats: int = key(1, "How often an epoch holds each of its samples.", ge=1, le=10_000)
+    caption_prefix: str = key("", "Put before each caption, such as a trigger word.")
+    columns: ColumnSettings = key(ColumnSettings(), "Names of a table's columns, where they are unusual.")
+    split: str | None = key(None, "Split of a `datasets` dataset. Default: `train`, or the only one.")
+    subset: str | None = key(None, "Configuration of a Hub dataset that has several.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+class DataSettings(Shapes):
+    sources: list[SourceSettings] = key([], "Folders, manifest files or Hub datasets; or {path, repeats, ...}.")
+    fps: float | None = key(None, "Clips are resampled to this rate. Default: the model's.", gt=0, le=1000)
     caption_dropout: float = key(0.05, "Probability that a sample trains with the empty caption.", ge=0, le=1)
     default_caption: str | None = key(None, "Caption of the files that have none.")
+    background: Background = key("white", "What shows through transparent pixels.")
+    extras: dict[str, Literal["scalar", "per_frame"]] = key({}, "Columns that reach the model as `batch.extras`.")
     holdout: int = key(0, "Files kept out of training for the held-out loss.", ge=0)
+    max_skipped: float = key(0.2, "Stop if a larger share of the files is skipped.", on_resume="free", ge=0, le=1)
     cache_dir: Path | None = key(None, "Default: `cache` under `output_dir`. Runs may share one.", on_resume="free")
+    workers: int | None = key(
+        None, "Decoding processes per rank; 0 decodes in the rank itself. Default: by the work.", on_resume="free", ge=0
+    )
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _accept_one_source(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | os.PathLike | dict) else value

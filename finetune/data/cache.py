@@ -1,0 +1,152 @@
+"""The cache folder: safetensors entries, each named after everything that went into it."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from finetune.core.files import atomic_file
+from finetune.core.team import Team
+from finetune.data.ledger import Ledger, key_of, stamp_of
+from finetune.data.media.facts import Location
+from finetune.data.media.reading import digest_of
+from finetune.data.sample import Sample
+from finetune.errors import TrainingError, UserError
+
+if TYPE_CHECKING:
+    from finetune.core.batch import Tensors
+    from finetune.core.family import EncoderIdentity
+    from finetune.data.surveying import Survey
+
+ENTRY_VERSION = 1
+FAILURES = "failures"  # the ledger of pixel and mask keys that could not be made
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Reads entries on demand and keeps none. Any thread may call it."""
+
+    folder: Path
+    survey: "Survey"  # the one to train on: it lacks the files that failed in decoding
+    media_encoder: str  # digests of the encoders
+    text_encoder: str
+    encoded: int = 0  # entries that the ranks had to make
+
+    def media(self, sample: Sample) -> "Tensors":
+        """What the media encoder returned; `mask` [1,F,H,W] at latent size, if there is one; and `extras.NAME`."""
+        tensors = self._read(self.media_entry(sample), sample.path)
+        if sample.mask:
+            tensors |= self._read(self.mask_entry(sample), f"the mask of {sample.path}")
+        return tensors
+
+    def text(self, caption: str) -> "Tensors":
+        """What the text encoder returned."""
+        return self._read(self.text_entry(caption), f"the caption {caption[:60]!r}")
+
+    def media_entry(self, sample: Sample) -> Path:
+        return self._entry("media", self.media_encoder, sample.pixel_key)
+
+    def mask_entry(self, sample: Sample) -> Path:
+        return self._entry("masks", self.survey.geometry.time, self.survey.geometry.space, sample.mask_key)
+
+    def text_entry(self, caption: str) -> Path:
+        return self._entry("text", self.text_encoder, caption)
+
+    def _entry(self, kind: str, *inputs: object) -> Path:
+        key = key_of(ENTRY_VERSION, *inputs)
+        return self.folder / kind / key[:2] / f"{key}.safetensors"
+
+    def _read(self, entry: Path, subject: str) -> "Tensors":
+        tensors = read_entry(entry)
+        if tensors is None:
+            # Rot that left the file's stamp alone would pass the check at the next start.
+            with suppress(OSError):
+                entry.unlink()
+            raise TrainingError(
+                f"The cache entry of {subject} is missing or damaged ({entry}). Run the same command again: it "
+                "encodes the entry anew and resumes."
+            )
+        return tensors
+
+
+def write_entry(entry: Path, tensors: "Tensors") -> None:
+    from safetensors.torch import save
+
+    # Copies, since safetensors refuses views and tensors that share memory.
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    metadata = {"version": str(ENTRY_VERSION), "checksum": _checksum(entry, tensors)}
+    try:
+        with atomic_file(entry) as partial:
+            partial.write_bytes(save(tensors, metadata))
+    except OSError as error:
+        raise _unwritable(entry.parents[2], error) from None
+
+
+def read_entry(entry: Path) -> "Tensors | None":
+    """The entry's tensors, or None unless it is whole."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load
+
+    try:
+        data = entry.read_bytes()
+        tensors = load(data)
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
+    except (FileNotFoundError, SafetensorError):
+        return None
+    return tensors if metadata == {"version": str(ENTRY_VERSION), "checksum": _checksum(entry, tensors)} else None
+
+
+def encoder_digest(identity: "EncoderIdentity", ledger: Ledger) -> str:
+    """Names an encoder by its settings and the content of its files, each of which is read only when it changes."""
+    digests = []
+    for file in (str(Path(path).resolve()) for path in identity.files):
+        stamp = stamp_of(file)
+        if ledger.get(file, stamp) is None:
+            ledger.put(file, digest_of(Location(file)), stamp)
+        digests.append(ledger.get(file, stamp))
+    return key_of(sorted(digests), dict(identity.settings))
+
+
+def prepare_folder(folder: Path, team: Team) -> None:
+    """Make sure, before hours of work, that the folder can be written and that every rank sees the same one."""
+
+    def leave_mark() -> str:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / (name := f".{uuid.uuid4().hex}")).touch()
+        except OSError as error:
+            raise _unwritable(folder, error) from None
+        return name
+
+    mark = folder / team.first(leave_mark)
+    seen = team.each(mark.exists)
+    team.first(mark.unlink)
+    if not all(seen):
+        raise UserError(
+            f"Rank {seen.index(False)} does not see what rank 0 writes to {folder}. Set `data.cache_dir` to a folder "
+            "that all machines share."
+        )
+
+
+def _checksum(entry: Path, tensors: Mapping[str, "object"]) -> str:
+    """Covers the entry's name too, so that a file copied over another is found out."""
+    import torch
+
+    digest = xxhash.xxh3_128(entry.name.encode())
+    for name, tensor in sorted(tensors.items()):
+        assert isinstance(tensor, torch.Tensor)
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(
+        f"The cache {folder} cannot be written: {error.strerror}. Make room or set `data.cache_dir`, then run the same "
+        "command; finished entries are kept."
+    )

@@ -1,0 +1,150 @@
+"""Filling the cache."""
+
+import gc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from finetune.core.team import Team
+from finetune.data.cache import FAILURES, Cache, encoder_digest, read_entry, write_entry
+from finetune.data.decoding import decode
+from finetune.data.ledger import Ledger, key_of, stamp_of
+from finetune.data.progress import progress
+from finetune.data.sample import Sample
+from finetune.data.surveying import ALONE, Survey
+
+if TYPE_CHECKING:
+    import torch
+
+    from finetune.core.batch import Tensors
+    from finetune.core.family import Family
+
+T = TypeVar("T")
+Failures = dict[str, str]  # pixel or mask keys, and why they cannot be made
+
+
+def build_cache(
+    survey: Survey,
+    family: "Family",
+    folder: Path,
+    *,
+    device: "torch.device",
+    team: Team = ALONE,
+    prompts: Iterable[str] = (),
+) -> Cache:
+    """Encode what is missing or damaged: samples, held-out ones, their captions, the empty caption and `prompts`.
+
+    The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
+    """
+    cache = Cache(Path(folder), survey, *team.first(lambda: _digests(family, Path(folder))))
+    builder = _Builder(cache, family, device, team)
+    builder.add_media()
+    builder.add_text(prompts)
+    return replace(builder.cache, encoded=builder.encoded)
+
+
+def _digests(family: "Family", folder: Path) -> tuple[str, str]:
+    with Ledger(folder, "weights") as ledger:
+        media = key_of(encoder_digest(family.media_identity(), ledger), family.task)
+        return media, encoder_digest(family.text_identity(), ledger)
+
+
+class _Builder:
+    def __init__(self, cache: Cache, family: "Family", device: "torch.device", team: Team) -> None:
+        self.cache, self.encoded = cache, 0
+        self._family, self._device, self._team = family, device, team
+        self._workers = cache.survey.recipe.data.workers
+        self._whole = Ledger(cache.folder, "entries")
+
+    def add_media(self) -> None:
+        missing = self._missing({self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct})
+        self._share(_by_file(missing), self._encode_media)
+
+    def add_text(self, prompts: Iterable[str]) -> None:
+        captions = ["", *prompts, *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
+        missing = self._missing({self.cache.text_entry(caption): caption for caption in captions})
+        self._share([[caption] for caption in missing], self._encode_text)
+
+    def _missing(self, entries: Mapping[Path, T]) -> list[T]:
+        """The values of the entries that are not whole. Each is read only if it changed since it was last checked."""
+        paths, team = list(entries), self._team
+
+        def check_share() -> list[int]:
+            with self._whole:
+                return [at for at in range(team.rank, len(paths), team.size) if not self._is_whole(paths[at])]
+
+        return [entries[paths[at]] for at in sorted(at for share in team.each(check_share) for at in share)]
+
+    def _is_whole(self, entry: Path) -> bool:
+        try:
+            stamp = stamp_of(entry)
+        except FileNotFoundError:
+            return False
+        if not self._whole.get(entry.stem, stamp) and read_entry(entry) is not None:
+            self._whole.put(entry.stem, True, stamp)
+        return bool(self._whole.get(entry.stem, stamp))
+
+    def _share(self, groups: Sequence[list[T]], work: Callable[[list[T]], Failures]) -> None:
+        """Deal whole groups out to the ranks. All of them then skip the files that failed on any."""
+        import torch
+
+        mine = [piece for group in groups[self._team.rank :: self._team.size] for piece in group]
+
+        def do_share() -> Failures:
+            if not mine:
+                return {}
+            # Building a model draws from the global generator, which must not depend on what was cached.
+            with self._whole, torch.no_grad(), torch.random.fork_rng(devices=[]):
+                failures = work(mine)
+            gc.collect()
+            if self._device.type != "cpu":
+                torch.get_device_module(self._device).empty_cache()
+            return failures
+
+        failures = {key: reason for share in self._team.each(do_share) for key, reason in share.items()}
+        self.encoded += sum(map(len, groups)) - len(failures)
+        if failures:
+            self._team.first(lambda: self._remember(failures))
+            self.cache = replace(self.cache, survey=self.cache.survey.without(failures))
+            self.cache.survey.check()
+
+    def _remember(self, failures: Failures) -> None:
+        with Ledger(self.cache.folder, FAILURES, load=False) as ledger:
+            for key, reason in failures.items():
+                ledger.put(key, reason)
+
+    def _encode_media(self, samples: list[Sample]) -> Failures:
+        import torch
+
+        failures = {}
+        encode = self._family.media_encoder(self._device)
+        with progress("Encoding clips", len(samples), self._team) as bar:
+            for index, frames in decode([(sample.media, sample.cut) for sample in samples], self._workers):
+                if isinstance(frames, str):
+                    failures[samples[index].pixel_key] = frames
+                else:
+                    pixels = torch.from_numpy(frames).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
+                    self._write(self.cache.media_entry(samples[index]), encode(pixels))
+                bar.update()
+        return failures
+
+    def _encode_text(self, captions: list[str]) -> Failures:
+        encode = self._family.text_encoder(self._device)
+        with progress("Encoding captions", len(captions), self._team) as bar:
+            for caption in captions:
+                self._write(self.cache.text_entry(caption), encode(caption))
+                bar.update()
+        return {}
+
+    def _write(self, entry: Path, tensors: "Tensors") -> None:
+        write_entry(entry, tensors)
+        self._whole.put(entry.stem, True, stamp_of(entry))
+
+
+def _by_file(samples: Iterable[Sample]) -> list[list[Sample]]:
+    """The windows of each file together, costliest files first, so that dealing them out in turn is fair."""
+    groups: dict[Any, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.media.digest, []).append(sample)
+    return sorted(groups.values(), key=lambda group: -sum(s.cut.frames * s.cut.height * s.cut.width for s in group))

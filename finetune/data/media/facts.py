@@ -1,0 +1,63 @@
+"""What is known of a media file, and what is asked of it. Tuples, so that they travel as JSON."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_PIXELS = 1 << 27  # per frame: twice a 64-megapixel photo, four times 8K video
+
+# Draws a frame upright at a height and width, over a grey level: uint8 [H,W,3].
+Render = Callable[[int, int, int], np.ndarray]
+
+
+class BadMedia(Exception):
+    """The file's content cannot be used. The message says why."""
+
+
+class Location(NamedTuple):
+    """A local file, or a stretch of one, such as a member of a tar shard."""
+
+    file: str
+    offset: int = 0
+    size: int | None = None
+
+
+class Probe(NamedTuple):
+    """A file as a player shows it. Times are seconds from its first frame."""
+
+    width: int
+    height: int
+    frames: int = 1
+    last: float = 0.0  # when the last frame appears
+    duration: float = 0.0
+    hdr: str | None = None  # "PQ" or "HLG"
+    alpha: bool = False
+    interlaced: bool = False
+
+    @property
+    def fps(self) -> float | None:
+        return self.frames / self.duration if self.frames > 1 else None
+
+
+class Media(NamedTuple):
+    location: Location
+    stamp: str  # of the file, when it was read
+    digest: str  # of its content
+    probe: Probe
+
+
+class Cut(NamedTuple):
+    """The frames of one sample. A still has no `start` or `fps`, and an opaque file no `background`."""
+
+    start: float
+    fps: float
+    frames: int
+    height: int
+    width: int
+    background: int = 0
+
+
+def check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadMedia(f"its frames are {width}x{height}, over the limit of {MAX_PIXELS:,} pixels; scale it down")

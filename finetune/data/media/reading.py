@@ -1,0 +1,131 @@
+"""From a location to a file's facts, or to the frames of its samples."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from finetune.data.media.facts import MAX_PIXELS, BadMedia, Cut, Location, Probe
+from finetune.data.media.images import ImageReader, is_image
+from finetune.data.media.resample import moments, shown_at
+from finetune.data.media.video import VideoReader
+
+
+class _Stretch(io.RawIOBase):
+    """Part of a file, as a file. It has no name, so FFmpeg goes by content and sees no protocol in it."""
+
+    def __init__(self, file: io.FileIO, location: Location) -> None:
+        self._file, self._start, self._at = file, location.offset, 0
+        self._size = os.fstat(file.fileno()).st_size if location.size is None else location.size
+        self.error: OSError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if self._at >= self._size:
+            return 0
+        try:
+            self._file.seek(self._start + self._at)
+            count = self._file.readinto(memoryview(buffer)[: self._size - self._at])
+        except OSError as error:
+            self.error = error
+            raise
+        self._at += count
+        return count
+
+
+@contextmanager
+def open_location(location: Location) -> Iterator[BinaryIO]:
+    with io.FileIO(location.file) as file:
+        stretch = _Stretch(file, location)
+        try:
+            yield io.BufferedReader(stretch)
+        finally:
+            # A failing disk says nothing about the content, whatever a decoder made of it.
+            if stretch.error:
+                raise stretch.error
+
+
+def digest_of(location: Location) -> str:
+    digest = xxhash.xxh3_128()
+    with open_location(location) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def probe_media(location: Location) -> Probe:
+    with _reader(location) as reader:
+        return reader.probe()
+
+
+def is_blank(location: Location, probe: Probe) -> bool:
+    """Whether every frame is black or transparent."""
+    with _reader(location) as reader:
+        return not any(render(probe.height, probe.width, 0).any() for _, render in reader.frames(probe))
+
+
+def cover_size(probe: Probe, height: int, width: int) -> tuple[int, int]:
+    """The smallest size of the file's shape that covers `height` by `width`."""
+    scale = max(height / probe.height, width / probe.width)
+    return max(height, round(probe.height * scale)), max(width, round(probe.width * scale))
+
+
+def read_cuts(location: Location, probe: Probe, cuts: Sequence[Cut]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each cut's index and uint8 frames [F,H,W,3], as it completes. One pass serves all, and holds only open cuts."""
+    wanted = sorted((time, index, at) for index, cut in enumerate(cuts) for at, time in enumerate(moments(cut, probe)))
+    started: dict[int, np.ndarray] = {}
+    with _reader(location) as reader:
+        frames = shown_at([time for time, _, _ in wanted], _to_the_end(reader.frames(probe), probe))
+        for (_, index, at), (_, render) in zip(wanted, frames, strict=True):
+            cut = cuts[index]
+            height, width = cover_size(probe, cut.height, cut.width)
+            if height * width > MAX_PIXELS:
+                raise BadMedia(f"it is {probe.width}x{probe.height}, too thin to fill {cut.width}x{cut.height}")
+            if at == 0:
+                started[index] = np.empty((cut.frames, cut.height, cut.width, 3), np.uint8)
+            top, left = (height - cut.height) // 2, (width - cut.width) // 2
+            started[index][at] = render(height, width, cut.background)[top : top + cut.height, left : left + cut.width]
+            if at == cut.frames - 1:
+                yield index, started.pop(index)
+
+
+def _to_the_end(frames: Iterator[tuple[float, Any]], probe: Probe) -> Iterator[tuple[float, Any]]:
+    """Refuse a stream that ends early, whose last frame would otherwise be trained on as a freeze."""
+    time = None
+    for time, render in frames:
+        yield time, render
+    if time is None or time < probe.last - 2.5 * probe.duration / probe.frames:
+        raise BadMedia(f"it is damaged: decoding stops at {time or 0:.2f} s of {probe.duration:.2f} s")
+
+
+@contextmanager
+def _reader(location: Location) -> Iterator[ImageReader | VideoReader]:
+    with open_location(location) as file:
+        head = file.read(64)
+        file.seek(0)
+        if not head:
+            raise BadMedia("it is empty")
+        if head.startswith(b"version https://git-lfs"):
+            raise BadMedia("it is a Git LFS pointer; run `git lfs pull`")
+        if head[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+            raise BadMedia("it is a HEIC photo, which cannot be read here; export it as JPEG")
+        try:
+            with closing(ImageReader(file) if is_image(head) else VideoReader(file)) as reader:
+                yield reader
+        except (BadMedia, MemoryError):
+            raise
+        except Exception as error:  # decoders report damage with nearly every type there is
+            raise BadMedia(f"it cannot be decoded: {getattr(error, 'strerror', None) or error}") from error

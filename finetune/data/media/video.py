@@ -1,0 +1,138 @@
+"""Video files, through PyAV. They are decoded from the start and never sought in: seeks land wrongly in real files."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import partial
+from itertools import chain
+from math import inf
+from typing import Any, BinaryIO
+
+import av
+import av.filter
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from finetune.data.media.colour import composite, tone_map
+from finetune.data.media.facts import MAX_PIXELS, BadMedia, Probe, Render, check_pixels
+
+# Containers that hold their own frames. A playlist, whatever its name, would have FFmpeg open other files and URLs.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,dv,rm,ivf,obu,h264,hevc,m4v,yuv4mpegpipe"
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+_HDR = {16: "PQ", 18: "HLG"}
+_UNSPECIFIED, _BT2020 = 2, 9
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's alpha channel
+_SCALING = Interpolation.BICUBIC
+
+
+class VideoReader:
+    def __init__(self, file: BinaryIO) -> None:
+        self._container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
+        streams = [s for s in self._container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        if not streams:
+            raise BadMedia("it has no video stream" + (", only audio" if self._container.streams.audio else ""))
+        self._stream = streams[0]
+        self._decoder: Any = self._stream.codec_context
+        if self._decoder is None:
+            raise BadMedia("FFmpeg has no decoder for its video; convert it to H.264")
+        check_pixels(self._decoder.width, self._decoder.height)
+        tags = {name.lower(): value for name, value in self._stream.metadata.items()}
+        if tags.get("alpha_mode") == "1" and self._decoder.name in _ALPHA_DECODERS:
+            self._decoder = av.CodecContext.create(_ALPHA_DECODERS[self._decoder.name], "r")
+        self._decoder.options = {"max_pixels": str(MAX_PIXELS)}
+        self._tick = float(self._stream.time_base or 0)
+        self._scaler = VideoReformatter()
+
+    def close(self) -> None:
+        self._container.close()
+
+    def probe(self) -> Probe:
+        """Count the packets, since headers omit or overstate the count, and decode only the first frame."""
+        first, count, timed, earliest, latest, final = None, 0, True, inf, -inf, 0
+        for packet in self._container.demux(self._stream):
+            if first is None:
+                first = next(iter(self._decoder.decode(packet)), None)
+            if packet.size and not packet.is_discard:
+                count += 1
+                time = packet.dts if packet.pts is None else packet.pts
+                timed &= time is not None
+                if time is not None:
+                    earliest = min(earliest, time)
+                    latest, final = max((latest, final), (time, packet.duration or 0))
+        if first is None or not count:
+            raise BadMedia("no frame of it can be decoded")
+        last = (latest - earliest) * self._tick
+        if not timed or last <= 0:
+            last, final = (count - 1) / float(self._stream.guessed_rate or 25), 0
+        width = max(1, round(first.width * (self._stream.sample_aspect_ratio or 1)))
+        check_pixels(width, first.height)
+        size = (first.height, width) if _orientation(first)[0] else (width, first.height)
+        duration = last + (final * self._tick or last / (count - 1)) if count > 1 else 0.0
+        return Probe(*size, count, last, duration, _HDR.get(first.color_trc), _has_alpha(first), first.interlaced_frame)
+
+    def frames(self, probe: Probe) -> Iterator[tuple[float, Render]]:
+        """Each frame's time, and a function that draws it. Frames that are not drawn cost only their decoding."""
+        decoded = (frame for packet in self._container.demux(self._stream) for frame in self._decoder.decode(packet))
+        if (first := next(decoded, None)) is None:
+            return
+        origin, orientation, time = first.pts, _orientation(first), -inf
+        frames: Iterator[av.VideoFrame] = chain([first], decoded)
+        for frame in _deinterlaced(first, frames) if probe.interlaced else frames:
+            stated = -inf if frame.pts is None or origin is None else (frame.pts - origin) * self._tick
+            time = stated if stated > time else max(0.0, time + probe.duration / probe.frames)
+            yield time, partial(self._render, frame, orientation)
+
+    def _render(
+        self, frame: av.VideoFrame, orientation: tuple[bool, int, int], height: int, width: int, background: int
+    ) -> np.ndarray:
+        turned, down, across = orientation
+        if turned:
+            height, width = width, height
+        # Players take untagged HD for BT.709; FFmpeg takes it for BT.601.
+        is_hd = frame.width >= 1280 or frame.height > 576
+        matrix = "ITU709" if frame.colorspace == _UNSPECIFIED and is_hd and not frame.format.is_rgb else None
+        scale = partial(self._scaler.reformat, width=width, height=height, interpolation=_SCALING)
+        if transfer := _HDR.get(frame.color_trc):
+            signal = scale(frame, format="rgb48le", src_colorspace=matrix).to_ndarray()
+            pixels = tone_map(signal, transfer, bt2020=frame.color_primaries in (_BT2020, _UNSPECIFIED))
+        elif _has_alpha(frame):
+            # Before scaling, or the colour under transparent pixels would bleed into the edges.
+            flat = composite(frame.to_ndarray(format="rgba", src_colorspace=matrix), background)
+            pixels = scale(av.VideoFrame.from_ndarray(flat, format="rgb24")).to_ndarray()
+        else:
+            pixels = scale(frame, format="rgb24", src_colorspace=matrix).to_ndarray()
+        return (pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across]
+
+
+def _has_alpha(frame: av.VideoFrame) -> bool:
+    return any(component.is_alpha for component in frame.format.components)
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
+    """Whether to swap rows and columns, and then the direction of each. `frame.rotation` would miss a mirror."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, 1, 1
+    # The stored pixel (x, y) is shown at (ax + cy, bx + dy).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    turned = abs(b) > abs(a)
+    down, across = (b, c) if turned else (d, a)
+    return turned, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+
+def _deinterlaced(first: av.VideoFrame, frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    graph = av.filter.Graph()
+    clock = first.time_base or Fraction(1, 1000)
+    source = graph.add_buffer(width=first.width, height=first.height, format=first.format, time_base=clock)
+    graph.link_nodes(
+        source, graph.add("bwdif", "mode=send_frame:deint=interlaced"), graph.add("buffersink")
+    ).configure()
+    for frame in chain(frames, [None]):
+        graph.vpush(frame)
+        while True:
+            try:
+                whole = graph.vpull()
+            except (av.BlockingIOError, av.EOFError):
+                break
+            if whole.pts is not None:
+                whole.pts //= 2  # the filter's clock ticks once per field
+            yield whole

@@ -1,0 +1,1 @@
+"""The layouts that datasets come in, each read into records."""

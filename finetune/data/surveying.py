@@ -1,0 +1,148 @@
+"""What a recipe would train on. It loads no weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from finetune.config.data import SourceSettings
+from finetune.config.recipe import Recipe
+from finetune.core.geometry import Geometry
+from finetune.core.team import Team
+from finetune.data.buckets import source_buckets
+from finetune.data.cache import FAILURES, prepare_folder
+from finetune.data.concerns import concerns
+from finetune.data.cutting import Cutter, Item
+from finetune.data.examining import Subject, examine
+from finetune.data.ledger import Ledger, key_of
+from finetune.data.media.facts import BadMedia
+from finetune.data.planner import content_order
+from finetune.data.sample import Sample, Skipped
+from finetune.data.sources.detect import read_source
+from finetune.data.sources.record import Record
+from finetune.errors import UserError
+
+ALONE = Team()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The same on every rank."""
+
+    recipe: Recipe
+    geometry: Geometry
+    items: list[Item]
+    skipped: list[Skipped]
+    notices: list[str]  # from reading the sources
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """What one epoch trains on. A repeated sample is here that many times."""
+        trained = (item for item in self.items if item.samples[0].media.digest not in self._held_out)
+        return [sample for item in trained for sample in item.samples * item.repeats]
+
+    @cached_property
+    def holdout(self) -> list[Sample]:
+        return content_order(s for item in self.items for s in item.samples if s.media.digest in self._held_out)
+
+    @cached_property
+    def distinct(self) -> list[Sample]:
+        """Trained and held-out samples, without repeats."""
+        return [sample for item in self.items for sample in item.samples]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        return self.notices + concerns(self.distinct, self.recipe.data, self.geometry)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the stream of samples, and not with the names or the places of their files."""
+        digest = xxhash.xxh3_128()
+        for sample in content_order(self.samples):
+            extras = [(*extra[:3], xxhash.xxh3_128_hexdigest(extra.data)) for extra in sample.extras]
+            parts = sample.media.digest, sample.cut, sample.bucket.batch_size, sample.captions
+            digest.update(key_of(*parts, sample.mask and sample.mask.digest, extras).encode())
+        return digest.hexdigest()
+
+    def without(self, failures: Mapping[str, str]) -> "Survey":
+        """The survey with the records skipped that have a pixel or mask key among `failures`."""
+        items, skipped = [], list(self.skipped)
+        for item in self.items:
+            if reason := next((failures[key] for key in _keys(item) if key in failures), None) if failures else None:
+                skipped.append(Skipped(item.samples[0].path, reason))
+            else:
+                items.append(item)
+        return replace(self, items=items, skipped=sorted(skipped))
+
+    def check(self) -> None:
+        """Raise UserError if training must not start."""
+        data, total = self.recipe.data, len(self.items) + len(self.skipped)
+        listed = "".join(f"\n  {path}: {reason}" for path, reason in self.skipped[:10])
+        if len(self.skipped) > 10:
+            listed += f"\n  and {len(self.skipped) - 10:,} more, which `finetune plan` lists"
+        if not self.items:
+            raise UserError(f"None of the files in `data.sources` can be trained on:{listed}")
+        if len(self.skipped) > data.max_skipped * total + 1e-9:
+            raise UserError(
+                f"{len(self.skipped):,} of {total:,} files were skipped, more than `data.max_skipped` "
+                f"({data.max_skipped:g}) allows. Mend them, or raise it:{listed}"
+            )
+        if not self.samples:
+            raise UserError(f"`data.holdout` is {data.holdout}, which leaves no file to train on. Lower it.")
+
+    @cached_property
+    def _held_out(self) -> set[str]:
+        """Chosen by content, so that no window or copy of a held-out file trains, and added files move few."""
+        digests = {item.samples[0].media.digest for item in self.items} if self.recipe.data.holdout else set()
+        return set(sorted(digests, key=lambda digest: key_of(self.recipe.seed, digest))[: self.recipe.data.holdout])
+
+
+def survey(
+    recipe: Recipe, geometry: Geometry, *, team: Team = ALONE, dataset: Any = None, check: bool = True
+) -> Survey:
+    """List, probe and bucket the recipe's data, or `dataset` (a `datasets.Dataset` or a list of dicts) in its place.
+
+    With `check=False`, too many skipped files are left for the caller to report and `Survey.check` to refuse.
+    """
+    data, folder = recipe.data, recipe.cache_dir
+    sources = data.sources if dataset is None else [SourceSettings(path="dataset")]
+    if not sources:
+        raise UserError("`data.sources` is empty. Name a folder of clips, such as data.sources=[my_clips].")
+    cutters = [
+        Cutter(source, data, geometry, source_buckets(source, data, geometry, f"data.sources.{index}"))
+        for index, source in enumerate(sources)
+    ]
+    listings = team.first(lambda: [read_source(source, data, folder, dataset) for source in sources])
+    prepare_folder(folder, team)
+    findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, team)
+    items, skipped = [], []
+    for cutter, (records, _) in zip(cutters, listings, strict=True):
+        for record in records:
+            try:
+                items.append(cutter.cut(record, findings))
+            except BadMedia as reason:
+                skipped.append(Skipped(record.path, str(reason)))
+    found = Survey(recipe, geometry, items, skipped, [line for _, notices in listings for line in notices])
+    found = found.without(team.first(lambda: _remembered(items, Ledger(folder, FAILURES))))
+    if check:
+        found.check()
+    return found
+
+
+def _subjects(records: Sequence[Record]) -> Iterator[Subject]:
+    for record in records:
+        if record.location and not record.problem:
+            yield record.location, False
+            if record.mask:
+                yield record.mask, True
+
+
+def _keys(item: Item) -> Iterator[str]:
+    return (key for sample in item.samples for key in (sample.pixel_key, sample.mask_key) if key)
+
+
+def _remembered(items: Sequence[Item], failures: Ledger) -> dict[str, str]:
+    keys = (key for item in items for key in _keys(item)) if len(failures) else ()
+    return {key: reason for key in keys if (reason := failures.get(key))}
