@@ -77,7 +77,10 @@ class Family(ABC):
         return {}
 
     def check(self, recipe: Recipe) -> None:
-        """Raise a UserError if this model cannot train the resolved recipe. Called before any weights load."""
+        """Meet the resolved recipe, before any denoiser is built. Raise a UserError if this model cannot train it.
+
+        A family whose forward pass depends on other keys than `model`, such as `data.fps`, keeps them here.
+        """
         return
 
     # Encoding
@@ -98,7 +101,7 @@ class Family(ABC):
 
     @abstractmethod
     def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
-        """Load the encoders of text. The function returns what is cached: unbatched CPU tensors, as small as is exact."""
+        """Load the encoders of text. The function returns what is cached: unbatched CPU tensors."""
 
     def restore_text(self, stored: Tensors) -> Tensors:
         """Cached text as conditions of one sample. Every caption must come out with the same shapes."""
@@ -159,6 +162,10 @@ class Family(ABC):
 
         With `text=False` the text encoders are left out, and only `generate` can drive it.
         """
+
+    def call_settings(self) -> dict[str, Any]:
+        """Arguments that the stock pipeline's call needs to run the model as it was trained. No export holds them."""
+        return {}
 
     @abstractmethod
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:

@@ -36,6 +36,7 @@ class DiffusersFamily(Family):
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
     text_length: int  # tokens that the text encoder takes
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
+    one_dtype = False  # whether the stock pipeline hands tensors between its components without casting them
     encoding_version = 1  # raise it whenever `encode_media` or `encode_text` changes, to retire cached entries
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
@@ -46,7 +47,7 @@ class DiffusersFamily(Family):
         self.task = settings.task or (native or list(self.pipelines))[0]
         if self.task not in self.pipelines:
             raise UserError(f"{self.name} has no {self.task} task. Set `model.task` to {' or '.join(self.pipelines)}.")
-        if settings.experts != "both" and "transformer_2" not in source.components:
+        if settings.experts != "both" and source.index.get("boundary_ratio") is None:
             raise UserError(f"`model.experts` is {settings.experts}, but {source.path} has one denoiser. Remove it.")
         self.pipeline_class = getattr(import_module("diffusers"), self.pipelines[self.task])
         self.process = Process(shift=scheduler_shift(source.config("scheduler")))
@@ -67,8 +68,8 @@ class DiffusersFamily(Family):
         stored = {"F32": torch.float32, "F16": torch.float16}.get(max(counts, key=counts.__getitem__), torch.bfloat16)
         return torch.bfloat16 if stored == torch.float32 and sum(counts.values()) > _FP32_LIMIT else stored
 
-    def load_component(self, name: str, device: torch.device) -> Any:
-        component = self.source.load(name, self.component_dtype(name))
+    def load_component(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+        component = self.source.load(name, dtype or self.component_dtype(name))
         if name == "vae" and self.tile_vae:
             component.enable_tiling()
         return component.to(device) if isinstance(component, nn.Module) else component
@@ -171,16 +172,19 @@ class DiffusersFamily(Family):
             if name in parts or name not in wanted or (name in self.text_components and not text):
                 continue
             # An expert that is not being trained runs in the dtype of the one that is.
-            stock = name in _DENOISERS
-            parts[name] = self.source.load(name, dtype).to(device) if stock else self.load_component(name, device)
+            if name in _DENOISERS or self.one_dtype:
+                parts[name] = self.load_component(name, device, dtype)
+            else:
+                parts[name] = self.load_component(name, device)
         return self.assemble(parts)
 
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         """The keyword arguments of the stock pipeline's call."""
-        device = pipeline.vae.device
-        text = {name: value[None].to(device) for name, value in request.text.items()}
-        negative = {f"negative_{name}": value[None].to(device) for name, value in request.negative.items()}
-        arguments = {"num_frames": request.frames, "height": request.height, "width": request.width, **text, **negative}
+        arguments: dict[str, Any] = {"num_frames": request.frames, "height": request.height, "width": request.width}
+        text = request.text | {f"negative_{name}": value for name, value in request.negative.items()}
+        for name, value in text.items():
+            dtype = pipeline.vae.dtype if self.one_dtype and value.is_floating_point() else value.dtype
+            arguments[name] = value[None].to(pipeline.vae.device, dtype)
         if request.guidance is not None:
             arguments["guidance_scale"] = request.guidance
         if self.task == "i2v":
@@ -190,7 +194,7 @@ class DiffusersFamily(Family):
         elif request.image is not None:
             raise UserError("A text-to-video model takes no image. Remove the image, or set `model.task: i2v`.")
         generator = torch.Generator().manual_seed(request.seed)
-        return {**arguments, "num_inference_steps": request.steps, "generator": generator}
+        return {**arguments, **self.call_settings(), "num_inference_steps": request.steps, "generator": generator}
 
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
         video = pipeline(**self.call_arguments(pipeline, request), output_type="pt", return_dict=False)[0][0]

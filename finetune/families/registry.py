@@ -12,6 +12,11 @@ from finetune.families.source import ModelSource
 # The `_class_name` in model_index.json, and its family under `finetune.families`. Imported on first use.
 FAMILIES = {
     "WanPipeline": "wan.family:Wan",
+    "WanImageToVideoPipeline": "wan.family:Wan",
+    "SkyReelsV2DiffusionForcingPipeline": "skyreels.family:SkyReels",
+    "LTXPipeline": "ltx:LTX",
+    "LTXImageToVideoPipeline": "ltx:LTX",
+    "LTXConditionPipeline": "ltx:LTXCondition",
 }
 
 

@@ -7,12 +7,25 @@ import torch
 # Each variant, and the function under this package that builds its pipeline.
 VARIANTS = {
     "wan21-t2v": "wan:t2v",
+    "wan21-i2v": "wan:i2v",
+    "wan22-ti2v": "wan:ti2v",
+    "wan22-ti2v-i2v": "wan:ti2v_from_image",
+    "wan22-a14b-t2v": "wan:a14b_t2v",
+    "wan22-a14b-i2v": "wan:a14b_i2v",
+    "skyreels-df": "skyreels:diffusion_forcing",
+    "ltx-t2v": "ltx:t2v",
+    "ltx-i2v": "ltx:i2v",
+    "ltx-condition": "ltx:condition",
 }
+
+
+def builder(variant):
+    return resolve_name(f"{__name__}.{VARIANTS[variant]}")
 
 
 def save_tiny(variant, folder):
     """Write the variant's pipeline to `folder`: the same weights every time, and the caller's random state is kept."""
-    build = resolve_name(f"{__name__}.{VARIANTS[variant]}")
+    build = builder(variant)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         build().save_pretrained(folder)

@@ -1,6 +1,7 @@
-from diffusers import UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from diffusers import UniPCMultistepScheduler, WanImageToVideoPipeline, WanPipeline, WanTransformer3DModel
 
 from tests.support.tiny import parts
+from tests.support.tiny.contract import Contract, Released
 
 SHAPE = {
     "num_layers": 4,
@@ -28,3 +29,53 @@ def common(shift=3.0, **vae):
 
 def t2v():
     return WanPipeline(**common(), transformer=transformer())
+
+
+def i2v():
+    from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel
+
+    vision = {"hidden_size": 20, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return WanImageToVideoPipeline(
+        **common(),
+        transformer=transformer(in_channels=36, image_dim=20, added_kv_proj_dim=48),
+        image_encoder=CLIPVisionModel(CLIPVisionConfig(**vision, image_size=16, patch_size=8)),
+        image_processor=CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16),
+    )
+
+
+def ti2v():
+    vae = {"in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16, "is_residual": True}
+    model = transformer(in_channels=12, out_channels=12)
+    return WanPipeline(**common(5.0, channels=12, **vae), transformer=model, expand_timesteps=True)
+
+
+@Contract(recipe={"model.task": "i2v"})
+def ti2v_from_image():
+    return ti2v()
+
+
+def a14b_t2v():
+    return WanPipeline(**common(), transformer=transformer(), transformer_2=transformer(), boundary_ratio=0.875)
+
+
+def a14b_i2v():
+    high, low = transformer(in_channels=36), transformer(in_channels=36)
+    return WanImageToVideoPipeline(**common(), transformer=high, transformer_2=low, boundary_ratio=0.9)
+
+
+SMALL = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
+RELEASED = {
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": Released("wan21-t2v", 1.419, SMALL),
+    "Wan-AI/Wan2.1-T2V-14B-Diffusers": Released("wan21-t2v", 14.288, {}),
+    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": Released(
+        "wan21-i2v", 16.395, {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
+    ),
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": Released(
+        "wan22-ti2v",
+        5.0,
+        {"num_layers": 30, "num_attention_heads": 24, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48},
+        {"z_dim": 48, "scale_factor_spatial": 16},
+    ),
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": Released("wan22-a14b-t2v", 14.288, {}),
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": Released("wan22-a14b-i2v", 14.289, {"in_channels": 36}),
+}

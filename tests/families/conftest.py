@@ -1,0 +1,17 @@
+from functools import cache
+
+import pytest
+
+from tests.support.tiny import VARIANTS
+from tests.support.variants import Variant
+
+
+@pytest.fixture(scope="session")
+def variants(tiny_model):
+    """`variants("wan21-t2v")` is that Variant, shared between tests. Leave it as you found it."""
+    return cache(lambda name: Variant(name, tiny_model(name)))
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, variants):
+    return variants(request.param)

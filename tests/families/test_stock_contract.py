@@ -1,0 +1,145 @@
+"""Every variant against its stock pipeline, which is the judge of each convention."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from finetune.core.family import SampleRequest
+from finetune.families.base import to_frames
+from tests.families.oracle import STEPS, follow
+from tests.support.variants import CAPTION, CPU, NEGATIVE
+
+LONG = "a caption that goes on and on, " * 40
+traced = cache(follow)
+
+
+def assert_same(ours, stock, name, tolerance):
+    if isinstance(stock, tuple | list):
+        assert len(ours) == len(stock), name
+        for one, other in zip(ours, stock, strict=True):
+            assert_same(one, other, name, tolerance)
+    elif isinstance(stock, torch.Tensor):
+        assert_close(ours, stock, atol=tolerance, rtol=0, check_dtype=False, msg=lambda text: f"{name}: {text}")
+    else:
+        assert ours == stock, name
+
+
+@pytest.mark.parametrize(
+    "caption", [CAPTION, "", pytest.param(LONG, marks=pytest.mark.full)], ids=["messy", "empty", "long"]
+)
+def test_text_latents_and_conditions_reach_the_denoiser_as_in_the_stock_pipeline(variant, caption):
+    steps = traced(variant, caption).steps
+    assert len(steps) == STEPS
+    for step in steps:
+        assert step.ours.keys() == step.stock.keys()
+        for name in step.stock.keys() - {"timestep"}:
+            assert_same(step.ours[name], step.stock[name], name, variant.contract.inputs)
+
+
+def test_timesteps_are_the_stock_ones(variant):
+    for step in traced(variant, CAPTION).steps:
+        ours, stock = (side["timestep"].reshape(1, -1) for side in (step.ours, step.stock))
+        # UniPC cuts its timesteps to whole numbers.
+        cut = variant.family.process.kind == "flow" and not variant.stock.scheduler.timesteps.is_floating_point()
+        tolerance = 1.0 if cut and stock.max() > 1 else 1e-3
+        assert_close(*torch.broadcast_tensors(ours.float(), stock.float()), atol=tolerance, rtol=0)
+
+
+def test_our_target_lands_the_stock_sampler_on_the_clean_latent(variant):
+    pixels = variant.pixels[None]
+    with torch.no_grad():
+        encoded = variant.stock.vae.encode(pixels if variant.family.geometry.max_frames != 1 else pixels[:, :, 0])
+    clean = encoded.latent_dist.mode()
+    assert_close(traced(variant, CAPTION).decoded, clean, atol=variant.contract.landing, rtol=0)
+
+
+def test_the_stock_sampler_starts_from_noise_of_our_scale(variant):
+    batch = traced(variant, CAPTION).steps[0].batch
+    assert batch.noise[:, :, ~batch.given[0]].std() == pytest.approx(1, abs=0.2)
+
+
+def test_each_level_goes_to_the_denoiser_that_we_train_on_it(variant):
+    ranges = {denoiser.name: denoiser.levels for denoiser in variant.family.denoisers}
+    steps = traced(variant, CAPTION).steps
+    assert {step.denoiser for step in steps} == ranges.keys()
+    assert all(ranges[step.denoiser][0] <= step.level <= ranges[step.denoiser][1] for step in steps)
+
+
+def test_the_posterior_is_scaled_like_its_mean(variant):
+    geometry, mean, std = variant.family.geometry, variant.media["mean"], variant.media["std"]
+    assert mean.shape == std.shape == (geometry.channels, *geometry.latent_size(variant.size))
+    pixels = variant.pixels[None]
+    with torch.no_grad():
+        raw = variant.stock.vae.encode(pixels if geometry.max_frames != 1 else pixels[:, :, 0]).latent_dist
+    raw_mean = raw.mode().view_as(mean)
+    scale = mean.std(dim=(2, 3), keepdim=True) / raw_mean.std(dim=(2, 3), keepdim=True)
+    raw_std = raw.std.view_as(mean) if hasattr(raw, "std") else torch.zeros_like(std)
+    assert_close(std, raw_std * scale, rtol=1e-2, atol=1e-6)
+
+
+def test_sampling_from_cached_text_equals_the_stock_call(variant):
+    family = variant.family
+    denoisers = {denoiser.name: variant.denoiser(denoiser.name) for denoiser in family.denoisers}
+    with variant.contract.sampling():
+        pipeline = family.pipeline(denoisers, CPU, text=False)
+    assert type(pipeline) is type(variant.stock)
+    assert all(getattr(pipeline, name) is None for name in family.text_components)
+    frames, height, width = variant.size
+    request = SampleRequest(
+        text=variant.text(),
+        negative=variant.text(NEGATIVE),
+        frames=frames,
+        height=height,
+        width=width,
+        steps=2,
+        seed=3,
+        image=variant.image,
+    )
+    ours = family.generate(pipeline, request)
+    assert (ours.dtype, ours.shape) == (torch.uint8, (*variant.size, 3))
+    stock = to_frames(variant.call_stock(negative_prompt=NEGATIVE, num_inference_steps=2))
+    assert_close(ours, stock, atol=1, rtol=0)
+    assert (ours != stock).float().mean() < 0.01
+
+
+def test_a_batch_is_its_samples_one_by_one(variant):
+    model, clean = variant.denoiser(), variant.media["mean"]
+    batch = variant.batch(torch.tensor([[0.3], [0.9]]), clean=torch.stack([clean, clean.flip(-1)]))
+    with torch.no_grad():
+        alone = [variant.predict(model, batch.map(lambda tensor, i=i: tensor[i : i + 1])) for i in range(2)]
+        assert_close(variant.predict(model, batch), torch.cat(alone), atol=1e-4, rtol=0)
+    assert alone[0].shape == batch.target[:1].shape
+
+
+def test_a_low_precision_never_rounds_the_timestep(variant):
+    batch = variant.batch(0.9984)
+    exact, low = (variant.family.pack(batch, dtype) for dtype in (torch.float32, torch.bfloat16))
+    assert low["hidden_states"].dtype == low["encoder_hidden_states"].dtype == torch.bfloat16
+    assert_close(low["timestep"], exact["timestep"], atol=0, rtol=0)
+
+
+def test_packing_never_waits_for_the_device(variant):
+    """Meta tensors have no values, so any read by the host raises."""
+    packed = variant.family.pack(variant.batch().to(torch.device("meta")), torch.bfloat16)
+    assert all(value.is_meta for value in packed.values() if isinstance(value, torch.Tensor))
+
+
+def test_every_parameter_gets_a_gradient_or_is_declared_unused(variant):
+    model = variant.denoiser()
+    variant.predict(model, variant.batch()).square().mean().backward()
+    unused = tuple(f"{name}." for name in variant.family.unused_modules(model))
+    for name, parameter in model.named_parameters():
+        assert (parameter.grad is None) == f"{name}.".startswith(unused), name
+
+
+def test_captions_are_measured_without_the_encoder(variant):
+    family = variant.family
+    assert family.tokens_cut("a fox") == 0
+    assert family.tokens_cut(LONG + "xyz") - family.tokens_cut(LONG + "x") == 2
+    assert {name: value.shape for name, value in variant.text("").items()} == {
+        name: value.shape for name, value in variant.text(LONG).items()
+    }
+    stored = sum(2 * value.numel() for value in variant.text_encoder(CAPTION).values())
+    assert stored / 2 <= family.text_bytes(CAPTION) <= 2 * stored

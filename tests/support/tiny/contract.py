@@ -1,0 +1,34 @@
+"""What the contract suite must be told about a variant. Most need nothing."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """Decorate a variant's builder with it, to change these defaults."""
+
+    recipe: dict = field(default_factory=dict)  # dotted recipe keys, such as {"model.task": "i2v"}
+    size: tuple | None = None  # frames, height, width; default: 3 latent frames of 2 x 3 tokens
+    load: Callable = dict  # returns more arguments of the stock pipeline's `from_pretrained`
+    sampling: Callable = nullcontext  # returns a context in which `Family.pipeline` can be built
+    call: dict = field(default_factory=dict)  # more arguments of its call, to make it feed the denoiser as we train it
+    levels: Callable | None = None  # (scheduler, step) -> that step's noise level
+    given_level: float = 0.0  # of a given first frame
+    landing: float = 1e-4  # how near the stock sampler ends to the clean latent
+    inputs: float = 1e-4  # how near our arguments of the denoiser are to the stock ones
+
+    def __call__(self, build):
+        build.contract = self
+        return build
+
+
+@dataclass(frozen=True)
+class Released:
+    """A released model, as a variant with other configs. Each fixture module lists its own in `RELEASED`."""
+
+    variant: str
+    billions: float  # of parameters in each denoiser
+    transformer: dict  # the keys that differ from the class's defaults
+    vae: dict = field(default_factory=dict)  # likewise
