@@ -1,0 +1,69 @@
+"""Fills the page's template from a run's folder."""
+
+import base64
+import hashlib
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from finetune.artifacts.report.charts import MAX_OWN_CHARTS, health_charts, learning_charts
+from finetune.artifacts.report.gallery import gallery, snapshot_url
+from finetune.artifacts.report.history import History
+from finetune.artifacts.report.plot import number
+from finetune.core.files import write_text
+from finetune.errors import UserError
+
+_SIGNATURE = b'<meta name="generator" content="reeltune">'
+
+
+def write_report(run_dir: Path | str) -> Path:
+    """Write `report.html` into a run's folder, from that folder alone, and return its path.
+
+    The page needs no network. It links to videos and snapshots by relative paths, so it moves with the folder.
+    """
+    folder = Path(run_dir).expanduser()
+    path = folder / "report.html"
+    if not (folder / "status.json").is_file():
+        if not (folder / "metrics.jsonl").is_file():
+            raise UserError(f"{folder} has no status.json or metrics.jsonl, so it is not a run. Name an `output_dir`.")
+        if path.exists() and _SIGNATURE not in path.read_bytes():
+            raise UserError(f"{path} was not written by this command, and would be lost. Move it away first.")
+    # A file's name may hold bytes that are not text.
+    write_text(path, _render(History(folder)).encode(errors="backslashreplace").decode())
+    return path
+
+
+def _render(history: History) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(number=number, count="{:,}".format, duration=_duration, points=_points)
+    script = _asset("page.js")
+    return environment.from_string(_asset("page.html.jinja")).render(
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        name=history.folder.resolve().name,
+        run=history,
+        best_snapshot=history.best and snapshot_url(history.folder, history.best.step),
+        gallery=gallery(history),
+        learning=learning_charts(history),
+        health=health_charts(history),
+        uncharted=len(history.values) - MAX_OWN_CHARTS,
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _points(points: list[tuple]) -> str:
+    return " ".join(f"{point[0]:g},{point[1]:g}" for point in points)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{number(seconds, 2)} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"

@@ -1,0 +1,14 @@
+"""Write a run's report.html afresh: its samples, losses and health on one offline page."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="the run's output_dir; it may still be training")
+
+
+def run(args: Namespace) -> None:
+    from finetune.artifacts.report import write_report
+
+    print(write_report(args.run_dir))
