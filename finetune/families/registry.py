@@ -17,6 +17,8 @@ FAMILIES = {
     "LTXPipeline": "ltx:LTX",
     "LTXImageToVideoPipeline": "ltx:LTX",
     "LTXConditionPipeline": "ltx:LTXCondition",
+    "HunyuanVideoPipeline": "hunyuan_video:HunyuanVideo",
+    "HunyuanVideo15Pipeline": "hunyuan_video:HunyuanVideo15",
 }
 
 

@@ -16,6 +16,8 @@ VARIANTS = {
     "ltx-t2v": "ltx:t2v",
     "ltx-i2v": "ltx:i2v",
     "ltx-condition": "ltx:condition",
+    "hunyuan-video": "hunyuan_video:first",
+    "hunyuan-video15": "hunyuan_video:second",
 }
 
 

@@ -1,0 +1,30 @@
+"""Stock encoders, called the way that several pipelines call them."""
+
+from typing import Any
+
+from torch import Tensor
+
+from finetune.core.batch import Tensors
+
+CLIP_LENGTH = 77
+
+
+def scaled_posterior(vae: Any, pixels: Tensor, shift: float = 0.0) -> Tensors:
+    """The posterior of a VAE whose latents are normalised by one `scaling_factor`."""
+    posterior, scale = vae.encode(pixels).latent_dist, vae.config.scaling_factor
+    return {"mean": (posterior.mean - shift) * scale, "std": posterior.std * scale}
+
+
+def padded_tokens(tokenizer: Any, text: str, length: int) -> Any:
+    """`input_ids` and `attention_mask`, each [1,length]."""
+    return tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+
+
+def unmasked_t5(tokenizer: Any, encoder: Any, caption: str, length: int) -> Tensor:
+    """[1,length,D]. The encoder attends to its padding, so every position depends on the caption and on `length`."""
+    return encoder(padded_tokens(tokenizer, caption, length).input_ids.to(encoder.device)).last_hidden_state
+
+
+def pooled_clip(tokenizer: Any, encoder: Any, caption: str) -> Tensor:
+    """[1,D]: CLIP's summary of the caption's first 77 tokens."""
+    return encoder(padded_tokens(tokenizer, caption, CLIP_LENGTH).input_ids.to(encoder.device)).pooler_output
