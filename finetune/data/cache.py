@@ -2,7 +2,6 @@
 
 import json
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +11,23 @@ import xxhash
 
 from finetune.core.files import atomic_file
 from finetune.core.team import Team
+from finetune.data.extras import cut_extra
 from finetune.data.ledger import Ledger, key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
 from finetune.data.sample import Sample
+from finetune.data.store import Store, unwritable
 from finetune.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from finetune.core.batch import Tensors
     from finetune.core.family import EncoderIdentity
     from finetune.data.surveying import Survey
 
 ENTRY_VERSION = 1
+SOURCE_FRAMES = "source_frames"  # in a media entry: the number of each pixel frame in its file
 FAILURES = "failures"  # the ledger of pixel and mask keys that could not be made
 
 
@@ -39,10 +43,21 @@ class Cache:
 
     def media(self, sample: Sample) -> "Tensors":
         """What the media encoder returned; `mask` [1,F,H,W] at latent size, if there is one; and `extras.NAME`."""
+        import torch
+
         tensors = self._read(self.media_entry(sample), sample.path)
+        numbers = tensors.pop(SOURCE_FRAMES).numpy()
         if sample.mask:
             tensors |= self._read(self.mask_entry(sample), f"the mask of {sample.path}")
+        for extra in sample.extras:
+            tensors[f"extras.{extra.name}"] = torch.from_numpy(
+                cut_extra(extra, numbers, Store(self.survey.recipe.cache_dir))
+            )
         return tensors
+
+    def source_frames(self, sample: Sample) -> "np.ndarray":
+        """The number of each of the sample's frames in its file."""
+        return self._read(self.media_entry(sample), sample.path)[SOURCE_FRAMES].numpy()
 
     def text(self, caption: str) -> "Tensors":
         """What the text encoder returned."""
@@ -84,7 +99,7 @@ def write_entry(entry: Path, tensors: "Tensors") -> None:
         with atomic_file(entry) as partial:
             partial.write_bytes(save(tensors, metadata))
     except OSError as error:
-        raise _unwritable(entry.parents[2], error) from None
+        raise unwritable(entry.parents[2], error) from None
 
 
 def read_entry(entry: Path) -> "Tensors | None":
@@ -112,6 +127,13 @@ def encoder_digest(identity: "EncoderIdentity", ledger: Ledger) -> str:
     return key_of(sorted(digests), dict(identity.settings))
 
 
+def remember_failures(folder: Path, failures: dict[str, str]) -> None:
+    """Note, by pixel or mask key, what could not be decoded. Later surveys skip those files from the start."""
+    with Ledger(folder, FAILURES, load=False) as ledger:
+        for key, reason in failures.items():
+            ledger.put(key, reason)
+
+
 def prepare_folder(folder: Path, team: Team) -> None:
     """Make sure, before hours of work, that the folder can be written and that every rank sees the same one."""
 
@@ -120,7 +142,7 @@ def prepare_folder(folder: Path, team: Team) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / (name := f".{uuid.uuid4().hex}")).touch()
         except OSError as error:
-            raise _unwritable(folder, error) from None
+            raise unwritable(folder, error) from None
         return name
 
     mark = folder / team.first(leave_mark)
@@ -133,20 +155,12 @@ def prepare_folder(folder: Path, team: Team) -> None:
         )
 
 
-def _checksum(entry: Path, tensors: Mapping[str, "object"]) -> str:
+def _checksum(entry: Path, tensors: "Tensors") -> str:
     """Covers the entry's name too, so that a file copied over another is found out."""
     import torch
 
     digest = xxhash.xxh3_128(entry.name.encode())
     for name, tensor in sorted(tensors.items()):
-        assert isinstance(tensor, torch.Tensor)
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _unwritable(folder: Path, error: OSError) -> UserError:
-    return UserError(
-        f"The cache {folder} cannot be written: {error.strerror}. Make room or set `data.cache_dir`, then run the same "
-        "command; finished entries are kept."
-    )

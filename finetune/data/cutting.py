@@ -8,14 +8,13 @@ from finetune.config.data import DataSettings, SourceSettings
 from finetune.core.geometry import Geometry
 from finetune.data.buckets import choose_bucket, window_offsets
 from finetune.data.examining import Findings
-from finetune.data.extras import check_extras
-from finetune.data.media.facts import BadMedia, Cut, Media, Probe
+from finetune.data.extras import RowShapes, check_extras
+from finetune.data.media.facts import Cut, Media, Probe
 from finetune.data.media.resample import frames_in
 from finetune.data.sample import Bucket, Sample
-from finetune.data.sources.record import Record
+from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
-MAX_CAPTION = 100_000  # characters
 _GREY_LEVELS = {"white": 255, "grey": 128, "black": 0}
 
 
@@ -37,20 +36,20 @@ class Cutter:
         self._longest = max(bucket.frames for bucket in buckets)
         self._bucket_for = lru_cache(maxsize=None)(lambda size: choose_bucket(buckets, size, geometry))
 
-    def cut(self, record: Record, findings: Findings) -> Item:
-        """Raises BadMedia with the reason, if the record is to be skipped."""
+    def cut(self, record: Record, findings: Findings, shapes: RowShapes) -> Item:
+        """Raises Unusable with the reason, if the record is to be skipped."""
         if record.problem or record.location is None:
-            raise BadMedia(record.problem)
+            raise Unusable(record.problem)
         media = findings[record.location, False]
         if isinstance(media, str):
-            raise BadMedia(media)
+            raise Unusable(media)
         probe, captions = media.probe, self._captions(record)
         start, seconds = _span(record, probe)
         available = frames_in(seconds, self._fps)
         bucket = self._bucket_for((min(available, self._longest), probe.height, probe.width))
         self._check_length(record, probe, bucket, available)
         mask = _mask(findings[record.mask, True], probe) if record.mask else None
-        check_extras(record.extras, probe)
+        check_extras(record.extras, probe, shapes)
         fps, background = self._fps if probe.fps else 0.0, _GREY_LEVELS[self._data.background] * probe.alpha
         samples = tuple(
             Sample(
@@ -71,10 +70,8 @@ class Cutter:
 
     def _captions(self, record: Record) -> tuple[str, ...]:
         if not record.captions and self._data.default_caption is None:
-            raise BadMedia("it has no caption; write one, or set `data.default_caption`")
+            raise Unusable("it has no caption; write one, or set `data.default_caption`")
         captions = record.captions or (self._data.default_caption or "",)
-        if max(map(len, captions)) > MAX_CAPTION:
-            raise BadMedia(f"its caption is over the limit of {MAX_CAPTION:,} characters")
         prefix = self._source.caption_prefix.strip()
         return tuple(f"{prefix} {caption}".strip() for caption in captions) if prefix else captions
 
@@ -86,7 +83,7 @@ class Cutter:
                 "Take the stills out of `data.sources`, or train a text-to-video model."
             )
         if bucket.frames < least:
-            raise BadMedia(f"it fills {available} frames at {self._fps:g} fps; this model and task need {least}")
+            raise Unusable(f"it fills {available} frames at {self._fps:g} fps; this model and task need {least}")
 
 
 def _span(record: Record, probe: Probe) -> tuple[float, float]:
@@ -95,23 +92,23 @@ def _span(record: Record, probe: Probe) -> tuple[float, float]:
         return 0.0, 0.0
     start, end = record.start or 0.0, probe.duration if record.end is None else record.end
     if start >= probe.duration:
-        raise BadMedia(f"its start, {start:g} s, is past the end of the clip, {probe.duration:g} s; times are seconds")
+        raise Unusable(f"its start, {start:g} s, is past the end of the clip, {probe.duration:g} s; times are seconds")
     if end <= start:
-        raise BadMedia(f"its end, {end:g} s, is not after its start, {start:g} s")
+        raise Unusable(f"its end, {end:g} s, is not after its start, {start:g} s")
     return start, min(end, probe.duration) - start
 
 
 def _mask(mask: Media | str, probe: Probe) -> Media:
     if isinstance(mask, str):
-        raise BadMedia(f"its mask cannot be used: {mask}")
+        raise Unusable(f"its mask cannot be used: {mask}")
     shape = mask.probe
     if abs(shape.width * probe.height / (shape.height * probe.width) - 1) > 0.03:
-        raise BadMedia(
+        raise Unusable(
             f"its mask is {shape.width}x{shape.height}, but it is shown at {probe.width}x{probe.height}; "
             "give the mask that shape"
         )
     if shape.frames > 1 and shape.frames != probe.frames and abs(shape.duration - probe.duration) > 0.1:
-        raise BadMedia(
+        raise Unusable(
             f"its mask has {shape.frames} frames in {shape.duration:.2f} s, but it has {probe.frames} in "
             f"{probe.duration:.2f} s; match the frames or the duration"
         )

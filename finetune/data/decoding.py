@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,25 +14,36 @@ from finetune.errors import UserError
 _PIXELS_PER_SECOND = 1e8  # roughly what one core decodes
 
 
-def decode(wanted: Sequence[tuple[Media, Cut]], workers: int | None) -> Iterator[tuple[int, np.ndarray | str]]:
-    """For each wanted cut, in any order: its index, and uint8 frames [F,H,W,3] or why they cannot be had."""
-    by_file: dict[Media, list[int]] = {}
-    for index, (media, _) in enumerate(wanted):
-        by_file.setdefault(media, []).append(index)
-    files = list(by_file.items())
-    jobs = [(media.location, media.probe, [wanted[index][1] for index in indices]) for media, indices in files]
+class Request(NamedTuple):
+    media: Media
+    cut: Cut
+    source_frames: list[int] | None = None  # these frames by number, in place of the cut's times
+
+
+class Frames(NamedTuple):
+    pixels: np.ndarray  # uint8 [F,H,W,3]
+    source_frames: np.ndarray  # [F]: the number of each in its file
+
+
+def decode(requests: Sequence[Request], workers: int | None) -> Iterator[tuple[int, Frames | str]]:
+    """For each request, in any order: its index, and its frames or why they cannot be had."""
+    by_file: dict[tuple[Media, bool], list[int]] = {}
+    for index, request in enumerate(requests):
+        by_file.setdefault((request.media, request.source_frames is None), []).append(index)
+    files = [(media, indices) for (media, _), indices in by_file.items()]
+    jobs = [(media.location, media.probe, [requests[index][1:] for index in indices]) for media, indices in files]
     pixels = sum(probe.width * probe.height * probe.frames for _, probe, _ in jobs)
     done: set[int] = set()
     with closing(run_jobs("decode", jobs, worker_count(workers, len(jobs), pixels / _PIXELS_PER_SECOND))) as answers:
         for job, reply in answers:
+            media, indices = files[job]
             if reply is None:
                 continue
-            media, indices = files[job]
             if trouble := reply.trouble or _changed(media):
                 raise UserError(f"{media.location.file}: {trouble}. Run the same command again once it is in place.")
             if reply.pixels is not None:
-                done.add(indices[reply.value])
-                yield indices[reply.value], reply.pixels
+                done.add(index := indices[reply.value[0]])
+                yield index, Frames(reply.pixels, np.array(reply.value[1], np.int64))
             else:
                 yield from ((index, str(reply.damage)) for index in indices if index not in done)
 
@@ -41,4 +53,4 @@ def _changed(media: Media) -> str | None:
     with suppress(OSError):
         if stamp_of(media.location.file).split()[:2] == media.stamp.split()[:2]:
             return None
-    return "it changed while the cache was being built"
+    return "it changed while it was being read"

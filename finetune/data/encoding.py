@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from finetune.core.team import Team
-from finetune.data.cache import FAILURES, Cache, encoder_digest, read_entry, write_entry
-from finetune.data.decoding import decode
+from finetune.data.cache import SOURCE_FRAMES, Cache, encoder_digest, read_entry, remember_failures, write_entry
+from finetune.data.decoding import Request, decode
 from finetune.data.ledger import Ledger, key_of, stamp_of
+from finetune.data.masks import mask_request, mask_weights, pool_mask
 from finetune.data.progress import progress
 from finetune.data.sample import Sample
 from finetune.data.surveying import ALONE, Survey
@@ -40,6 +41,7 @@ def build_cache(
     cache = Cache(Path(folder), survey, *team.first(lambda: _digests(family, Path(folder))))
     builder = _Builder(cache, family, device, team)
     builder.add_media()
+    builder.add_masks()
     builder.add_text(prompts)
     return replace(builder.cache, encoded=builder.encoded)
 
@@ -60,6 +62,10 @@ class _Builder:
     def add_media(self) -> None:
         missing = self._missing({self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct})
         self._share(_by_file(missing), self._encode_media)
+
+    def add_masks(self) -> None:
+        masked = (sample for sample in self.cache.survey.distinct if sample.mask)
+        self._share(_by_file(self._missing({self.cache.mask_entry(s): s for s in masked})), self._pool_masks)
 
     def add_text(self, prompts: Iterable[str]) -> None:
         captions = ["", *prompts, *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
@@ -105,14 +111,9 @@ class _Builder:
         failures = {key: reason for share in self._team.each(do_share) for key, reason in share.items()}
         self.encoded += sum(map(len, groups)) - len(failures)
         if failures:
-            self._team.first(lambda: self._remember(failures))
+            self._team.first(lambda: remember_failures(self.cache.folder, failures))
             self.cache = replace(self.cache, survey=self.cache.survey.without(failures))
             self.cache.survey.check()
-
-    def _remember(self, failures: Failures) -> None:
-        with Ledger(self.cache.folder, FAILURES, load=False) as ledger:
-            for key, reason in failures.items():
-                ledger.put(key, reason)
 
     def _encode_media(self, samples: list[Sample]) -> Failures:
         import torch
@@ -120,12 +121,30 @@ class _Builder:
         failures = {}
         encode = self._family.media_encoder(self._device)
         with progress("Encoding clips", len(samples), self._team) as bar:
-            for index, frames in decode([(sample.media, sample.cut) for sample in samples], self._workers):
+            for index, frames in decode([Request(sample.media, sample.cut) for sample in samples], self._workers):
                 if isinstance(frames, str):
                     failures[samples[index].pixel_key] = frames
                 else:
-                    pixels = torch.from_numpy(frames).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
-                    self._write(self.cache.media_entry(samples[index]), encode(pixels))
+                    pixels = (
+                        torch.from_numpy(frames.pixels).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
+                    )
+                    numbers = {SOURCE_FRAMES: torch.from_numpy(frames.source_frames)}
+                    self._write(self.cache.media_entry(samples[index]), encode(pixels) | numbers)
+                bar.update()
+        return failures
+
+    def _pool_masks(self, samples: list[Sample]) -> Failures:
+        import torch
+
+        failures = {}
+        requests = [mask_request(sample, self.cache.source_frames(sample)) for sample in samples]
+        with progress("Pooling masks", len(samples), self._team) as bar:
+            for index, frames in decode(requests, self._workers):
+                if isinstance(weights := mask_weights(frames), str):
+                    failures[str(samples[index].mask_key)] = weights
+                else:
+                    mask = torch.from_numpy(pool_mask(weights, self.cache.survey.geometry))
+                    self._write(self.cache.mask_entry(samples[index]), {"mask": mask})
                 bar.update()
         return failures
 

@@ -13,15 +13,15 @@ from finetune.core.geometry import Geometry
 from finetune.core.team import Team
 from finetune.data.buckets import source_buckets
 from finetune.data.cache import FAILURES, prepare_folder
-from finetune.data.concerns import concerns
+from finetune.data.concerns import concerns, naming
 from finetune.data.cutting import Cutter, Item
 from finetune.data.examining import Subject, examine
+from finetune.data.extras import usual_row_shapes
 from finetune.data.ledger import Ledger, key_of
-from finetune.data.media.facts import BadMedia
 from finetune.data.planner import content_order
 from finetune.data.sample import Sample, Skipped
 from finetune.data.sources.detect import read_source
-from finetune.data.sources.record import Record
+from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
 ALONE = Team()
@@ -61,9 +61,8 @@ class Survey:
         """Changes with the stream of samples, and not with the names or the places of their files."""
         digest = xxhash.xxh3_128()
         for sample in content_order(self.samples):
-            extras = [(*extra[:3], xxhash.xxh3_128_hexdigest(extra.data)) for extra in sample.extras]
             parts = sample.media.digest, sample.cut, sample.bucket.batch_size, sample.captions
-            digest.update(key_of(*parts, sample.mask and sample.mask.digest, extras).encode())
+            digest.update(key_of(*parts, sample.mask and sample.mask.digest, sample.extras).encode())
         return digest.hexdigest()
 
     def without(self, failures: Mapping[str, str]) -> "Survey":
@@ -114,17 +113,19 @@ def survey(
         Cutter(source, data, geometry, source_buckets(source, data, geometry, f"data.sources.{index}"))
         for index, source in enumerate(sources)
     ]
-    listings = team.first(lambda: [read_source(source, data, folder, dataset) for source in sources])
+    listings = team.first(lambda: [read_source(source, recipe, dataset) for source in sources])
     prepare_folder(folder, team)
     findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, team)
+    shapes = usual_row_shapes(record for records, _ in listings for record in records)
     items, skipped = [], []
     for cutter, (records, _) in zip(cutters, listings, strict=True):
         for record in records:
             try:
-                items.append(cutter.cut(record, findings))
-            except BadMedia as reason:
+                items.append(cutter.cut(record, findings, shapes))
+            except Unusable as reason:
                 skipped.append(Skipped(record.path, str(reason)))
-    found = Survey(recipe, geometry, items, skipped, [line for _, notices in listings for line in notices])
+    notices = [line for _, noticed in listings for what, paths in noticed.items() for line in naming(paths, what)]
+    found = Survey(recipe, geometry, items, skipped, notices)
     found = found.without(team.first(lambda: _remembered(items, Ledger(folder, FAILURES))))
     if check:
         found.check()

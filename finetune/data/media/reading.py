@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from finetune.data.media.facts import MAX_PIXELS, BadMedia, Cut, Location, Probe
+from finetune.data.media.facts import MAX_PIXELS, NOISE_LEVEL, BadMedia, Cut, Location, Probe, Render
 from finetune.data.media.images import ImageReader, is_image
 from finetune.data.media.resample import moments, shown_at
 from finetune.data.media.video import VideoReader
@@ -74,7 +74,7 @@ def probe_media(location: Location) -> Probe:
 def is_blank(location: Location, probe: Probe) -> bool:
     """Whether every frame is black or transparent."""
     with _reader(location) as reader:
-        return not any(render(probe.height, probe.width, 0).any() for _, render in reader.frames(probe))
+        return not any(render(probe.height, probe.width, 0).max() > NOISE_LEVEL for _, render in reader.frames(probe))
 
 
 def cover_size(probe: Probe, height: int, width: int) -> tuple[int, int]:
@@ -83,26 +83,41 @@ def cover_size(probe: Probe, height: int, width: int) -> tuple[int, int]:
     return max(height, round(probe.height * scale)), max(width, round(probe.width * scale))
 
 
-def read_cuts(location: Location, probe: Probe, cuts: Sequence[Cut]) -> Iterator[tuple[int, np.ndarray]]:
-    """Each cut's index and uint8 frames [F,H,W,3], as it completes. One pass serves all, and holds only open cuts."""
-    wanted = sorted((time, index, at) for index, cut in enumerate(cuts) for at, time in enumerate(moments(cut, probe)))
-    started: dict[int, np.ndarray] = {}
+def read_cuts(
+    location: Location, probe: Probe, cuts: Sequence[Cut], numbers: Sequence[list[int]] | None = None
+) -> Iterator[tuple[int, np.ndarray, list[int]]]:
+    """As each cut completes: its index, its uint8 frames [F,H,W,3] and their numbers in the file.
+
+    One pass serves all the cuts, and holds only those that are open. `numbers` picks the frames in place of times.
+    """
+    picks: Sequence[Sequence[float]] = numbers or [moments(cut, probe) for cut in cuts]
+    wanted = sorted((when, index, at) for index, row in enumerate(picks) for at, when in enumerate(row))
+    started: dict[int, tuple[np.ndarray, list[int]]] = {}
     with _reader(location) as reader:
-        frames = shown_at([time for time, _, _ in wanted], _to_the_end(reader.frames(probe), probe))
-        for (_, index, at), (_, render) in zip(wanted, frames, strict=True):
+        stream = enumerate(_to_the_end(reader.frames(probe), probe))
+        frames = ((number if numbers else time, (number, render)) for number, (time, render) in stream)
+        shown = shown_at([when for when, _, _ in wanted], frames)
+        for (_, index, at), (_, (number, render)) in zip(wanted, shown, strict=True):
             cut = cuts[index]
-            height, width = cover_size(probe, cut.height, cut.width)
-            if height * width > MAX_PIXELS:
-                raise BadMedia(f"it is {probe.width}x{probe.height}, too thin to fill {cut.width}x{cut.height}")
             if at == 0:
-                started[index] = np.empty((cut.frames, cut.height, cut.width, 3), np.uint8)
-            top, left = (height - cut.height) // 2, (width - cut.width) // 2
-            started[index][at] = render(height, width, cut.background)[top : top + cut.height, left : left + cut.width]
+                started[index] = np.empty((cut.frames, cut.height, cut.width, 3), np.uint8), []
+            pixels, taken = started[index]
+            pixels[at] = pixels[at - 1] if taken[-1:] == [number] else _fitted(render, probe, cut)
+            taken.append(number)
             if at == cut.frames - 1:
-                yield index, started.pop(index)
+                yield index, *started.pop(index)
 
 
-def _to_the_end(frames: Iterator[tuple[float, Any]], probe: Probe) -> Iterator[tuple[float, Any]]:
+def _fitted(render: Render, probe: Probe, cut: Cut) -> np.ndarray:
+    """Scaled to cover the cut, then cropped about the centre."""
+    height, width = cover_size(probe, cut.height, cut.width)
+    if height * width > MAX_PIXELS:
+        raise BadMedia(f"it is {probe.width}x{probe.height}, too thin to fill {cut.width}x{cut.height}")
+    top, left = (height - cut.height) // 2, (width - cut.width) // 2
+    return render(height, width, cut.background)[top : top + cut.height, left : left + cut.width]
+
+
+def _to_the_end(frames: Iterator[tuple[float, Render]], probe: Probe) -> Iterator[tuple[float, Render]]:
     """Refuse a stream that ends early, whose last frame would otherwise be trained on as a freeze."""
     time = None
     for time, render in frames:

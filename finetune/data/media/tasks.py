@@ -30,9 +30,10 @@ def _examine(location: list[Any], is_mask: bool) -> Iterator[Reply]:
     yield Reply([digest_of(place), probe])
 
 
-def _decode(location: list[Any], probe: list[Any], cuts: list[Any]) -> Iterator[Reply]:
-    for index, pixels in read_cuts(Location(*location), Probe(*probe), [Cut(*cut) for cut in cuts]):
-        yield Reply(index, pixels=pixels)
+def _decode(location: list[Any], probe: list[Any], wanted: list[Any]) -> Iterator[Reply]:
+    cuts, numbers = [Cut(*cut) for cut, _ in wanted], [row for _, row in wanted if row]
+    for index, pixels, taken in read_cuts(Location(*location), Probe(*probe), cuts, numbers):
+        yield Reply([index, taken], pixels=pixels)
 
 
 _TASKS: dict[str, Callable[..., Iterator[Reply]]] = {"examine": _examine, "decode": _decode}

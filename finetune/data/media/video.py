@@ -21,7 +21,8 @@ _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_
 _HDR = {16: "PQ", 18: "HLG"}
 _UNSPECIFIED, _BT2020 = 2, 9
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's alpha channel
-_SCALING = Interpolation.BICUBIC
+# FFmpeg's default shortcuts repeat chroma samples and darken the picture by about a level.
+_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 class VideoReader:
@@ -90,7 +91,7 @@ class VideoReader:
         # Players take untagged HD for BT.709; FFmpeg takes it for BT.601.
         is_hd = frame.width >= 1280 or frame.height > 576
         matrix = "ITU709" if frame.colorspace == _UNSPECIFIED and is_hd and not frame.format.is_rgb else None
-        scale = partial(self._scaler.reformat, width=width, height=height, interpolation=_SCALING)
+        scale = partial(self._scaler.reformat, width=width, height=height, interpolation=_SCALING, threads=1)
         if transfer := _HDR.get(frame.color_trc):
             signal = scale(frame, format="rgb48le", src_colorspace=matrix).to_ndarray()
             pixels = tone_map(signal, transfer, bt2020=frame.color_primaries in (_BT2020, _UNSPECIFIED))

@@ -1,25 +1,57 @@
-"""Telling which layout a source has."""
+"""From an entry of `data.sources` to its records."""
 
-from pathlib import Path
-from typing import Any
+import difflib
+import os
+from typing import Any, NamedTuple
 
-from finetune.config.data import DataSettings, SourceSettings
-from finetune.config.text import read_text
-from finetune.data.media.facts import Location
+from finetune.config.data import SourceSettings
+from finetune.config.recipe import Recipe
+from finetune.data.sources.arrow import read_dataset
+from finetune.data.sources.context import Context
+from finetune.data.sources.disk import Disk
+from finetune.data.sources.folders import FolderReader
+from finetune.data.sources.hub import fetch, is_hub_id
 from finetune.data.sources.record import Record
 from finetune.errors import UserError
 
 
-def read_source(
-    source: SourceSettings, data: DataSettings, cache_dir: Path, dataset: Any = None
-) -> tuple[list[Record], list[str]]:
-    folder = Path(source.path).expanduser()
-    if not folder.is_dir():
-        raise UserError(f"`data.sources`: {folder} does not exist. Check the path.")
-    records = []
-    for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in (".mp4", ".webm", ".mov", ".mkv", ".png", ".jpg"):
-            sidecar = path.with_suffix(".txt")
-            captions = (read_text(sidecar).strip(),) if sidecar.exists() else ()
-            records.append(Record(str(path), Location(str(path.absolute())), captions))
-    return records, []
+class Listed(NamedTuple):
+    records: list[Record]
+    notices: dict[str, list[str]]  # something to know, and the files that it is true of
+
+
+def read_source(source: SourceSettings, recipe: Recipe, dataset: Any = None) -> Listed:
+    """The records of a source, or of `dataset` in its place."""
+    place = _locate(source) if dataset is None else dataset
+    if isinstance(place, str) and dataset is None:
+        context = Context(source, recipe, place)
+        records = FolderReader(context).read(place)
+    else:
+        context = Context(source.model_copy(update={"path": "."}), recipe, os.getcwd())
+        records = read_dataset(place, source.path, os.getcwd(), context)
+    uncaptioned = not any(record.captions for record in records) and recipe.data.default_caption is None
+    for path, error in context.passed_over.items():
+        if uncaptioned or not records:
+            raise error
+        context.notice("passed over, since no column of files was found; `columns.media` names one", path)
+    if not records:
+        raise UserError(
+            f"`data.sources`: {source.path} holds no clips or stills. Name a folder of files such as a.mp4 with a.txt, "
+            "or a manifest."
+        )
+    return Listed(records, context.notices)
+
+
+def _locate(source: SourceSettings) -> Any:
+    """An absolute path, or a dataset from the Hub."""
+    disk = Disk()
+    path = os.path.abspath(os.path.expanduser(source.path.replace("\\", "/")))
+    for spelling in (os.path.abspath(source.path), path):
+        if os.path.exists(spelling):
+            return spelling
+    if is_hub_id(source.path):
+        return fetch(source)
+    beside = disk.listing(os.path.dirname(path))
+    near = difflib.get_close_matches(os.path.basename(path), (beside.folders + beside.files)[:10_000], n=1)
+    hint = f"Did you mean {near[0]}?" if near else f"Relative paths start at {os.getcwd()}."
+    raise UserError(f"`data.sources`: {source.path} does not exist. {hint}")

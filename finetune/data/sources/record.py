@@ -1,22 +1,25 @@
 """What a source lists, before any media is opened."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from finetune.data.media.facts import Location
 
+MAX_CAPTION = 100_000  # characters
+
+
+class Unusable(Exception):
+    """One record cannot be used. The message is the reason that users see beside its path."""
+
 
 class Extra(NamedTuple):
-    """A declared column of one record: little-endian fp32 or int64 values, in row-major order."""
+    """A declared column of one record: a scalar, or the digest of an fp32 array [source frames, ...] in the store."""
 
     name: str
-    dtype: str
     shape: tuple[int, ...]
-    data: bytes
+    value: float | str
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     path: str  # as users know it
     location: Location | None = None
     captions: tuple[str, ...] = ()

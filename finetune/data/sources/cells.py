@@ -1,0 +1,103 @@
+"""The values in a table's cells, as people and spreadsheets write them."""
+
+import ast
+import io
+import math
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from finetune.data.sources.context import Context, check_caption
+from finetune.data.sources.json_text import parse_json
+from finetune.data.sources.record import MAX_CAPTION, Extra, Unusable
+
+_MAX_ARRAY_BYTES = 1 << 30
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def read_captions(value: Any) -> tuple[str, ...]:
+    """One caption or a list of them. `None`, `NA` and `007` are text like any other."""
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['")) and len(value) <= MAX_CAPTION:
+        # How JSON and pandas write a list into one cell.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            listed = _literal(value.strip())
+            value = listed if isinstance(listed, list) and all(isinstance(item, str) for item in listed) else value
+    items = [
+        item for item in (value if isinstance(value, list | tuple | np.ndarray) else [value]) if not is_empty(item)
+    ]
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise Unusable("its caption is neither text nor a list of texts")
+    return tuple(check_caption(str(item).replace("\r\n", "\n").strip()) for item in items)
+
+
+def read_number(value: Any, column: str) -> float:
+    text = str(value).strip().replace("\u2212", "-")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise Unusable(f"its `{column}`, {text}, may hold a decimal or a thousands comma; write it with a point")
+    with suppress(ValueError):
+        number = float({"true": "1", "false": "0"}.get(text.lower(), text.replace(",", ".")))
+        if abs(number) < 3e38:
+            return number
+    raise Unusable(f"its `{column}`, {text[:40]!r}, is not a finite number")
+
+
+def read_seconds(value: Any, column: str) -> float | None:
+    """Seconds, `m:ss` or `h:mm:ss.sss`."""
+    if is_empty(value):
+        return None
+    text = str(value).strip()
+    if clock := re.fullmatch(r"(?:(\d{1,4}):)?(\d{1,4}):(\d\d?(?:[.,]\d+)?)", text):
+        return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
+    if (seconds := read_number(text.removesuffix("s"), column)) < 0:
+        raise Unusable(f"its `{column}`, {text}, is negative")
+    return seconds
+
+
+def read_extra(name: str, value: Any, base: str, context: Context) -> Extra:
+    """A scalar; or an array, given as nested lists, as their JSON text, or as a `.npy` file's path or bytes."""
+    if is_empty(value):
+        raise Unusable(f"it has no `{name}`, which `data.extras` declares")
+    if context.data.extras[name] == "scalar" and not _is_npy(value):
+        return Extra(name, (), read_number(value, name))
+    try:
+        array = _array(value, name, base, context)
+    except (OSError, ValueError, TypeError, EOFError, OverflowError) as error:
+        detail = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        raise Unusable(f"its `{name}` is not an array of numbers: {detail}") from None
+    if context.data.extras[name] == "scalar":
+        return Extra(name, (), read_number(array.squeeze().tolist(), name))
+    if not array.ndim or not array.size or not np.isfinite(array).all():
+        raise Unusable(f"its `{name}` must hold a row of finite numbers for each frame")
+    return Extra(name, array.shape, context.store.put(array.tobytes()))
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError):
+        return parse_json(text, "")[0][1]
+    return ast.literal_eval(text)
+
+
+def _is_npy(value: Any) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, str | os.PathLike) and str(value).lower().endswith(".npy"))
+
+
+def _array(value: Any, name: str, base: str, context: Context) -> np.ndarray:
+    if isinstance(value, bytes):
+        value = np.load(io.BytesIO(value), allow_pickle=False)
+    elif _is_npy(value):
+        path = context.disk.resolve(str(value).strip(), base)
+        if not os.path.isfile(path) or os.path.getsize(path) > _MAX_ARRAY_BYTES:
+            raise ValueError(f"{context.shown(path)} is missing, or over the limit of 1 GB")
+        value = np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+    elif isinstance(value, str):
+        value = parse_json(value, name)[0][1]
+    with np.errstate(over="ignore"):
+        return np.asarray(value).astype("<f4")

@@ -1,0 +1,75 @@
+"""What the readers of all layouts share while they read one source."""
+
+import os
+
+from finetune.config.data import SourceSettings
+from finetune.config.recipe import Recipe
+from finetune.config.text import decode_text
+from finetune.data.media.facts import Location
+from finetune.data.sources.disk import Disk
+from finetune.data.sources.record import MAX_CAPTION, Unusable
+from finetune.data.store import Store
+from finetune.errors import UserError
+
+MAX_MANIFEST_BYTES = 1 << 31
+MAX_SIDECAR_BYTES = 1 << 24
+_ENCODING_REMEDY = "Save it as UTF-8, or set `data.encoding`, such as cp1251 or shift_jis."
+
+
+class Context:
+    """`root` is where the source lies on this machine; users know it as `source.path`."""
+
+    def __init__(self, source: SourceSettings, recipe: Recipe, root: str) -> None:
+        self.source, self.data, self.cache_dir, self.root = source, recipe.data, recipe.cache_dir, root
+        self.encoding = source.encoding or recipe.data.encoding
+        self.disk = Disk(excluded=[str(recipe.output_dir), str(recipe.cache_dir)])
+        self.store = Store(recipe.cache_dir)
+        self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
+        self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
+        typed = os.path.normpath(source.path)
+        if os.path.isfile(root):
+            self.root, typed = os.path.dirname(root), os.path.dirname(typed)
+        self._prefix, self._typed = os.path.join(self.root, ""), "" if typed == "." else typed
+
+    def shown(self, path: str) -> str:
+        """A path as users would type it. Bytes of a name that are not text are spelt out, so that it can be printed."""
+        if path == self.root or path.startswith(self._prefix):
+            path = os.path.join(self._typed, path[len(self._prefix) :]).rstrip(os.sep) or "."
+        return path if path.isascii() else path.encode(errors="backslashreplace").decode()
+
+    def notice(self, what: str, path: str) -> None:
+        self.notices.setdefault(what, []).append(self.shown(path))
+
+    def unpack(self, data: bytes) -> Location:
+        return Location(self.store.path(self.store.put(data)))
+
+    def text(self, path: str, limit: int = MAX_MANIFEST_BYTES) -> str:
+        try:
+            if not os.path.isfile(path):
+                raise UserError(f"{self.shown(path)} is not a file that can be read.")
+            with open(path, "rb", buffering=0) as file:
+                check_size(self.shown(path), os.fstat(file.fileno()).st_size, limit)
+                return self.decode(file.read(), path)
+        except OSError as error:
+            raise UserError(f"{self.shown(path)} cannot be read: {error.strerror}.") from None
+
+    def decode(self, data: bytes, path: str) -> str:
+        def on_guess(_: str) -> None:
+            self.notice("not UTF-8, and read as Western text (cp1252); `data.encoding` sets another", path)
+
+        return decode_text(data, self.shown(path), encoding=self.encoding, remedy=_ENCODING_REMEDY, on_guess=on_guess)
+
+
+def check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"{name} is over the limit of {limit >> 20:,} MB. Split it, or shorten it.")
+
+
+def check_caption(caption: str) -> str:
+    if len(caption) > MAX_CAPTION:
+        raise Unusable(f"its caption is over the limit of {MAX_CAPTION:,} characters")
+    try:
+        caption.encode()
+    except UnicodeEncodeError:
+        raise Unusable("its caption holds half of a Unicode character; type it again") from None
+    return caption

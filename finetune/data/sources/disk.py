@@ -1,0 +1,139 @@
+"""Finding files by names that were typed on another system. Paths are plain text here: there may be a million."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+
+_CLIPS = (
+    ".mp4 .m4v .mov .qt .mkv .webm .avi .wmv .asf .flv .f4v .mpg .mpeg .m2v .vob .ts .mts .m2ts .3gp .3g2 .ogv .mxf "
+    ".dv .nut .ivf .y4m .rm .rmvb .h264 .264 .h265 .hevc"
+)
+_IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .gif .bmp .tif .tiff .avif .heic .heif"
+CLIP_SUFFIXES = frozenset(_CLIPS.split())
+MEDIA_SUFFIXES = CLIP_SUFFIXES.union(_IMAGES.split())
+PREVIEW_ENDING = ".preview.png"  # of our own previews, which may have been written among the data
+_LEFTOVERS = frozenset(("__macosx", "cache", "_latent_cache", "@eadir", "$recycle.bin", "__pycache__"))
+
+
+def fold(name: str) -> str:
+    """Equal for names that macOS or Windows takes for the same."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """The stem, and the suffix in lower case."""
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, dot + suffix.lower()) if stem else (name, "")
+
+
+def is_leftover(name: str) -> bool:
+    return name.startswith(".") or name.endswith(PREVIEW_ENDING) or name.lower() in _LEFTOVERS
+
+
+class Listing:
+    """One folder, read once, without other tools' leftovers."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.files: list[str] = []
+        self.folders: list[str] = []
+        self.error: str | None = None
+        self._names: dict[str, list[str]] = {}
+        self._stems: dict[str, list[str]] = {}
+        try:
+            with os.scandir(path) as entries:
+                found = sorted((entry.name, _is_folder(entry)) for entry in entries if not is_leftover(entry.name))
+        except (OSError, ValueError) as error:
+            found, self.error = [], getattr(error, "strerror", str(error))
+        for name, is_folder in found:
+            (self.folders if is_folder else self.files).append(name)
+            self._names.setdefault(fold(name), []).append(name)
+            stem, suffix = split_suffix(name)
+            if suffix in MEDIA_SUFFIXES and not is_folder:
+                self._stems.setdefault(fold(stem), []).append(name)
+
+    def find(self, name: str) -> str | None:
+        """The path of the entry of this name, or of the only one that differs in case or Unicode form."""
+        alike = self._names.get(fold(name), ())
+        if len(alike) > 1:
+            alike = [other for other in alike if split_suffix(other) == split_suffix(name)]
+        elif alike and alike[0] != name and self._is_anothers(split_suffix(alike[0])[0], split_suffix(name)[0]):
+            return None
+        return os.path.join(self.path, name if name in alike else alike[0]) if alike else None
+
+    def media(self, stem: str) -> list[str]:
+        """The paths of the clips and stills with this stem."""
+        return [os.path.join(self.path, name) for name in self._stems.get(fold(stem), ())]
+
+    def _is_anothers(self, stem: str, wanted: str) -> bool:
+        """Beside both `A.mp4` and `a.mp4`, `A.txt` is not the caption of the second."""
+        stems = {split_suffix(name)[0] for name in self._stems.get(fold(stem), ())}
+        return stem != wanted and {stem, wanted} <= stems
+
+
+class Disk:
+    def __init__(self, excluded: Sequence[str] = ()) -> None:
+        self._excluded = {os.path.realpath(path) for path in excluded}
+        self.listing = cache(Listing)
+        self._by_name = cache(self._index)
+
+    def subfolders(self, folder: str) -> list[str]:
+        """Without the run's own folders, whose samples are not data, and without links that lead back up."""
+        above = {os.path.realpath(path) for path in _ancestors(folder)} | self._excluded
+        paths = (os.path.join(folder, name) for name in self.listing(folder).folders)
+        return [path for path in paths if os.path.realpath(path) not in above]
+
+    def media_under(self, folder: str) -> Iterator[str]:
+        for name in self.listing(folder).files:
+            if split_suffix(name)[1] in MEDIA_SUFFIXES:
+                yield os.path.join(folder, name)
+        for subfolder in self.subfolders(folder):
+            yield from self.media_under(subfolder)
+
+    def resolve(self, typed: str, base: str) -> str:
+        """The local file that a manifest in `base` means; if there is none, where it was expected."""
+        relative = os.path.expanduser(typed.replace("\\", "/"))
+        expected = os.path.normpath(os.path.join(base, relative))
+        if os.path.exists(expected):
+            return expected
+        # Manifests in a subfolder, and those written for a launch from the dataset's parent, start one level up.
+        above = [os.path.dirname(base), os.getcwd()] if "/" in relative else []
+        for start in (base, *above):
+            if found := self._loosely(os.path.normpath(os.path.join(start, relative))):
+                return found
+        alike = () if "/" in relative else self._by_name(base).get(fold(relative), ())
+        return alike[0] if len(alike) == 1 else expected
+
+    def _loosely(self, path: str) -> str | None:
+        if os.path.exists(path):
+            return path
+        folder, name = os.path.split(path)
+        parent = self._loosely(folder) if name and path.count(os.sep) < 64 else None
+        if parent is None:
+            return None
+        stems = self.listing(parent).media(name)
+        return self.listing(parent).find(name) or (stems[0] if len(stems) == 1 else None)
+
+    def _index(self, folder: str) -> dict[str, list[str]]:
+        """For manifests that give bare names, of files that lie in `videos/` or deeper."""
+        found: dict[str, list[str]] = {}
+        for path in self.media_under(folder):
+            parent, name = os.path.split(path)
+            if os.path.basename(parent).lower() != "masks":
+                for spelling in (name, split_suffix(name)[0]):
+                    found.setdefault(fold(spelling), []).append(path)
+        return found
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):
+        return entry.is_dir()
+    return False
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    yield path
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)

@@ -1,0 +1,148 @@
+"""Telling which layout a file or a folder has."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from finetune.data.sources.arrow import choose_split, read_parquet, read_saved
+from finetune.data.sources.context import Context
+from finetune.data.sources.disk import MEDIA_SUFFIXES, Listing, split_suffix
+from finetune.data.sources.packed import remembered
+from finetune.data.sources.record import Record
+from finetune.data.sources.rows import NotATable
+from finetune.data.sources.shards import SHARD_ENDINGS, read_shard
+from finetune.data.sources.sidecars import Sidecars
+from finetune.data.sources.tables import read_lists, read_table
+from finetune.errors import UserError
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_TABLE_STEMS = ("metadata", "dataset", "videos2caption", "captions")
+_MEDIA_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
+_CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+class FolderReader:
+    def __init__(self, context: Context) -> None:
+        self._context, self._disk, self._sidecars = context, context.disk, Sidecars(context)
+
+    def read(self, path: str) -> list[Record]:
+        records = self._folder(path) if os.path.isdir(path) else self._file(path)
+        if os.path.isdir(path) and not any(record.captions for record in records):
+            # Nothing had a usual name, so go by content.
+            tables = [name for name in self._disk.listing(path).files if split_suffix(name)[1] in _TABLE_SUFFIXES]
+            loose = [name for name in tables if not self._disk.listing(path).media(split_suffix(name)[0])]
+            readers = {name: partial(self._file, os.path.join(path, name)) for name in loose}
+            records = self._only_manifest(path, readers) or records
+        masks = {record.mask for record in records if record.mask}
+        return [record for record in records if record.location not in masks or record.captions]
+
+    def _file(self, path: str) -> list[Record]:
+        folder, name = os.path.split(path)
+        suffix, lists = split_suffix(name)[1], _lists(self._disk.listing(folder))
+        if suffix in MEDIA_SUFFIXES:
+            return [self._sidecars.record(path)]
+        if name.lower().endswith(SHARD_ENDINGS):
+            return remembered([path], self._context, partial(read_shard, path, self._context))
+        if suffix in (*_SPREADSHEETS, ".zip"):
+            raise UserError(f"{self._context.shown(path)} cannot be read. Save a sheet as CSV, and unpack a zip.")
+        if lists and name.lower() in _MEDIA_LISTS + _CAPTION_LISTS:
+            pair = (path, lists[1]) if name.lower() in _MEDIA_LISTS else (lists[0], path)
+            return read_lists(*pair, self._context)
+        if _is_parquet(path):
+            return remembered([path], self._context, partial(read_parquet, path, self._context))
+        records, is_map = read_table(path, self._context)
+        return (
+            records + [self._sidecars.record(file) for file in self._unlisted(folder, records)] if is_map else records
+        )
+
+    def _folder(self, folder: str) -> list[Record]:
+        listing = self._disk.listing(folder)
+        if listing.error:
+            return [Record(self._context.shown(folder), problem=f"the folder cannot be read: {listing.error}")]
+        if listing.find("dataset_dict.json") or (listing.find("state.json") and listing.find("dataset_info.json")):
+            folders = (folder, *self._disk.subfolders(folder))
+            files = [os.path.join(place, name) for place in folders for name in self._disk.listing(place).files]
+            return remembered(files, self._context, partial(read_saved, folder, self._context))
+        if self._context.source.split and (split := listing.find(self._context.source.split)):
+            return self._folder(split)
+        if records := self._only_manifest(folder, self._manifests(listing)):
+            return records
+        for name in listing.files:
+            if split_suffix(name)[1] in MEDIA_SUFFIXES:
+                records.append(self._sidecars.record(os.path.join(folder, name)))
+        for name in self._shards(listing):
+            records += self._shard(os.path.join(folder, name))
+        return records + [record for subfolder in self._disk.subfolders(folder) for record in self._folder(subfolder)]
+
+    def _manifests(self, listing: Listing) -> dict[str, Callable[[], list[Record]]]:
+        names = [
+            name
+            for name, (stem, suffix) in zip(listing.files, map(split_suffix, listing.files), strict=True)
+            if stem.lower() in _TABLE_STEMS and suffix in _TABLE_SUFFIXES and not listing.media(stem)
+        ]
+        if lists := _lists(listing):
+            names.append(os.path.basename(lists[0]))
+        return {name: partial(self._file, os.path.join(listing.path, name)) for name in names}
+
+    def _only_manifest(self, folder: str, readers: dict[str, Callable[[], list[Record]]]) -> list[Record]:
+        """The records of the folder's manifest; none if it has none. Several must agree."""
+        found = {}
+        for name, read in readers.items():
+            try:
+                found[name] = read()
+            except NotATable as error:
+                self._context.passed_over.setdefault(os.path.join(folder, name), error)
+        if len({frozenset(record[1:] for record in records) for records in found.values()}) > 1:
+            raise UserError(
+                f"{self._context.shown(folder)} has manifests that differ: {', '.join(found)}. Name the one to use in "
+                "`data.sources`, in place of the folder."
+            )
+        records = next(iter(found.values()), [])
+        for file in self._unlisted(folder, records) if records else ():
+            self._context.notice(f"not listed in {next(iter(found))}, so not used", file)
+        return records
+
+    def _unlisted(self, folder: str, records: list[Record]) -> list[str]:
+        listed = {place.file for record in records for place in (record.location, record.mask) if place}
+        named = {record.path for record in records}
+        return [f for f in self._disk.media_under(folder) if f not in listed and self._context.shown(f) not in named]
+
+    def _shards(self, listing: Listing) -> list[str]:
+        """Tar and parquet files. Where all are named after splits, as on the Hub, those of one split."""
+        names = [name for name in listing.files if name.lower().endswith((*SHARD_ENDINGS, ".parquet"))]
+        splits = [re.match(r"(train|test|validation|valid|val|dev)[-_.]", name) for name in names]
+        if not names or not all(splits):
+            return names
+        by_name = {name: match[1] for name, match in zip(names, splits, strict=True) if match}
+        split = choose_split(sorted(set(by_name.values())), self._context.shown(listing.path), self._context)
+        for name in (name for name in names if by_name[name] != split):
+            self._context.notice(f"not in the split `{split}`, so not used", os.path.join(listing.path, name))
+        return [name for name in names if by_name[name] == split]
+
+    def _shard(self, path: str) -> list[Record]:
+        try:
+            return self._file(path)
+        except NotATable as error:
+            self._context.passed_over.setdefault(path, error)
+            return []
+
+
+def _lists(listing: Listing) -> tuple[str, str] | None:
+    """The list of media and the list of captions. Beside `video.mp4`, `video.txt` is only its caption."""
+
+    def first(names: tuple[str, ...]) -> str | None:
+        return next((path for name in names if (path := listing.find(name)) and not listing.media(name[:-4])), None)
+
+    media, captions = first(_MEDIA_LISTS), first(_CAPTION_LISTS)
+    return (media, captions) if media and captions else None
+
+
+def _is_parquet(path: str) -> bool:
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(4) == b"PAR1" or split_suffix(path)[1] == ".parquet"
+    return False

@@ -1,0 +1,107 @@
+"""WebDataset: tar files whose members share a name up to their suffix."""
+
+import os
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from finetune.data.media.facts import Location
+from finetune.data.sources.cells import read_captions, read_extra, read_seconds
+from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_caption, check_size
+from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, is_leftover, split_suffix
+from finetune.data.sources.json_text import parse_json
+from finetune.data.sources.record import Record, Unusable
+from finetune.data.sources.rows import column_names, plain
+from finetune.data.sources.sidecars import CAPTION_SUFFIXES
+from finetune.errors import UserError
+
+SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
+_MAX_PACKED_BYTES = 1 << 31  # of one member of a compressed shard
+
+Member = Location | bytes | UserError
+
+
+def read_shard(path: str, context: Context) -> list[Record]:
+    """Media in a plain tar is read where it lies. Nothing is extracted under a member's name."""
+    groups: dict[str, dict[str, tuple[str, Member]]] = {}
+    damage = []
+    try:
+        for name, member in _members(path, context):
+            stem, suffix = split_suffix(name)
+            if suffix == ".npy" or stem.lower().endswith(".mask"):
+                stem, inner = split_suffix(stem)
+                suffix = inner + suffix if suffix == ".npy" else inner
+            group = groups.setdefault(stem, {})
+            twice = UserError(f"the shard holds {name} twice")
+            group[suffix] = name, twice if suffix in group else member
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        damage = [Record(context.shown(path), problem=f"the shard is damaged, and the rest of it is lost: {error}")]
+    records = [_record(path, group, context) for group in groups.values() if MEDIA_SUFFIXES.intersection(group)]
+    return records + damage
+
+
+def _members(path: str, context: Context) -> Iterator[tuple[str, Member]]:
+    with open(path, "rb") as file:
+        is_packed = file.read(2) == b"\x1f\x8b"
+    with tarfile.open(path, "r:gz" if is_packed else "r:") as shard:
+        for member in shard:
+            name = posixpath.normpath(member.name)
+            suffix = split_suffix(name)[1]
+            is_media = suffix in MEDIA_SUFFIXES
+            is_wanted = is_media or suffix in (*CAPTION_SUFFIXES, ".json") or (suffix == ".npy" and context.data.extras)
+            if member.isdir() or not is_wanted or any(is_leftover(part) for part in name.split("/") if part != ".."):
+                continue
+            try:
+                if not member.isreg() or member.issparse():
+                    raise UserError(f"{name} is a link or a device in the shard, not a file")
+                if is_media and not is_packed:
+                    if member.offset_data + member.size > os.path.getsize(path):
+                        raise tarfile.ReadError(f"it ends inside {name}")
+                    yield name, Location(path, member.offset_data, member.size)
+                    continue
+                check_size(name, member.size, _MAX_PACKED_BYTES if is_media else MAX_SIDECAR_BYTES)
+            except UserError as error:
+                yield name, error
+                continue
+            data = shard.extractfile(member).read()  # type: ignore[union-attr]
+            yield name, context.unpack(data) if is_media else data
+        # tarfile takes a cut or garbled header for the end of the archive.
+        shard.fileobj.seek(shard.offset)
+        if shard.fileobj.read(tarfile.BLOCKSIZE).strip(b"\0"):
+            raise tarfile.ReadError("a member's header is broken")
+
+
+def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) -> Record:
+    def part(suffix: str) -> Any:
+        member = group[suffix][1] if suffix in group else None
+        if isinstance(member, UserError):
+            raise member
+        return member
+
+    def text(suffix: str) -> str:
+        return context.decode(part(suffix), f"{shard}/{group[suffix][0]}") if suffix in group else ""
+
+    def cell(role: str) -> Any:
+        return next((cells[name] for name in column_names(context)[role] if name in cells), None) if cells else None
+
+    # A still beside a clip is its thumbnail.
+    media = min(MEDIA_SUFFIXES.intersection(group), key=lambda suffix: (suffix not in CLIP_SUFFIXES, suffix))
+    path = context.shown(f"{shard}/{group[media][0]}")
+    try:
+        values = [value for _, value in parse_json(text(".json"), f"{path}'s JSON") if isinstance(value, dict)]
+        cells = {plain(name): value for name, value in values[0].items()} if values else {}
+        caption = next(filter(None, (text(suffix).strip() for suffix in CAPTION_SUFFIXES)), None)
+        extras = tuple(
+            read_extra(name, part(f".{name.lower()}.npy") or cells.get(plain(name)), os.path.dirname(shard), context)
+            for name in context.data.extras
+        )
+        captions = (check_caption(caption),) if caption else read_captions(cell("caption"))
+        # In shards, such times usually tell where a clip was cut from, so they count only when asked for.
+        columns = context.source.columns
+        start = read_seconds(cell("start"), "start") if columns.start else None
+        end = read_seconds(cell("end"), "end") if columns.end else None
+        return Record(path, part(media), captions, start, end, part(".mask"), extras)
+    except (Unusable, UserError) as reason:
+        return Record(path, problem=str(reason))

@@ -1,0 +1,91 @@
+"""Captions, masks and extras in files named after their clip."""
+
+import os
+from functools import cache
+from typing import Any
+
+from finetune.data.media.facts import Location
+from finetune.data.sources.cells import read_extra
+from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_caption
+from finetune.data.sources.disk import Listing, fold, split_suffix
+from finetune.data.sources.json_text import parse_json
+from finetune.data.sources.record import Extra, Record, Unusable
+from finetune.errors import UserError
+
+CAPTION_SUFFIXES = (".txt", ".caption")
+MASK_ENDINGS = (".mask", "_mask", "-mask")
+_MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
+_CAPTION_FOLDERS = ("captions", "metas", "prompts")
+_MASK_FOLDERS = ("masks",)
+
+
+class Sidecars:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._companions = cache(self._find_companions)
+
+    def record(self, path: str) -> Record:
+        shown, mask = self._context.shown(path), None
+        try:
+            mask = self.mask(path)
+            if path.lower().rpartition(".")[0].endswith(MASK_ENDINGS[0]):
+                raise Unusable("it is named as a mask, but no clip or still has its name")
+            extras = tuple(self.extra(path, name) for name in self._context.data.extras)
+            return Record(shown, Location(path), self.captions(path), mask=mask, extras=extras)
+        except Unusable as reason:
+            return Record(shown, Location(path), mask=mask, problem=str(reason))
+
+    def captions(self, path: str) -> tuple[str, ...]:
+        """The whole file is one caption, however many lines it has."""
+        sidecar = self._find(path, CAPTION_SUFFIXES)
+        caption = self._text(sidecar).strip() if sidecar else ""
+        return (check_caption(caption),) if caption else ()
+
+    def mask(self, path: str) -> Location | None:
+        folder, name = os.path.split(path)
+        stem, beside = split_suffix(name)[0], self._context.disk.listing(folder)
+        found = [mask for ending in MASK_ENDINGS for mask in beside.media(stem + ending)]
+        found += [mask for other in self._companions(folder, _MASK_FOLDERS) for mask in other.media(stem)]
+        # With a caption of its own, `face_mask.png` is a picture of a face mask.
+        found = [mask for mask in found if not self._find(mask, CAPTION_SUFFIXES)]
+        if len(found) > 1:
+            raise Unusable(f"it has several masks ({', '.join(map(self._context.shown, found))}); keep one")
+        return Location(found[0]) if found else None
+
+    def extra(self, path: str, name: str) -> Extra:
+        """From `clip.NAME.npy`, or from the key NAME of `clip.json`."""
+        value: Any = self._find(path, (f".{name}.npy",))
+        if value is None and (sidecar := self._find(path, (".json",))):
+            try:
+                values = parse_json(self._text(sidecar), self._context.shown(sidecar))
+            except UserError as error:
+                raise Unusable(str(error)) from None
+            value = values[0][1].get(name) if values and isinstance(values[0][1], dict) else None
+        return read_extra(name, value, os.path.dirname(path), self._context)
+
+    def _text(self, sidecar: str) -> str:
+        try:
+            return self._context.text(sidecar, MAX_SIDECAR_BYTES)
+        except UserError as error:
+            raise Unusable(str(error)) from None
+
+    def _find(self, path: str, suffixes: tuple[str, ...]) -> str | None:
+        folder, name = os.path.split(path)
+        for listing in (self._context.disk.listing(folder), *self._companions(folder, _CAPTION_FOLDERS)):
+            for start in (name, split_suffix(name)[0]):
+                for suffix in suffixes:
+                    if found := listing.find(start + suffix):
+                        return found
+        return None
+
+    def _find_companions(self, folder: str, names: tuple[str, ...]) -> list[Listing]:
+        """For `videos/day1`: `videos/day1/NAME` and `NAME/day1`."""
+        listing = self._context.disk.listing
+        found = [listing(folder).find(name) for name in names]
+        above, below = folder, ""
+        while os.path.dirname(above) != above and len(above) >= len(self._context.root):
+            above, part = os.path.split(above)
+            if fold(part) in _MEDIA_FOLDERS:
+                found += [os.path.join(twin, below) for name in names if (twin := listing(above).find(name))]
+            below = os.path.join(part, below)
+        return [listing(os.path.normpath(path)) for path in found if path]
