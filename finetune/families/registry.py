@@ -1,6 +1,7 @@
 """Which family trains which pipeline."""
 
 import inspect
+from importlib import import_module
 from pkgutil import resolve_name
 
 from finetune.config.model import ModelSettings
@@ -28,7 +29,10 @@ def load_family(settings: ModelSettings) -> DiffusersFamily:
         raise UserError("`model.files` is not supported yet. Remove it, and set `model.path` to a diffusers pipeline.")
     outside = None if settings.family == "auto" else _outside_family(settings.family)
     source = ModelSource(settings.path)
-    return (outside or _bundled_family(source))(source, settings)
+    family = (outside or _bundled_family(source))(source, settings)
+    if missing := [name for name in ("geometry", "lora_targets", "text_length") if not hasattr(family, name)]:
+        raise UserError(f"`model.family`: {family.name} is incomplete. Give it these: {', '.join(missing)}.")
+    return family
 
 
 def _bundled_family(source: ModelSource) -> type[DiffusersFamily]:
@@ -44,6 +48,10 @@ def _outside_family(reference: str) -> type[DiffusersFamily]:
     family = import_named(reference, "model.family")
     if not (isinstance(family, type) and issubclass(family, DiffusersFamily)):
         raise UserError(f"`model.family`: {reference} is not a subclass of finetune.Family. Name one that is.")
+    if not getattr(family, "pipelines", None):
+        raise UserError(f"`model.family`: {reference} has no `pipelines`. Name its stock pipeline class for each task.")
+    if unknown := [name for name in family.pipelines.values() if not hasattr(import_module("diffusers"), name)]:
+        raise UserError(f"`model.family`: diffusers has no {unknown[0]}. Check `pipelines` in {reference}.")
     if inspect.isabstract(family):
         missing = ", ".join(sorted(family.__abstractmethods__))
         raise UserError(f"`model.family`: {reference} is incomplete. Give it these methods: {missing}.")

@@ -117,10 +117,14 @@ class ModelSource:
     def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import HFValidationError
+        from huggingface_hub.utils import httpx
 
         try:
-            return Path(snapshot_download(self.path, revision=self.revision, allow_patterns=patterns))
-        except (OSError, HFValidationError) as error:
+            # A glob's star matches slashes too, and some repositories nest whole pipelines inside a component.
+            return Path(
+                snapshot_download(self.path, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*/*")
+            )
+        except (OSError, HFValidationError, httpx.HTTPError) as error:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise UserError(
                 f"`model.path`: {self.path} is not a folder, and could not be fetched from the Hub ({reason}). "

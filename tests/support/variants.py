@@ -10,7 +10,8 @@ from PIL import Image
 from finetune import Batch, Recipe
 from finetune.families import load_family
 from finetune.objectives import build_objective
-from tests.support.tiny import builder
+from tests.support.media import write_frames
+from tests.support.tiny import VARIANTS, builder
 from tests.support.tiny.contract import Contract
 
 CPU = torch.device("cpu")
@@ -22,7 +23,7 @@ class Variant:
     def __init__(self, name, folder, overrides=None):
         self.name = name
         self.folder = folder
-        self.contract = getattr(builder(name), "contract", Contract())
+        self.contract = getattr(builder(name) if name in VARIANTS else None, "contract", Contract())
         self.overrides = self.contract.recipe | (overrides or {})
         recipe = Recipe.model_validate({"output_dir": "unused", "model": {"path": folder}})
         recipe = recipe.with_overrides(self.overrides)
@@ -121,6 +122,29 @@ class Variant:
             per_frame=first_frame if per_frame is None else per_frame,
             conditions={name: value.expand(count, *value.shape) for name, value in conditions.items()},
         )
+
+    def write_data(self, folder):
+        """A folder with the variant's clip, or its still, and its caption."""
+        folder.mkdir(parents=True)
+        if len(self.frames) == 1:
+            Image.fromarray(self.frames[0].contiguous().numpy()).save(folder / "sample.png")
+        else:
+            write_frames(folder / "sample.mp4", self.frames.contiguous().numpy(), fps=int(self.recipe.data.fps))
+        (folder / "sample.txt").write_text(CAPTION, encoding="utf-8")
+        return folder
+
+    def training_recipe(self, folder, overrides=None):
+        """A small fp32 run on the variant's clip, with its data and output under `folder`."""
+        bucket = dict(zip(("frames", "height", "width"), self.size, strict=True))
+        values = {
+            "output_dir": folder / "run",
+            "model": {"path": self.folder},
+            "lora": {"rank": 4, "alpha": 12},
+            "data": {"sources": [self.write_data(folder / "data")], "buckets": [bucket]},
+            "optimizer": {"lr": 3e-3},
+            "train": {"precision": "fp32"},
+        }
+        return Recipe.model_validate(values).with_overrides(self.overrides | (overrides or {}))
 
     def predict(self, model, batch):
         return self.family.unpack(model(**self.family.pack(batch, torch.float32)), batch)

@@ -80,6 +80,11 @@ class Wan(UMT5Text):
             encoded["image_embeds"] = parts["image_encoder"](**inputs, output_hidden_states=True).hidden_states[-2]
         return encoded
 
+    def media_settings(self) -> dict[str, Any]:
+        # transformers resizes with torchvision where that is installed, and with Pillow otherwise.
+        resizer = {"resizer": self.source.component_class("image_processor").__name__} if self.clip else {}
+        return super().media_settings() | resizer
+
     def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
         latents = batch.noisy
         if self.image_channels:

@@ -1,0 +1,191 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from finetune import UserError
+from finetune.config.model import ModelSettings
+from finetune.families import base, load_family
+from finetune.families.source import ModelSource
+from finetune.families.weights import SafetensorsWeights
+from tests.support.hub import stand_in_hub
+from tests.support.variants import CPU
+
+WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model(), tmp_path / "model")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path / "hub-cache") as hub:
+        yield hub
+
+
+def load(path, **settings):
+    return load_family(ModelSettings(path=path, **settings))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes), encoding="utf-8")
+
+
+def shard(folder):
+    model = ModelSource(str(folder)).load("transformer")
+    shutil.rmtree(folder / "transformer")
+    model.save_pretrained(folder / "transformer", max_shard_size="100KB")
+
+
+def test_a_hub_model_downloads_only_the_weights_that_are_asked_for(copy, hub):
+    shard(copy)
+    (copy / "vae/nested").mkdir()
+    for stray in "whole-model.safetensors", "vae/diffusion_pytorch_model.fp16.safetensors", "vae/nested/config.json":
+        (copy / stray).write_bytes(b"unused")
+    hub.publish("someone/tiny", copy)
+
+    def weights_fetched():
+        return {file for file in hub.downloads if file.endswith(".safetensors")}
+
+    family = load("someone/tiny")
+    assert family.tokens_cut("x" * 520) == 9
+    family.build_denoiser("transformer")
+    assert not weights_fetched()
+    assert "vae/nested/config.json" not in hub.downloads
+    family.media_encoder(CPU)
+    assert weights_fetched() == {"vae/diffusion_pytorch_model.safetensors"}
+    family.weights("transformer")
+    assert len(weights_fetched()) == 1 + len(list(copy.glob("transformer/*.safetensors"))) > 2
+
+
+def test_a_hub_model_keeps_its_commit_and_opens_offline(copy, hub, monkeypatch):
+    hub.publish("someone/tiny", copy)
+    online = load("someone/tiny")
+    names = online.weights("transformer").keys()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offline = load("someone/tiny")
+    assert offline.source.revision == hub.repositories["someone/tiny"].commit
+    assert offline.weights("transformer").keys() == names
+    with pytest.raises(UserError, match="could not be fetched"):
+        offline.media_encoder(CPU)
+
+
+def test_a_wrong_hub_id_is_named(hub, copy):
+    with pytest.raises(UserError, match=r"someone/missing is not a folder.*Check the spelling"):
+        load("someone/missing")
+    hub.publish("someone/original", copy / "transformer")
+    with pytest.raises(UserError, match=r"someone/original has no model_index\.json"):
+        load("someone/original")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda model: (model / "model_index.json").unlink(), "has no model_index.json"),
+        (lambda model: (model / "model_index.json").write_text("{"), "cannot read .*model_index.json"),
+        (lambda model: (model / "model_index.json").write_text("[]"), "not a JSON object"),
+        (lambda model: edit(model / "model_index.json", _class_name="Other"), "is a Other.*WanPipeline.*model.family"),
+        (lambda model: edit(model / "model_index.json", vae=[None, None]), "has no `vae`"),
+        (lambda model: edit(model / "model_index.json", vae=["their_code", "VAE"]), "is a their_code.VAE"),
+        (lambda model: shutil.rmtree(model / "vae"), "cannot read .*config.json"),
+        (lambda model: (model / WEIGHTS).rename(model / "transformer/model.bin"), "Only safetensors"),
+        (lambda model: (model / WEIGHTS).write_bytes((model / WEIGHTS).read_bytes()[:-9]), "not a whole safetensors"),
+        (lambda model: (model / WEIGHTS).write_text("version https://git-lfs"), "git lfs pull"),
+    ],
+)
+def test_a_damaged_model_is_a_message(copy, damage, message):
+    damage(copy)
+    with pytest.raises(UserError, match=message):
+        load(copy).weights("transformer")
+
+
+def test_a_file_is_not_a_pipeline(copy):
+    with pytest.raises(UserError, match="is a file"):
+        load(copy / WEIGHTS)
+
+
+def test_shards_read_like_one_file_whole_or_in_part(copy):
+    stored = load_file(copy / WEIGHTS)
+    stored = {name: tensor.clone() for name, tensor in stored.items()}
+    shard(copy)
+    weights = load(copy).weights("transformer")
+    assert set(weights.keys()) == stored.keys()
+    for name, tensor in stored.items():
+        assert weights.shape(name) == tensor.shape
+        assert torch.equal(weights.read(name), tensor)
+    part = (slice(3, 9), slice(24, 48))
+    assert torch.equal(weights.read("proj_out.weight", part), stored["proj_out.weight"][part])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_mapping_outlives_a_read(tmp_path):
+    save_file({"weight": torch.ones(64, 64)}, tmp_path / "mapped.safetensors")
+    weights = SafetensorsWeights([tmp_path / "mapped.safetensors"])
+    held = [weights.read("weight"), weights.read("weight", (slice(0, 2),))]
+    assert "mapped.safetensors" not in Path("/proc/self/maps").read_text()
+    assert all(tensor.eq(1).all() for tensor in held)
+
+
+def test_a_config_that_predates_a_key_gets_the_default(copy):
+    config = json.loads((copy / "vae/config.json").read_text(encoding="utf-8"))
+    del config["scale_factor_spatial"]
+    (copy / "vae/config.json").write_text(json.dumps(config), encoding="utf-8")
+    assert load(copy).geometry.space == 8
+
+
+def test_a_tokenizer_stored_as_sentencepiece_alone_loads(copy):
+    import sentencepiece
+
+    shutil.rmtree(copy / "tokenizer")
+    (copy / "tokenizer").mkdir()
+    with (copy / "tokenizer/spiece.model").open("wb") as file:
+        ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a red fox"]), model_writer=file, vocab_size=11, minloglevel=2, **ids
+        )
+    edit(copy / "model_index.json", tokenizer=["transformers", "T5TokenizerFast"])
+    assert load(copy).count_tokens("fox") == 5
+
+
+def test_encoder_dtypes_follow_the_files_and_never_the_run(copy, monkeypatch):
+    pixels = torch.zeros(3, 1, 16, 16)
+    family = load(copy)
+    plain = family.media_encoder(CPU)(pixels), family.text_encoder(CPU)("a fox")
+    with torch.autocast("cpu", torch.bfloat16):
+        cast = family.media_encoder(CPU)(pixels), family.text_encoder(CPU)("a fox")
+    torch.testing.assert_close(cast, plain, atol=0, rtol=0)
+
+    identity = family.text_identity()
+    with monkeypatch.context() as patch:
+        patch.setattr(base, "_FP32_LIMIT", 100)
+        assert family.text_encoder(CPU)("a fox")["prompt_embeds"].dtype == torch.bfloat16
+        assert family.text_identity() != identity
+    for name in "vae", "text_encoder":
+        family.source.load(name, torch.bfloat16).save_pretrained(copy.parent / name)
+        shutil.copytree(copy.parent / name, copy / name, dirs_exist_ok=True)
+    assert family.text_encoder(CPU)("a fox")["prompt_embeds"].dtype == torch.bfloat16
+    assert family.media_encoder(CPU)(pixels)["mean"].dtype == torch.float32
+
+
+def test_an_identity_covers_what_changes_the_encoding(tiny_model, monkeypatch):
+    family = load(tiny_model("wan22-ti2v"))
+    media, text = family.media_identity(), family.text_identity()
+    assert {file.parent.name for file in media.files} == {"vae"}
+    assert {file.parent.name for file in text.files} == {"tokenizer", "text_encoder"}
+    assert all(any(file.suffix == ".safetensors" for file in identity.files) for identity in (media, text))
+    assert json.loads(json.dumps([media.settings, text.settings])) == [media.settings, text.settings]
+
+    from_image = load(tiny_model("wan22-ti2v"), task="i2v")
+    assert (from_image.media_identity() == media, from_image.text_identity() == text) == (False, True)
+    family.tile_vae = True
+    assert family.load_component("vae", CPU).use_tiling
+    assert family.media_identity() != media
+    monkeypatch.setattr("finetune.families.parts.umt5.is_ftfy_available", lambda: False)
+    assert family.text_identity() != text
