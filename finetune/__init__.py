@@ -11,8 +11,14 @@ _HOMES = {
     "Family": "finetune.families.base",
     "Geometry": "finetune.core.geometry",
     "Recipe": "finetune.config.recipe",
+    "Trainer": "finetune.engine.trainer",
+    "TrainingError": "finetune.errors",
     "UserError": "finetune.errors",
+    "clip_grad_norm_": "finetune.parallel.norms",
     "expand_token_timesteps": "finetune.core.timesteps",
+    "fit": "finetune.engine.trainer",
+    "grad_norm": "finetune.parallel.norms",
+    "synchronize_frames": "finetune.parallel.frames",
 }
 
 __all__ = sorted(_HOMES)

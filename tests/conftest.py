@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before torch loads: tests run side by side, and nothing may reach the Hub.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +13,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_runtest_setup(item):
@@ -43,3 +45,33 @@ def tiny_model(tmp_path_factory):
         return root / variant
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def mixed_clips(tmp_path_factory):
+    from tests.support.runs import write_mixed_clips
+
+    return write_mixed_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="session")
+def new_recipe(tiny_model, mixed_clips, tmp_path_factory):
+    """`new_recipe(overrides)` is a small Wan recipe on `mixed_clips`, with a folder of its own and a shared cache."""
+    from tests.support.runs import small_recipe
+
+    cache = tmp_path_factory.mktemp("cache")
+
+    def recipe(*overrides, variant="wan21-t2v"):
+        merged = {"data.cache_dir": cache} | {key: value for layer in overrides for key, value in layer.items()}
+        return small_recipe(tiny_model(variant), mixed_clips, tmp_path_factory.mktemp("run"), merged)
+
+    return recipe
+
+
+@pytest.fixture(autouse=True)
+def close_trainer():
+    """A Trainer left open would save into its folder in the middle of another test."""
+    yield
+    if (module := sys.modules.get("finetune.engine.trainer")) and module.Trainer._open:
+        module.Trainer._open._failed = True
+        module.Trainer._open.close()

@@ -49,11 +49,15 @@ class Checkpoints:
         tensors: Mapping[str, Tensor],
         progress: Mapping[str, Any],
         team: Team,
+        *,
+        keep: int | None,
+        protected: Collection[int] = (),
         on_written: Callable[[Path], None] = lambda folder: None,
     ) -> None:
         """Copy the tensors, then write them while training goes on. All ranks call this, and later `wait`.
 
-        `team` must be used for nothing else meanwhile. Rank 0 calls `on_written` just before the checkpoint appears.
+        `team` must be used for nothing else meanwhile. Rank 0 calls `on_written` just before the checkpoint appears,
+        and then removes all but the `keep` newest and the `protected` steps.
         """
         assert self._pending is None
         partial = self.folder / f".{step_name(step)}.partial"
@@ -65,6 +69,7 @@ class Checkpoints:
             write_text(partial / MANIFEST, json.dumps(manifest | {"checksum": _text_checksum(manifest)}, indent=1))
             on_written(partial)
             partial.rename(self.path(step))
+            self._rotate(keep, protected)
 
         def finish() -> None:
             try:
@@ -89,7 +94,7 @@ class Checkpoints:
         if pending is not None:
             pending.result()
 
-    def rotate(self, keep: int | None, protected: Collection[int] = ()) -> None:
+    def _rotate(self, keep: int | None, protected: Collection[int]) -> None:
         for step in self.steps()[:-keep] if keep else []:
             if step not in protected:
                 # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.

@@ -11,6 +11,7 @@ from finetune.config import layers
 from finetune.config.data import DataSettings
 from finetune.config.keys import explain
 from finetune.config.model import LoraSettings, ModelSettings
+from finetune.config.monitoring import LoggingSettings, ValidationSettings
 from finetune.config.objective import ObjectiveSettings
 from finetune.config.section import Section, key
 from finetune.config.training import CheckpointSettings, OptimizerSettings, ParallelSettings, TrainSettings
@@ -33,6 +34,8 @@ class Recipe(Section):
     train: TrainSettings = key(TrainSettings(), "The loop.")
     parallel: ParallelSettings = key(ParallelSettings(), "How processes share the model.")
     checkpoint: CheckpointSettings = key(CheckpointSettings(), "When the run is saved.")
+    validation: ValidationSettings = key(ValidationSettings(), "The held-out loss and sample videos.")
+    logging: LoggingSettings = key(LoggingSettings(), "Where metrics go, besides the run's folder.")
 
     @classmethod
     def load(cls, recipe: str | Path, overrides: layers.Overrides = ()) -> Self:

@@ -54,16 +54,17 @@ class Executor:
         if model in self._unfinished:
             self._discard_hidden_gradients(model, groups[0])
         model.train()
+        self._unfinished.add(model)
         try:
             for index, group in enumerate(groups):
                 if index and self.runtime.update_team.any(stop()):
-                    self._unfinished.add(model)
                     raise Abandoned
                 with self._gradient_sync(model, last=index == len(groups) - 1):
                     self._run(model, group, lambda prediction, item: score(prediction, item) * averaged_over)
         finally:
             model.eval()
-        reshard(model)
+            reshard(model)
+        self._unfinished.remove(model)
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module, groups: Groups, score: Score) -> None:
@@ -102,7 +103,6 @@ class Executor:
 
     def _discard_hidden_gradients(self, model: nn.Module, group: list[WorkItem]) -> None:
         """FSDP2 keeps deferred gradients out of reach until a synchronised backward hands them over."""
-        self._unfinished.remove(model)
         if self.runtime.layout.fsdp:
             self._run(model, group[:1], lambda prediction, _: prediction.sum() * 0)
             model.zero_grad()

@@ -1,7 +1,9 @@
 """What the launcher asked for, read from the environment that it leaves."""
 
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -104,6 +106,15 @@ def _refuse_lost_processes() -> None:
         )
 
 
+def _accumulation() -> int | None:
+    """`accelerate launch` accepts --gradient_accumulation_steps, but passes it on to DeepSpeed alone."""
+    with suppress(psutil.Error):
+        command = " ".join(psutil.Process(os.getppid()).cmdline()) if under_launcher() else ""
+        if flag := re.search(r"--gradient[_-]accumulation[_-]steps[ =](\d+)", command):
+            return int(flag[1])
+    return _size("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
+
+
 def _recipe_settings() -> dict[str, Any]:
     """Only what differs from the launcher's own defaults counts as set."""
     env = os.environ
@@ -111,7 +122,7 @@ def _recipe_settings() -> dict[str, Any]:
     classes = env.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
     settings = {
         "train.precision": None if precision == "no" else precision,
-        "train.gradient_accumulation_steps": _size("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"),
+        "train.gradient_accumulation_steps": _accumulation(),
         "train.compile": True if env.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" else None,
         "train.activation_checkpointing": "full" if _flag("FSDP_ACTIVATION_CHECKPOINTING") else None,
         "parallel.context": _size("PARALLELISM_CONFIG_CP_SIZE"),

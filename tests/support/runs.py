@@ -1,85 +1,145 @@
-"""Run folders with made-up numbers, for tests of what reads them."""
+"""Small runs, and what tests need to see of them."""
 
 import json
+from dataclasses import dataclass, field
+from pathlib import Path
 
-import numpy as np
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from finetune.artifacts.video import write_video
+from finetune import Recipe, Trainer
+from finetune.core.seeding import generator
+from tests.support.media import write_clip, write_still
 
-MARKUP = "<script>document.title = 'ran'</script><img src=missing.png> \"quoted\" {{ 7 * 7 }} 猫"
-PROMPTS = ("a paper boat drifts down a rainy street", MARKUP)
-
-
-def write_lines(path, lines):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(line) + "\n" for line in lines)
-
-
-def update(step, rng, samples=2):
-    levels = rng.random(samples)
-    losses = (0.1 + levels**2) * (0.5 + 30 / (step + 60)) * rng.lognormal(0, 0.2, samples)
-    kind, norm = ("image", 0.9) if step % 3 == 0 else ("video", 0.2)
-    norm *= rng.lognormal(0, 0.3)
-    seconds = rng.lognormal(1, 0.05)
-    return {
-        "step": step,
-        "loss": losses.mean(),
-        "grad_norm": norm,
-        f"grad_norm_{kind}": norm,
-        "lr": 1e-4 * min(1, step / 20),
-        "skipped": False,
-        "samples": [f"clips/{(step * samples + index) % 997:05d}.mp4" for index in range(samples)],
-        "dropped": [],
-        "seconds": seconds,
-        "tokens_per_second": 14040 / seconds,
-        "denoiser": "transformer",
-        "levels": levels.tolist(),
-        "losses": losses.tolist(),
-        "values": {},
-    }
+MIXED_BUCKETS = [
+    {"frames": 9, "height": 32, "width": 64, "batch_size": 2},
+    {"frames": 5, "height": 32, "width": 32, "batch_size": 1},
+    {"frames": 1, "height": 64, "width": 32, "batch_size": 3},
+]
+LORA = {"lora": {"rank": 4, "alpha": 12}}
+FULL = {"lora": None}
 
 
-def make_run(folder):
-    """300 steps with every part. Step 200 is the best that is saved; step 150 scored lower but was not saved."""
-    rng = np.random.default_rng(0)
-    updates = [update(step, rng) for step in range(1, 301)]
-    for line in updates:
-        line["values"] = {MARKUP: rng.normal()}
-    updates[40] |= {"skipped": True, "loss": None, "grad_norm": None, "samples": ["clips/bad.mp4", MARKUP]}
-    updates[90] |= {"dropped": ["clips/bad.mp4"]}
-    write_lines(folder / "metrics.jsonl", updates)
-
-    validations = []
-    for step, loss in {0: 0.5, 100: 0.36, 150: 0.3, 200: 0.32, 300: 0.35}.items():
-        samples = [
-            {"prompt": text, "file": f"samples/step-{step:06d}/prompt-{i:02d}.mp4"} for i, text in enumerate(PROMPTS)
-        ]
-        if step == 100:
-            samples[0] = {"prompt": PROMPTS[0], "error": f"out of memory {MARKUP}"}
-        for sample in samples:
-            if "file" in sample:
-                write_video(folder / sample["file"], np.full((8, 33, 48, 3), (200, 40, 60), np.uint8), 8)
-        by_level = {str(level): loss * (0.5 + level) for level in (0.1, 0.5, 0.9)}
-        validations.append({"step": step, "loss": loss, "by_level": by_level, "samples": samples})
-    write_lines(folder / "validation.jsonl", validations)
-
-    for step in (100, 200, 300):
-        (folder / f"snapshots/step-{step:06d}").mkdir(parents=True)
-        (folder / f"snapshots/step-{step:06d}/pytorch_lora_weights.safetensors").touch()
-    buckets = [
-        {"frames": 33, "height": 480, "width": 832, "batch_size": 1, "samples": 640, "tokens": 14040},
-        {"frames": 1, "height": 480, "width": 832, "batch_size": 8, "samples": 357, "tokens": 1560},
-    ]
-    summary = {"version": 1, "layout": "FSDP2 on 2 processes", "precision": "bf16", "buckets": buckets}
-    summary |= {"trainable_parameters": 43_745_280, "total_parameters": 1_462_742_080}
-    summary |= {"skipped": [{"path": MARKUP, "reason": f"has no caption {MARKUP}"}]}
-    write_lines(folder / "summary.json", [summary])
-    write_lines(folder / "status.json", [{"version": 1, "state": "stopped", "step": 300, "message": MARKUP}])
-    recipe = {
-        "model": {"path": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"},
-        "train": {"steps": 2000},
-        "data": {"default_caption": MARKUP},
-    }
-    write_lines(folder / "recipe.yaml", [recipe])
+def write_mixed_clips(folder):
+    """Five wide clips, three square ones and two stills: seven micro-batches of `MIXED_BUCKETS`."""
+    for index in range(5):
+        write_clip(folder / f"wide{index}.mp4", 9, 32, 64, seed=index, caption=f"wide waves, take {index}")
+    for index in range(3):
+        write_clip(folder / f"square{index}.mp4", 5, 32, 32, seed=10 + index, caption=f"square waves {index}")
+    for index in range(2):
+        write_still(folder / f"still{index}.png", 64, 32, seed=20 + index, caption=f"a still, number {index}")
     return folder
+
+
+def small_recipe(model, clips, output_dir, overrides=()):
+    """fp32, a LoRA of rank 4 and alpha 12, and a norm limit so low that every update is clipped."""
+    return Recipe.model_validate(
+        {
+            "output_dir": output_dir,
+            "model": {"path": model},
+            "data": {"sources": [str(clips)], "buckets": MIXED_BUCKETS, "caption_dropout": 0.2},
+            "optimizer": {"lr": 1e-3},
+            "train": {"steps": 10, "batches_per_step": 3, "precision": "fp32", "max_grad_norm": 0.01},
+            **LORA,
+        }
+    ).with_overrides(overrides)
+
+
+def metrics(output_dir):
+    return [json.loads(line) for line in Path(output_dir, "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
+def status(output_dir):
+    return json.loads(Path(output_dir, "status.json").read_text())
+
+
+def whole(tensor):
+    """A copy of the unsharded tensor. All ranks that share it must call."""
+    with torch.no_grad():
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+
+
+def state_of(trainer):
+    return trainer._live.run.state
+
+
+def weights_of(trainer):
+    """The trained tensors of this rank's pipeline stage, by `denoiser/name`."""
+    return {name: whole(parameter) for name, parameter in state_of(trainer).parameters.items()}
+
+
+@torch.no_grad()
+def randomize_adapters(trainer):
+    """A fresh LoRA has B = 0, and so no gradient for A. This gives B the same values on any layout."""
+    for name, parameter in state_of(trainer).parameters.items():
+        if "lora_B" in name:
+            values = (0.05 * torch.randn(parameter.shape, generator=generator(name))).to(parameter.device)
+            if isinstance(parameter, DTensor):
+                values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            parameter.copy_(values)
+
+
+def record_gradients(trainer):
+    """A list that gains the clipped gradients of each applied update."""
+    state, updates = state_of(trainer), []
+
+    def record(*_):
+        updates.append({name: whole(p.grad) for name, p in state.parameters.items() if p.grad is not None})
+
+    state.optimizer.optimizer.register_step_pre_hook(record)
+    return updates
+
+
+@dataclass
+class Observed:
+    reports: list
+    gradients: list
+    weights: dict
+    facts: dict = field(default_factory=dict)
+
+
+def observe(recipe, steps, inspect=None, **options):
+    """Train from non-zero adapters. `inspect(trainer, facts)` runs first, and may add hooks."""
+    trainer, facts = Trainer(recipe, **options), {}
+    if not trainer.completed_steps:
+        randomize_adapters(trainer)
+    gradients = record_gradients(trainer)
+    if inspect:
+        inspect(trainer, facts)
+    observed = Observed([trainer.step() for _ in range(steps)], gradients, weights_of(trainer), facts)
+    trainer._failed = True  # Nothing will resume it, so skip the save.
+    trainer.close()
+    return observed
+
+
+def assert_same_tensors(found, expected, tolerance=1e-4):
+    """Each tensor is within `tolerance` of its own size, or of the mean size if it is far smaller."""
+    assert found.keys() == expected.keys()
+    typical = torch.stack([tensor.norm() for tensor in expected.values()]).mean()
+    assert typical > 0
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).norm() <= tolerance * max(tensor.norm(), 0.01 * typical), name
+
+
+def assert_same_reports(found, expected, tolerance=1e-4):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        for name in ("step", "samples", "dropped", "skipped", "lr", "denoiser", "frames_lost"):
+            assert getattr(ours, name) == getattr(theirs, name), (ours.step, name)
+        assert ours.levels == pytest.approx(theirs.levels, abs=1e-6)
+        if not theirs.skipped:
+            assert ours.loss == pytest.approx(theirs.loss, rel=tolerance, nan_ok=True), ours.step
+            assert ours.grad_norm == pytest.approx(theirs.grad_norm, rel=tolerance), ours.step
+
+
+def assert_same_run(ranks, expected, tolerance=1e-4):
+    """Every rank reports `expected`, and together they hold its gradients."""
+    for observed in ranks:
+        assert_same_reports(observed.reports, expected.reports, tolerance)
+        assert len(observed.gradients) == len(expected.gradients)
+    for index, gradients in enumerate(expected.gradients):
+        together = {name: value for observed in ranks for name, value in observed.gradients[index].items()}
+        assert_same_tensors(together, gradients, tolerance)
+        for observed in ranks:
+            assert all(torch.equal(value, together[name]) for name, value in observed.gradients[index].items())

@@ -1,0 +1,104 @@
+"""A run's denoisers: drafted on the meta device, where every check is free, and only then loaded."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from finetune.artifacts.lora_import import read_lora
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family, Weights
+from finetune.core.seeding import derive_seed
+from finetune.engine.blocks import block_wrapper
+from finetune.engine.trainable import add_adapters, stored_name, unfreeze
+from finetune.errors import UserError
+from finetune.parallel.prepare import prepare_model
+from finetune.parallel.runtime import Runtime
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A denoiser with its adapters and its choice of trainable parameters, but no pretrained weights."""
+
+    name: str
+    model: nn.Module
+    new_values: Mapping[str, Tensor]  # of all that is in no pretrained file
+
+    def count(self, *, trainable: bool = False) -> int:
+        return sum(p.numel() for p in self.model.parameters() if p.requires_grad or not trainable)
+
+
+def draft_denoiser(name: str, recipe: Recipe, family: Family) -> Draft:
+    lora = recipe.lora
+    start = read_lora(lora.init_from, family, name) if lora and lora.init_from else {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(recipe.seed, name, "added modules"))
+        added = family.added_modules(name)
+        with init_empty_weights(include_buffers=False):
+            model = family.build_denoiser(name).eval().requires_grad_(False)
+            unused = family.unused_modules(model)
+            values = add_adapters(model, lora, unused, start, recipe.seed, name) if lora else {}
+    if not lora:
+        unfreeze(model, recipe.model.trainable, unused)
+    for attribute, module in added.items():
+        values |= module.state_dict(prefix=f"{attribute}.")
+        model.add_module(attribute, _parameters_to_meta(module.requires_grad_(True)))
+    return Draft(name, model.eval(), values)
+
+
+def load_denoiser(draft: Draft, recipe: Recipe, family: Family, runtime: Runtime) -> nn.Module:
+    """This rank's part of the denoiser, ready to call."""
+    dtype = DTYPES[recipe.train.precision]
+    _set_dtypes(draft.model, dtype)
+    weights = _StartingWeights(family.weights(draft.name), draft.new_values)
+    _check_weights(draft, weights)
+    wrap_block = block_wrapper(recipe.train, runtime.device)
+    return prepare_model(draft.model, weights, family, runtime, dtype=dtype, wrap_block=wrap_block)
+
+
+def _set_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
+    """What trains is fp32, or small updates would round away. The rest is as a stock load in `dtype` leaves it."""
+    precise = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for name, parameter in model.named_parameters():
+        full = parameter.requires_grad or not precise.isdisjoint(name.split("."))
+        parameter.data = parameter.data.to(torch.float32 if full else dtype)
+
+
+def _check_weights(draft: Draft, weights: Weights) -> None:
+    stored = set(weights.keys())
+    for name, tensor in draft.model.state_dict().items():
+        found = weights.shape(name) if stored_name(name) in stored else "no such tensor"
+        if found != tuple(tensor.shape):
+            raise UserError(
+                f"The weights of `{draft.name}` do not fit its config: {stored_name(name)} should be "
+                f"{tuple(tensor.shape)}, but the files have {found}. Download the model again."
+            )
+
+
+def _parameters_to_meta(module: nn.Module) -> nn.Module:
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False)):
+            setattr(owner, name, nn.Parameter(parameter.to("meta")))
+    return module
+
+
+class _StartingWeights:
+    """The pretrained weights and the new values as one `Weights`, which also answers to peft's names."""
+
+    def __init__(self, pretrained: Weights, new: Mapping[str, Tensor]) -> None:
+        self._pretrained, self._new = pretrained, new
+
+    def keys(self) -> Collection[str]:
+        return [*self._pretrained.keys(), *self._new]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        name = stored_name(name)
+        return tuple(self._new[name].shape if name in self._new else self._pretrained.shape(name))
+
+    def read(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
+        name = stored_name(name)
+        return self._new[name][part] if name in self._new else self._pretrained.read(name, part)

@@ -1,0 +1,35 @@
+"""`train.deterministic`."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from finetune.core.seeding import derive_seed
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    # cuBLAS reads this once, so it stays set.
+    if os.environ.get("CUBLAS_WORKSPACE_CONFIG") not in (":4096:8", ":16:8"):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    cudnn = torch.backends.cudnn
+    before = torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.benchmark
+    torch.use_deterministic_algorithms(True)
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        cudnn.deterministic, cudnn.benchmark = before[1:]
+
+
+def seed_libraries(seed: int, step: int) -> None:
+    """For users' code that draws from the global generators. Keyed by step, so that a resume draws the same."""
+    value = derive_seed(seed, step, "libraries")
+    random.seed(value)
+    np.random.seed(value % 2**32)
+    torch.manual_seed(value)

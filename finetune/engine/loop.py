@@ -1,0 +1,88 @@
+"""The loop: update, save, validate, and stop when asked."""
+
+import logging
+import time
+from dataclasses import replace
+
+from finetune.engine.determinism import seed_libraries
+from finetune.engine.interrupts import Interrupts
+from finetune.engine.monitor import Monitor
+from finetune.engine.report import StepReport
+from finetune.engine.run import Run
+from finetune.engine.saving import Saver
+from finetune.engine.update import Updater
+from finetune.engine.validation import Validator
+from finetune.errors import STOPPED_STATUS, TrainingError
+from finetune.parallel.executor import Abandoned
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    """All ranks make the same calls."""
+
+    def __init__(self, run: Run, interrupts: Interrupts) -> None:
+        self.run, self.interrupts = run, interrupts
+        self.updater, self.saver, self.validator = Updater(run), Saver(run), Validator(run)
+        self.monitor = Monitor(run)
+        self.interrupted = False
+
+    def advance_to(self, target: int) -> StepReport | None:
+        """The last step's report, or None if a signal stopped the run."""
+        report, self.interrupted = None, False
+        try:
+            self._validate()
+            while self.run.progress.step < target:
+                report = self._step()
+                if self.saver.save_if_due():
+                    self.monitor.refresh()
+                self._validate()
+                if self.run.runtime.update_team.any(self.interrupts.requested()):
+                    raise Abandoned
+        except Abandoned:
+            self._stop()
+            return None
+        return report
+
+    def finish(self) -> None:
+        run = self.run
+        if run.progress.step >= run.recipe.train.steps:
+            log.info("Exported to %s", self.saver.export(run.folder.path / "export", "diffusers", ema=False))
+            self.monitor.set_state("done")
+        elif run.progress.step:
+            self.saver.save()
+            self.monitor.set_state("stopped")
+
+    def close(self) -> None:
+        self.saver.wait()
+        self.monitor.close()
+
+    def _step(self) -> StepReport:
+        run, started = self.run, time.perf_counter()
+        if run.recipe.train.deterministic:
+            seed_libraries(run.recipe.seed, run.progress.step)
+        plan, work = run.feed.next(run.progress)
+        report = self.updater.run(plan, work, self.interrupts.requested)
+        seconds = run.runtime.update_team.first(lambda: time.perf_counter() - started)
+        tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in plan.slots)
+        report = replace(report, seconds=seconds, tokens_per_second=tokens / seconds)
+        self.monitor.stepped(report)
+        if report.skipped and run.progress.skips >= run.recipe.train.max_skips:
+            raise TrainingError(
+                f"{run.progress.skips} updates in a row were not finite, the last with {', '.join(report.samples)}. "
+                "No checkpoint holds any of them. Check those files, lower `optimizer.lr`, or use bf16."
+            )
+        return report
+
+    def _validate(self) -> None:
+        if line := self.validator.validate_if_due(self.interrupts.requested):
+            self.monitor.validated(line)
+
+    def _stop(self) -> None:
+        self.interrupted = True
+        if self.run.progress.step:
+            self.saver.save()
+        self.monitor.set_state("stopped")
+        log.info("Stopped at step %d. The same command, or `fit`, goes on from there.", self.run.progress.step)
+        if self.run.runtime.team.any(self.interrupts.must_exit()):
+            raise SystemExit(STOPPED_STATUS)

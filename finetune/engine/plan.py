@@ -1,0 +1,120 @@
+"""The plan of one update, and its division among ranks. It is pure, so ranks agree on it without a message."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import ceil, prod
+from typing import NamedTuple
+
+from finetune.config.objective import ChunkSettings
+from finetune.core.family import Denoiser
+from finetune.core.geometry import Geometry, Size
+from finetune.data import MicroBatch, Sample
+
+
+class Window(NamedTuple):
+    """The latent frames of one forward pass. Those from `start` up to `scored` are context."""
+
+    start: int
+    scored: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A micro-batch in its update."""
+
+    samples: tuple[Sample, ...]
+    positions: tuple[int, ...]  # of its samples in the update; these key their random draws
+    size: Size  # of the latents that train
+
+
+@dataclass(frozen=True)
+class Pass:
+    slot: Slot
+    window: Window
+    filler: bool = False  # borrows the shape, and counts for nothing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.slot.samples), self.window.stop - self.window.start, *self.slot.size[1:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdatePlan:
+    step: int
+    denoiser: Denoiser
+    slots: tuple[Slot, ...]
+    frames_lost: int = 0  # pixel frames, to truncation
+
+    @property
+    def paths(self) -> list[str]:
+        return [sample.path for slot in self.slots for sample in slot.samples]
+
+    @property
+    def kind(self) -> str:
+        stills = {slot.size[0] == 1 for slot in self.slots}
+        return "mixed" if len(stills) == 2 else "image" if True in stills else "video"
+
+    def holding(self, positions: Collection[int], *, keep: bool = True) -> "UpdatePlan":
+        """Only the micro-batches that hold any of these positions, or only the others. Positions do not move."""
+        slots = [slot for slot in self.slots if any(position in positions for position in slot.positions) == keep]
+        return replace(self, slots=tuple(slots))
+
+
+def plan_update(
+    step: int, batches: Iterable[MicroBatch], denoiser: Denoiser, geometry: Geometry, *, truncate: bool = False
+) -> UpdatePlan:
+    slots, count = [], 0
+    for batch in batches:
+        positions = tuple(range(count, count := count + len(batch.samples)))
+        slots.append(Slot(tuple(batch.samples), positions, geometry.latent_size(batch.bucket.size)))
+    lost = 0
+    if truncate:
+        shortest = min((slot.size[0] for slot in slots if slot.size[0] > 1), default=1)
+        lost = sum(max(0, slot.size[0] - shortest) * len(slot.samples) for slot in slots) * geometry.time
+        slots = [replace(slot, size=(min(slot.size[0], shortest), *slot.size[1:])) for slot in slots]
+    return UpdatePlan(step=step, denoiser=denoiser, slots=tuple(slots), frames_lost=lost)
+
+
+def whose_turn(denoisers: Sequence[Denoiser], step: int) -> Denoiser:
+    """Denoisers take turns, each spread as evenly over the steps (from 1) as its share allows."""
+    turn = step - 1
+    for index, denoiser in enumerate(denoisers[:-1]):
+        share = denoiser.share / sum(other.share for other in denoisers[index:])
+        taken = ceil(turn * share)
+        if ceil((turn + 1) * share) > taken:
+            return denoiser
+        turn -= taken
+    return denoisers[-1]
+
+
+def windows(frames: int, chunks: ChunkSettings | None) -> list[Window]:
+    if chunks is None:
+        return [Window(0, 0, frames)]
+    starts = range(0, frames, chunks.frames)
+    return [Window(max(0, start - chunks.context), start, min(frames, start + chunks.frames)) for start in starts]
+
+
+def share_out(
+    slots: Iterable[Slot], chunks: ChunkSettings | None, ranks: int, *, by_shape: bool = False
+) -> list[list[list[Pass]]]:
+    """For each data rank, its groups of passes. All ranks get groups of the same lengths, with fillers where need be.
+
+    Passes are dealt in rounds from the largest down, since sharded ranks wait for each other in every pass. Each
+    round is a group; with `by_shape`, all the rounds of one shape are.
+    """
+    passes = [Pass(slot, window) for slot in slots for window in windows(slot.size[0], chunks)]
+    piles: dict[tuple[int, ...], list[Pass]] = {}
+    for one in sorted(passes, key=lambda one: -prod(one.shape) * prod(one.shape[1:])):
+        piles.setdefault(one.shape if by_shape else (), []).append(one)
+    shares: list[list[list[Pass]]] = [[] for _ in range(ranks)]
+    for pile in piles.values():
+        pile += [replace(pile[-1], filler=True)] * (-len(pile) % ranks)
+        # Back and forth, so that no rank gets the largest of every round.
+        rounds = [
+            pile[start : start + ranks][:: -1 if start // ranks % 2 else 1] for start in range(0, len(pile), ranks)
+        ]
+        for rank, share in enumerate(shares):
+            own = [dealt[rank] for dealt in rounds]
+            share += [own] if by_shape else [[one] for one in own]
+    return shares

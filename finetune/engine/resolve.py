@@ -1,0 +1,65 @@
+"""From the recipe that a user wrote to the one that defines the run."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.errors import UserError
+from finetune.families import load_family
+
+log = logging.getLogger(__name__)
+
+
+def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
+    """Fill the unset keys from the model's family, and refuse what it cannot train. Reads no weights."""
+    family = load_family(recipe.model)
+    recipe = recipe.with_defaults(family.defaults())
+    defaults: dict[str, Any] = {"model": {"task": family.task}, "optimizer": {"lr": 1e-4 if recipe.lora else 1e-5}}
+    if recipe.lora:
+        defaults["lora"] = {"alpha": recipe.lora.rank, "targets": list(family.lora_targets)}
+    recipe = recipe.with_defaults(defaults).with_overrides(_absolute_paths(recipe))
+    _check_objective(recipe, family)
+    family.check(recipe)
+    return recipe, family
+
+
+def resolve_hardware(recipe: Recipe, stored: Recipe | None, *, precision: str, data_ranks: int) -> Recipe:
+    """Fix the values that hardware suggests but that change the result. The first start decides them for good."""
+    train, chosen = recipe.train, {}
+    if train.precision == "auto":
+        chosen["train.precision"] = stored.train.precision if stored else precision
+    if train.batches_per_step == "auto":
+        # A pipeline is full with one micro-batch in each stage.
+        here = data_ranks * (train.gradient_accumulation_steps or recipe.parallel.pipeline)
+        batches: Any = stored.train.batches_per_step if stored else here
+        chosen["train.batches_per_step"] = batches
+        if train.gradient_accumulation_steps and batches != here:
+            log.warning(
+                "This run keeps its %s micro-batches per update, though `train.gradient_accumulation_steps` would now "
+                "give %d. To change it, set `train.batches_per_step`.",
+                *(batches, here),
+            )
+    return recipe.with_overrides(chosen)
+
+
+def _absolute_paths(recipe: Recipe) -> dict[str, str]:
+    """So that `finetune export RUN_DIR` finds the model from any working directory. Hub ids stay as they are."""
+    paths = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
+    paths |= {f"model.files.{name}": path for name, path in recipe.model.files.items()}
+    local = {dotted: Path(path).expanduser() for dotted, path in paths.items() if isinstance(path, str)}
+    return {dotted: str(path.absolute()) for dotted, path in local.items() if path.exists()}
+
+
+def _check_objective(recipe: Recipe, family: Family) -> None:
+    objective = recipe.objective
+    for name, possible, what in (
+        ("frames_per_timestep", family.takes_frame_levels, "a noise level per frame"),
+        ("chunks", family.takes_frame_levels, "a noise level per frame"),
+        ("first_frame", family.takes_first_frame, "a clean first frame"),
+    ):
+        if getattr(objective, name) and not possible:
+            raise UserError(f"This {family.name} model cannot take {what}. Remove `objective.{name}`.")
+    if recipe.parallel.frame_sync == "truncate" and objective.chunks is None:
+        log.warning("`parallel.frame_sync: truncate` cuts nothing here: only `objective.chunks` needs frames in step.")

@@ -1,0 +1,36 @@
+"""The parts of a started run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from finetune.artifacts.run_folder import RunFolder
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.data import Cache
+from finetune.engine.custom import Functions
+from finetune.engine.feed import Feed
+from finetune.engine.progress import Progress
+from finetune.engine.state import TrainingState
+from finetune.parallel.executor import Executor
+from finetune.parallel.runtime import Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    recipe: Recipe  # resolved
+    family: Family
+    runtime: Runtime
+    folder: RunFolder
+    cache: Cache
+    functions: Functions
+    models: Mapping[str, nn.Module]  # prepared, by denoiser
+    state: TrainingState
+    progress: Progress
+    executor: Executor
+    feed: Feed
+
+    def unwrapped(self) -> dict[str, nn.Module]:
+        """The models without DDP's wrapper. They share their parameters with `models`, and may be sharded."""
+        return {name: self.runtime.accelerator.unwrap_model(model) for name, model in self.models.items()}

@@ -1,0 +1,97 @@
+"""When a run is saved, and what comes of a save: a checkpoint, a snapshot, an export."""
+
+import logging
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from finetune.artifacts.checkpoint import Checkpoints, step_name, trained_weights
+from finetune.artifacts.export import Format, write_export, write_snapshot
+from finetune.engine.run import Run
+from finetune.errors import TrainingError
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """All ranks make the same calls."""
+
+    def __init__(self, run: Run) -> None:
+        self._recipe, self._family, self._runtime = run.recipe, run.family, run.runtime
+        self._folder, self._state, self._progress = run.folder, run.state, run.progress
+        self._checkpoints = Checkpoints(run.folder.path / "checkpoints")
+        # The step of the last save that was begun.
+        self._step = max(run.runtime.team.first(self._checkpoints.steps), default=None)
+        self._time = time.monotonic()
+        self._failure: Exception | None = None
+
+    def save_if_due(self) -> bool:
+        """Begin a save in the background. Returns whether one was due."""
+        settings, step = self._recipe.checkpoint, self._progress.step
+        if not self._checkpoints.writing:
+            self.wait()
+        due = settings.every is not None and step // settings.every > (self._step or 0) // settings.every
+        if settings.every_minutes and not due:
+            due = self._runtime.update_team.any(time.monotonic() - self._time >= 60 * settings.every_minutes)
+        # Not during a streak of skips: rotation would replace the checkpoints from before the trouble.
+        if due := due and not self._progress.skips:
+            self._begin()
+        return due
+
+    def save(self) -> None:
+        """Return once the current step is on disk."""
+        self.wait()
+        if self._step != self._progress.step or self._failure:
+            self._begin()
+            self.wait()
+        if self._failure:
+            raise TrainingError(
+                f"Step {self._step} could not be saved ({self._failure}). Earlier checkpoints are whole. "
+                f"Make room in {self._folder.path}, and run the same command again."
+            )
+
+    def export(self, folder: Path, format: Format, ema: bool) -> Path:
+        """From a checkpoint, tensor by tensor, so that no device and no host ever holds the whole model."""
+        self.save()
+        step = self._progress.step
+
+        def write() -> Path:
+            trained = trained_weights(self._checkpoints.path(step), ema)
+            return write_export(folder, self._recipe, self._family, trained, step=step, format=format, ema=ema)
+
+        return self._runtime.team.first(write)
+
+    def wait(self) -> None:
+        """A failed save does not end the run: the next may find room."""
+        try:
+            self._checkpoints.wait()
+        except (OSError, TrainingError) as error:
+            self._failure = error
+            log.warning("Step %s could not be saved: %s. Earlier checkpoints are whole.", self._step, error)
+
+    def _begin(self) -> None:
+        self.wait()
+        step = self._progress.step
+        self._step, self._time, self._failure = step, time.monotonic(), None
+
+        def snapshot(checkpoint: Path) -> None:
+            self._folder.metrics.sync()
+            if self._recipe.lora:
+                target = self._folder.path / "snapshots" / step_name(step)
+                write_snapshot(target, self._recipe, self._family, trained_weights(checkpoint), step=step)
+
+        self._checkpoints.start_saving(
+            step,
+            self._state.tensors(),
+            asdict(self._progress),
+            self._runtime.save_team,
+            keep=self._recipe.checkpoint.keep,
+            protected=self._best() if self._runtime.is_main else (),
+            on_written=snapshot,
+        )
+
+    def _best(self) -> list[int]:
+        """The checkpoint with the lowest held-out loss, if there is one."""
+        saved = set(self._checkpoints.steps())
+        lines = [line for line in self._folder.validation if line["step"] in saved and line.get("loss") is not None]
+        return [min(lines, key=lambda line: line["loss"])["step"]] if lines else []

@@ -1,0 +1,93 @@
+"""What a run is about to do, told once at start-up."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from math import ceil
+from typing import Any
+
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.data import Planner, Survey
+from finetune.engine.blocks import checkpointing_mode, compiles
+from finetune.engine.denoisers import Draft
+from finetune.engine.plan import plan_update, share_out
+from finetune.parallel.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_MANY_FILLERS = 0.2
+_FILES_SHOWN = 10
+
+
+def summarize(
+    recipe: Recipe, family: Family, runtime: Runtime, drafts: Iterable[Draft], survey: Survey, planner: Planner
+) -> dict[str, Any]:
+    """Log the summary, and return it for `summary.json`."""
+    geometry, train = family.geometry, recipe.train
+    counts = Counter(sample.bucket for sample in survey.samples)
+    summary: dict[str, Any] = {
+        "layout": f"{runtime.layout}, {runtime.device.type}",
+        "precision": train.precision,
+        "trainable_parameters": sum(draft.count(trainable=True) for draft in drafts),
+        "total_parameters": sum(draft.count() for draft in drafts),
+        "buckets": [
+            dict(zip(("frames", "height", "width"), bucket.size, strict=True))
+            | {"batch_size": bucket.batch_size, "samples": count}
+            | {"tokens": geometry.tokens(geometry.latent_size(bucket.size))}
+            for bucket, count in sorted(counts.items(), key=lambda item: item[0].size, reverse=True)
+        ],
+        "skipped": [{"path": skip.path, "reason": skip.reason} for skip in survey.skipped],
+    }
+    batches = int(train.batches_per_step)
+    method = f"LoRA of rank {recipe.lora.rank}, alpha {recipe.lora.alpha:g}" if recipe.lora else "full finetune"
+    rows = [
+        ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
+        ("Layout", f"{summary['layout']}, {train.precision}"),
+        ("Blocks", _blocks(recipe, runtime)),
+        ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({method})"),
+        *(
+            ("Bucket", "{frames} x {height} x {width}: {samples} samples, batch size {batch_size}".format(**bucket))
+            for bucket in summary["buckets"]
+        ),
+        (
+            "Update",
+            f"{batches} micro-batch{'es' * (batches > 1)}, "
+            f"{len(survey.samples) / planner.batches_per_epoch * batches:.3g} samples on average",
+        ),
+        ("Steps", f"{train.steps:,}, {ceil(planner.batches_per_epoch / batches):,} to an epoch"),
+        ("Output", str(recipe.output_dir)),
+    ]
+    log.info("\n".join(f"{label:<10} {text}" for label, text in rows))
+    warn_about_data(survey)
+    _warn_about_fillers(recipe, family, runtime, planner)
+    return summary
+
+
+def _blocks(recipe: Recipe, runtime: Runtime) -> str:
+    compiled = "compiled" if compiles(recipe.train, runtime.device) else "not compiled"
+    return f"activation checkpointing {checkpointing_mode(recipe.train, runtime.device)}, {compiled}"
+
+
+def warn_about_data(survey: Survey) -> None:
+    for skip in survey.skipped[:_FILES_SHOWN]:
+        log.warning("Skipped %s: %s", skip.path, skip.reason)
+    if len(survey.skipped) > _FILES_SHOWN:
+        log.warning("%d more files were skipped; `finetune plan` lists them.", len(survey.skipped) - _FILES_SHOWN)
+    for warning in survey.warnings:
+        log.warning("%s", warning)
+
+
+def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, planner: Planner) -> None:
+    layout, count = runtime.layout, int(recipe.train.batches_per_step)
+    passes = []
+    for step in range(20):
+        plan = plan_update(step, planner.batches(step * count, count), family.denoisers[0], family.geometry)
+        shares = share_out(plan.slots, recipe.objective.chunks, layout.data_ranks, by_shape=layout.pipeline > 1)
+        passes += [one.filler for share in shares for group in share for one in group]
+    if (idle := sum(passes) / len(passes)) >= _MANY_FILLERS:
+        log.warning(
+            "%.0f%% of the passes are fillers, which train nothing. The result is the same, but a larger "
+            "`train.batches_per_step` that %d data ranks divide would waste less.",
+            *(100 * idle, layout.data_ranks),
+        )

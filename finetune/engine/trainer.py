@@ -1,0 +1,152 @@
+"""The Python interface to a run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from finetune.artifacts.export import Format
+from finetune.config.recipe import Recipe
+from finetune.engine.console import show_messages
+from finetune.engine.custom import Functions, LevelsFunction, LossFunction
+from finetune.engine.interrupts import Interrupts
+from finetune.engine.loop import Loop
+from finetune.engine.report import StepReport
+from finetune.engine.start import start_run
+from finetune.errors import UserError
+
+
+class Trainer:
+    """One run of a recipe. Building it caches the data, loads the model and resumes from `output_dir` if it can.
+
+    Under a multi-process launch, all ranks make the same calls.
+
+    Args:
+        recipe: a `Recipe`, or the path or bundled name of one.
+        dataset: a `datasets.Dataset` or a list of dicts, in place of `data.sources`.
+        loss: `f(prediction, batch)` returns a loss per element, or that and a dict of named values.
+        noise_levels: `g(latent_frames, generator)` returns one sample's final levels, [] or [F].
+    """
+
+    _open: ClassVar["Trainer | None"] = None
+
+    def __init__(
+        self,
+        recipe: Recipe | str | Path,
+        *,
+        dataset: Any = None,
+        loss: LossFunction | None = None,
+        noise_levels: LevelsFunction | None = None,
+    ) -> None:
+        recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+        functions = Functions.gather(recipe.objective, loss=loss, noise_levels=noise_levels)
+        if Trainer._open is not None:
+            Trainer._open.close()
+        show_messages()
+        self._interrupts = Interrupts()
+        with ExitStack() as stack:
+            run = start_run(recipe, dataset, functions, stack)
+            self._loop: Loop | None = Loop(run, self._interrupts)
+            stack.callback(self._loop.close)
+            self._stack = stack.pop_all()
+        self.recipe = run.recipe  # resolved
+        self._progress = run.progress
+        self._failed = False
+        Trainer._open = self
+
+    @property
+    def completed_steps(self) -> int:
+        return self._progress.step
+
+    @property
+    def model(self) -> nn.Module:
+        """The prepared denoiser; of two experts, the first that trains."""
+        return next(iter(self.models.values()))
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        """Every prepared denoiser, under its name in the pipeline."""
+        return dict(self._live.run.models)
+
+    def step(self) -> StepReport:
+        """Make one update, and then save and validate if that is due. Ctrl-C saves before it raises."""
+        with self._guarded() as loop:
+            report = loop.advance_to(self.completed_steps + 1)
+        if report is None:
+            raise KeyboardInterrupt
+        return report
+
+    def fit(self, until: int | None = None) -> bool:
+        """Train to step `until`, or to `train.steps` and export. Either way the last step is saved.
+
+        Returns whether it got there: Ctrl-C saves and returns False, and `fit` can be called again. SIGTERM and
+        SIGUSR1 save and exit with status 75.
+        """
+        steps = self.recipe.train.steps
+        if until is not None and until > steps:
+            raise UserError(f"Cannot train until step {until}: `train.steps` is {steps}. Raise that.")
+        target = max(self.completed_steps, steps if until is None else until)
+        with self._guarded() as loop:
+            with loop.monitor.showing(target):
+                loop.advance_to(target)
+            if not loop.interrupted:
+                loop.finish()
+        return not loop.interrupted
+
+    def pipeline(self) -> Any:
+        """A stock diffusers pipeline around the live denoisers. If they are sharded, all ranks must call it alike."""
+        run = self._live.run
+        if run.runtime.layout.pipeline > 1:
+            raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `export`, and load that.")
+        return run.family.pipeline(run.unwrapped(), run.runtime.device)
+
+    def export(self, output: str | Path | None = None, *, format: Format = "diffusers", ema: bool = False) -> Path:
+        """Save the current step and export it, by default to `export` in the run's folder."""
+        loop = self._live
+        return loop.saver.export(Path(output or loop.run.folder.path / "export"), format, ema)
+
+    def close(self) -> None:
+        """Save any unsaved steps, and free the folder, the models and Accelerate's state."""
+        loop, self._loop = self._loop, None
+        if loop is None:
+            return
+        Trainer._open = None
+        with self._stack:
+            if not self._failed and self.completed_steps:
+                loop.saver.save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # After an error the other ranks may be anywhere, and a save would wait for them.
+        if kind is not None and self._loop is not None and self._loop.run.runtime.layout.processes > 1:
+            self._failed = True
+        self.close()
+
+    @property
+    def _live(self) -> Loop:
+        if self._loop is None:
+            raise UserError("This Trainer is closed. Build a new one; it resumes where this one stopped.")
+        return self._loop
+
+    @contextmanager
+    def _guarded(self) -> Iterator[Loop]:
+        loop = self._live
+        try:
+            with self._interrupts:
+                yield loop
+            self._failed = False
+        except (Exception, KeyboardInterrupt) as error:
+            self._failed = True
+            with suppress(OSError):
+                loop.monitor.set_state("failed", str(error) or type(error).__name__)
+            raise
+
+
+def fit(recipe: Recipe | str | Path, **options: Any) -> None:
+    """Train a recipe to its end. This is the function to give to `accelerate.notebook_launcher`."""
+    with Trainer(recipe, **options) as trainer:
+        trainer.fit()
