@@ -8,8 +8,9 @@ __version__ = "0.1.0"
 # Loaded on first use: `notebook_launcher` cannot fork once accelerator libraries are live, and a recipe needs no torch.
 _HOMES = {
     "Batch": "finetune.core.batch",
-    "Family": "finetune.families.base",
+    "Family": "finetune.families",
     "Geometry": "finetune.core.geometry",
+    "Process": "finetune.core.objective",
     "Recipe": "finetune.config.recipe",
     "Trainer": "finetune.engine.trainer",
     "TrainingError": "finetune.errors",
