@@ -48,17 +48,22 @@ def decode_text(
 ) -> str:
     """Text that is evidently Unicode is read as such, since folders mix files. Then `encoding`; then cp1252."""
     certain = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
+    cause = f"is not {certain or encoding or 'UTF-8 or Western'} text"
     for name in [certain] if certain else ["utf-8", encoding or "cp1252"]:
         with suppress(UnicodeError):
             text = data.decode(name)
             guessed = name == "cp1252" and not encoding
-            if _CONTROL.search(text) or (guessed and _NOT_WESTERN.search(text)):
+            if not guessed and (control := _CONTROL.search(text)):
+                line = text.count("\n", 0, control.start()) + 1
+                cause = f"has the control character {ord(control[0]):#04x} on line {line}, so it is not plain text"
+                continue
+            if guessed and (_CONTROL.search(text) or _NOT_WESTERN.search(text)):
                 continue
             if guessed:
                 on_guess(origin)
             # Files that were joined keep their marks, and DOS tools end a file with Ctrl-Z.
             return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{origin} is not {certain or encoding or 'UTF-8 or Western'} text. {remedy}")
+    raise UserError(f"{origin} {cause}. {remedy}")
 
 
 def _unmarked_utf16(data: bytes) -> str | None:

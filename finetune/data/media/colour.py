@@ -6,7 +6,7 @@ import numpy as np
 
 _SDR_WHITE = 203.0  # nits, ITU-R BT.2408
 _PEAK = 1000.0  # nits: HLG's nominal display, and the usual mastering peak of PQ
-_KNEE = 0.5  # of SDR white; darker light is left as it is
+_KNEE = 0.15  # of SDR white; mid-grey and all that is darker is left as it is
 _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32

@@ -38,7 +38,7 @@ class Probe(NamedTuple):
 
     @property
     def fps(self) -> float | None:
-        return self.frames / self.duration if self.frames > 1 else None
+        return (self.frames - 1) / self.last if self.frames > 1 else None
 
 
 class Media(NamedTuple):

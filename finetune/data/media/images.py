@@ -42,8 +42,8 @@ class ImageReader:
         frames, last, duration, alpha = 0, 0.0, 0.0, False
         for picture, seconds in self._pictures():
             frames, last, duration = frames + 1, duration, duration + seconds
-            alpha |= picture.has_transparency_data
-        return Probe(*picture.size, frames, last, duration if frames > 1 else 0.0, alpha=alpha)
+            alpha = alpha or (picture.has_transparency_data and np.asarray(picture.convert("RGBA"))[..., 3].min() < 255)
+        return Probe(*picture.size, frames, last, duration if frames > 1 else 0.0, alpha=bool(alpha))
 
     def frames(self, probe: Probe) -> Iterator[tuple[float, Render]]:
         time = 0.0

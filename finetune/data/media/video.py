@@ -67,12 +67,13 @@ class VideoReader:
         width = max(1, round(first.width * (self._stream.sample_aspect_ratio or 1)))
         check_pixels(width, first.height)
         size = (first.height, width) if _orientation(first)[0] else (width, first.height)
-        duration = last + (final * self._tick or last / (count - 1)) if count > 1 else 0.0
+        # Some cameras give the last frame no time at all.
+        duration = last + max(final * self._tick, last / (count - 1)) if count > 1 else 0.0
         return Probe(*size, count, last, duration, _HDR.get(first.color_trc), _has_alpha(first), first.interlaced_frame)
 
     def frames(self, probe: Probe) -> Iterator[tuple[float, Render]]:
         """Each frame's time, and a function that draws it. Frames that are not drawn cost only their decoding."""
-        decoded = (frame for packet in self._container.demux(self._stream) for frame in self._decoder.decode(packet))
+        decoded = self._decoded()
         if (first := next(decoded, None)) is None:
             return
         origin, orientation, time = first.pts, _orientation(first), -inf
@@ -81,6 +82,15 @@ class VideoReader:
             stated = -inf if frame.pts is None or origin is None else (frame.pts - origin) * self._tick
             time = stated if stated > time else max(0.0, time + probe.duration / probe.frames)
             yield time, partial(self._render, frame, orientation)
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        # AVI stores no presentation times, and those that FFmpeg makes up are out of order around B-frames.
+        is_avi = self._container.format.name == "avi"
+        for packet in self._container.demux(self._stream):
+            for frame in self._decoder.decode(packet):
+                if is_avi:
+                    frame.pts = frame.dts
+                yield frame
 
     def _render(
         self, frame: av.VideoFrame, orientation: tuple[bool, int, int], height: int, width: int, background: int

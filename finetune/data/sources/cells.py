@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.sources.context import Context, check_caption
+from finetune.data.sources.context import Context, clean_caption
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import MAX_CAPTION, Extra, Unusable
 
@@ -35,7 +35,7 @@ def read_captions(value: Any) -> tuple[str, ...]:
     ]
     if not all(isinstance(item, str | int | float) for item in items):
         raise Unusable("its caption is neither text nor a list of texts")
-    return tuple(check_caption(str(item).replace("\r\n", "\n").strip()) for item in items)
+    return tuple(clean_caption(str(item)) for item in items)
 
 
 def read_number(value: Any, column: str) -> float:

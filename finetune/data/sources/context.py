@@ -65,11 +65,12 @@ def check_size(name: str, size: int, limit: int) -> None:
         raise UserError(f"{name} is over the limit of {limit >> 20:,} MB. Split it, or shorten it.")
 
 
-def check_caption(caption: str) -> str:
+def clean_caption(caption: str) -> str:
+    """Without padding, and without the line ends and no-break spaces that editors and spreadsheets put in."""
     if len(caption) > MAX_CAPTION:
         raise Unusable(f"its caption is over the limit of {MAX_CAPTION:,} characters")
     try:
         caption.encode()
     except UnicodeEncodeError:
         raise Unusable("its caption holds half of a Unicode character; type it again") from None
-    return caption
+    return caption.replace("\r\n", "\n").replace("\xa0", " ").replace("\0", "").strip()

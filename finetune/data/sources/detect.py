@@ -33,7 +33,7 @@ def read_source(source: SourceSettings, recipe: Recipe, dataset: Any = None) -> 
     for path, error in context.passed_over.items():
         if uncaptioned or not records:
             raise error
-        context.notice("passed over, since no column of files was found; `columns.media` names one", path)
+        context.notice("passed over, since no files are named in it; `columns.media` names their column", path)
     if not records:
         raise UserError(
             f"`data.sources`: {source.path} holds no clips or stills. Name a folder of files such as a.mp4 with a.txt, "

@@ -142,6 +142,8 @@ class RowReader:
                 raise (NotATable if role == "media" else UserError)(
                     f"{self._origin} has no column `{name}`, which `columns.{role}` names. Its columns: {listed}."
                 )
+        if not records:
+            raise NotATable(f"{self._origin} has no rows. Add one for each file.")
         if not have.intersection(self._roles["media"]):
             raise NotATable(no_media_column(self._origin, listed))
         if not have.intersection(self._roles["caption"]) and not any(record.captions for record in records):

@@ -9,7 +9,7 @@ from typing import Any
 
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import read_captions, read_extra, read_seconds
-from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_caption, check_size
+from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_size, clean_caption
 from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, is_leftover, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Record, Unusable
@@ -97,7 +97,7 @@ def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) 
             read_extra(name, part(f".{name.lower()}.npy") or cells.get(plain(name)), os.path.dirname(shard), context)
             for name in context.data.extras
         )
-        captions = (check_caption(caption),) if caption else read_captions(cell("caption"))
+        captions = (clean_caption(caption),) if caption else read_captions(cell("caption"))
         # In shards, such times usually tell where a clip was cut from, so they count only when asked for.
         columns = context.source.columns
         start = read_seconds(cell("start"), "start") if columns.start else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import read_extra
-from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_caption
+from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, clean_caption
 from finetune.data.sources.disk import Listing, fold, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Extra, Record, Unusable
@@ -39,7 +39,7 @@ class Sidecars:
         """The whole file is one caption, however many lines it has."""
         sidecar = self._find(path, CAPTION_SUFFIXES)
         caption = self._text(sidecar).strip() if sidecar else ""
-        return (check_caption(caption),) if caption else ()
+        return (clean_caption(caption),) if caption else ()
 
     def mask(self, path: str) -> Location | None:
         folder, name = os.path.split(path)

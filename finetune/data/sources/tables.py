@@ -24,7 +24,9 @@ _MEDIA_NAME = f"(?:{'|'.join(re.escape(suffix) for suffix in sorted(MEDIA_SUFFIX
 def read_table(path: str, context: Context) -> tuple[list[Record], bool]:
     """The records, and whether the file is a caption map: one that captions a folder's files and does not pick them."""
     origin, text = context.shown(path), context.text(path)
-    is_json = re.match(r"\s*(\{|\[\s*[\[\]{\"])", text) or split_suffix(path)[1] == ".json"
+    if not text.strip():
+        raise NotATable(f"{origin} is empty. Export it again.")
+    is_json = re.match(r"\s*(\{|\[\s*[\[\]{\"])", text) or "json" in split_suffix(path)[1]
     rows, is_map = _json_rows(text, origin, context) if is_json else (_csv_rows(text, origin, context), False)
     return RowReader(origin, os.path.dirname(path), context).read(rows), is_map
 

@@ -1,0 +1,31 @@
+"""Show what a recipe would train on, without loading weights."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from finetune.cli.arguments import add_recipe_arguments, load_recipe
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the tables")
+    parser.add_argument("--preview", type=Path, metavar="DIR", help="write each sample's frames there, as a PNG")
+
+
+def run(args: Namespace) -> None:
+    recipe = load_recipe(args)
+    # Whatever a library prints must stay out of the JSON.
+    with redirect_stdout(sys.stderr):
+        from finetune.cli.plan_text import Plan
+        from finetune.engine.resolve import resolve
+
+        plan = Plan(*resolve(recipe), preview=args.preview)
+        text = json.dumps(plan.as_json(), indent=2) if args.json else plan.as_text()
+    # A Windows console cannot show every file name.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if not plan.survey.samples:
+        plan.survey.check()

@@ -1,0 +1,139 @@
+"""What `finetune plan` prints."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finetune.config.recipe import Recipe
+from finetune.data import Sample, survey
+from finetune.data.cache import remember_failures
+from finetune.data.outlook import cache_space, cut_captions, footage
+from finetune.data.preview import Previews, write_previews
+from finetune.errors import UserError
+
+if TYPE_CHECKING:
+    from finetune.core.family import Family
+
+
+class Plan:
+    def __init__(self, recipe: Recipe, family: "Family", preview: Path | None = None) -> None:
+        self._recipe, self._family, self._preview_folder = recipe, family, preview
+        self.survey = survey(recipe, family.geometry, check=False)
+        self._previews = Previews({}, {}, {})
+        if preview:
+            self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers)
+            remember_failures(recipe.cache_dir, self._previews.failures)
+            self.survey = self.survey.without(self._previews.failures)
+        self._counts = Counter(sample.bucket for sample in self.survey.samples)
+        self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
+        self._space = cache_space(self.survey, family)
+
+    def as_json(self) -> dict[str, Any]:
+        repeats = Counter(map(id, self.survey.samples))
+        trained = [sample for sample in self.survey.distinct if id(sample) in repeats]
+        return {
+            "samples": [self._described(sample) | {"repeats": repeats[id(sample)]} for sample in trained],
+            "holdout": [self._described(sample) for sample in self.survey.holdout],
+            "skipped": [skipped._asdict() for skipped in self.survey.skipped],
+            "warnings": self._warnings(),
+        }
+
+    def as_text(self) -> str:
+        parts = [self._buckets(), self._sources(), self._facts()] if self.survey.samples else []
+        parts.append(_listed(f"Skipped ({len(self.survey.skipped):,})", map(": ".join, self.survey.skipped)))
+        parts.append(_listed("Warnings", self._warnings()))
+        return "\n\n".join(filter(None, parts))
+
+    def _described(self, sample: Sample) -> dict[str, Any]:
+        probe = sample.media.probe
+        preview, masked = self._previews.frames.get(sample.pixel_key), self._previews.masks.get(sample.mask_key or "")
+        return {
+            "path": sample.path,
+            "caption": sample.captions[0],
+            "captions": sample.captions,
+            "width": probe.width,
+            "height": probe.height,
+            "frames": probe.frames,
+            "fps": probe.fps and round(probe.fps, 3),
+            "start": sample.cut.start,
+            "bucket": sample.bucket.size,
+            "preview": preview and str(preview),
+            "masked": sample.mask is not None,
+            "mask_preview": masked and str(masked),
+        }
+
+    def _buckets(self) -> str:
+        geometry = self._family.geometry
+        rows = [
+            (*b.size, geometry.tokens(geometry.latent_size(b.size)), b.batch_size, self._counts[b], batches)
+            for b, batches in self._batches.items()
+        ]
+        return _table(("frames", "height", "width", "tokens", "batch size", "samples", "micro-batches"), rows)
+
+    def _sources(self) -> str:
+        samples = Counter(sample.source for sample in self.survey.samples)
+        files = Counter(item.samples[0].source for item in self.survey.items)
+        rows = [(name, files[name], samples[name], f"{samples[name] / samples.total():.0%}") for name in files]
+        return _table(("source", "files", "samples", "share"), rows)
+
+    def _facts(self) -> str:
+        used, offered = footage(self.survey)
+        masked = sum(sample.mask is not None for sample in self.survey.samples)
+        denoisers, more = self._family.denoisers, "; `windows: all` takes more" * (used < offered / 2)
+        shares = (f"{d.label or d.name} {d.share / sum(other.share for other in denoisers):.0%}" for d in denoisers)
+        facts = {
+            "Footage": offered and f"{_time(used)} of {_time(offered)} used ({used / offered:.0%}){more}",
+            "Epoch": self._epoch(),
+            "Updates": len(denoisers) > 1 and ", ".join(shares),
+            "Held out": self.survey.holdout and f"{len(self.survey.holdout):,} samples",
+            "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
+            "Cache": f"about {_size(self._space.needed)} in {self._recipe.cache_dir}; {_size(self._space.free)} free",
+            "Previews": self._preview_folder and self._preview_folder.absolute(),
+        }
+        return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
+
+    def _epoch(self) -> str:
+        train, batches = self._recipe.train, sum(self._batches.values())
+        is_auto = train.batches_per_step == "auto"
+        per_step = (train.gradient_accumulation_steps or 1) if is_auto else int(train.batches_per_step)
+        steps = f"{batches / per_step:,.1f}".removesuffix(".0")
+        caveat = f"\n{'':<10}(on one process: `train.batches_per_step` is auto, so it grows with the data ranks)"
+        return (
+            f"{len(self.survey.samples):,} samples in {steps} steps of {per_step} micro-batch{'es' * (per_step > 1)}; "
+            f"{train.steps:,} steps are {train.steps * per_step / batches:,.1f} epochs{caveat * is_auto}"
+        )
+
+    def _warnings(self) -> list[str]:
+        warnings = self.survey.warnings + cut_captions(self.survey, self._family)
+        needed, taken, free = self._space
+        if needed > taken + free:
+            warnings.append(f"The cache needs about {_size(needed)}, but {_size(free)} is free; set `data.cache_dir`")
+        try:
+            self.survey.check()
+        except UserError as error:
+            warnings.append(f"Training would not start. {str(error).splitlines()[0].rstrip(':')}")
+        return warnings
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[int | str]]) -> str:
+    lines = [header, *([f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    first = str.ljust if isinstance(rows[0][0], str) else str.rjust
+    return "\n".join("  ".join([first(line[0], widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
+
+
+def _listed(title: str, lines: Iterable[str]) -> str:
+    body = "".join(f"\n  {line}" for line in lines)
+    return body and title + body
+
+
+def _time(seconds: float) -> str:
+    unit, name = next(pair for pair in ((3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * pair[0] or pair[0] == 1)
+    return f"{seconds / unit:,.1f} {name}"
+
+
+def _size(count: int) -> str:
+    power = min(4, max(1, (len(str(count)) - 1) // 3))
+    return f"{count / 1000**power:,.1f} {' kMGT'[power]}B"
