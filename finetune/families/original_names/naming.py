@@ -1,12 +1,12 @@
 """How a model's tensors are named and fused outside diffusers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 Shapes = Mapping[str, tuple[int, ...]]
-Rules = tuple[tuple[str, str], ...]  # regular expressions with their replacements, applied in order
+Rule = tuple[str, str | Callable[[re.Match[str]], str]]  # a regular expression and its replacement
 
 
 class Rows(NamedTuple):
@@ -25,7 +25,7 @@ Layout = dict[str, list[Rows]]
 class Naming:
     """Turns the names of a diffusers `state_dict` into a file's. With no rules, it is diffusers' own naming."""
 
-    rules: Rules = ()
+    rules: tuple[Rule, ...] = ()  # applied in order
     stacked: tuple[str, ...] = ()  # layers that get one name are stacked in this order of their last parts
     swapped: tuple[str, ...] = ()  # layers whose two halves are stored in the other order
 
@@ -34,7 +34,7 @@ class Naming:
             name = re.sub(pattern, replacement, name)
         return name
 
-    def then(self, *rules: tuple[str, str]) -> "Naming":
+    def then(self, *rules: Rule) -> "Naming":
         """A dialect of this naming."""
         return Naming((*self.rules, *rules), self.stacked, self.swapped)
 
