@@ -23,7 +23,7 @@ def run(tiny_model, tmp_path):
 
 @pytest.fixture
 def full(tiny_model, tmp_path):
-    return setup(tiny_model(), tmp_path / "run", lora=None)
+    return setup(tiny_model(), tmp_path / "run", {"lora": None})
 
 
 @pytest.mark.parametrize("format", ["diffusers", "comfyui"])
@@ -64,7 +64,9 @@ def test_a_partial_finetune_of_a_bf16_model_keeps_small_updates(tiny_model, tmp_
     base = {name: tensor.bfloat16() for name, tensor in load_file(path).items()}
     save_file(base, path)
     trained = {name: tensor.float() + 1e-6 for name, tensor in base.items() if name.startswith("blocks.1.")}
-    folder = write_export(tmp_path / "export", *setup(model, tmp_path, lora=None), {"transformer": trained}, step=1)
+    folder = write_export(
+        tmp_path / "export", *setup(model, tmp_path, {"lora": None}), {"transformer": trained}, step=1
+    )
     stored = load_file(folder / path.relative_to(model))
     assert {name: tensor.dtype for name, tensor in stored.items()} == {k: v.dtype for k, v in (base | trained).items()}
     expected = {name: tensor.float() for name, tensor in (base | trained).items()}

@@ -1,5 +1,7 @@
 """Trained tensors without a training run, and the model that they stand for, computed with no code of the exporter."""
 
+from contextlib import chdir
+
 import torch
 from torch import nn
 
@@ -7,12 +9,23 @@ from finetune import Recipe
 from finetune.families import load_family
 
 
-def setup(model, run, **values):
-    """A recipe with rank 4 and alpha 16, and its family."""
-    values = {"lora": {"rank": 4, "alpha": 16}, **values, "model": {"path": model, **values.get("model_keys", {})}}
-    values.pop("model_keys", None)
-    recipe = Recipe.model_validate({"output_dir": run, **values})
-    return recipe, load_family(recipe.model)
+def setup(model, run, overrides=()):
+    """A resolved recipe with rank 4 and alpha 16, and its family."""
+    recipe = Recipe.model_validate({"output_dir": run, "model": {"path": model}, "lora": {"rank": 4, "alpha": 16}})
+    recipe = recipe.with_overrides(overrides)
+    family = load_family(recipe.model)
+    recipe = recipe.with_defaults(family.defaults())
+    family.check(recipe)
+    return recipe, family
+
+
+def run_snippet(folder):
+    """Execute the model card's code as a user in that folder would, and return its variables."""
+    code = (folder / "README.md").read_text(encoding="utf-8").split("```python\n")[1].split("```")[0]
+    variables = {}
+    with chdir(folder):
+        exec(code, variables)
+    return variables
 
 
 def random_lora(family, wanted=lambda name: "blocks." in name, seed=0):

@@ -101,8 +101,9 @@ def _through_peft(home: Path, family: Family, name: str, model: Any) -> None:
     from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict
 
     tensors = {key.removeprefix("transformer."): tensor for key, tensor in load_file(home / LORA_FILE).items()}
-    rank = len(next(tensor for key, tensor in tensors.items() if key.endswith(".lora_A.weight")))
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank), model, state_dict=tensors)
+    ranks = {key.split(".lora_A.")[0]: len(tensor) for key, tensor in tensors.items() if ".lora_A." in key}
+    rank = max(ranks.values())
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(ranks)), model, state_dict=tensors)
     set_peft_model_state_dict(model, tensors)
 
 

@@ -16,7 +16,10 @@ from finetune.artifacts.lora_import.locate import ADDED_FILE
 from finetune.artifacts.skeleton import skeleton
 from finetune.config.model import LoraSettings
 from finetune.families.base import DiffusersFamily
+from finetune.families.single_file import SingleFileSource
 from finetune.families.source import INDEX, ModelSource
+
+_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}  # of each library's weight files
 
 
 def write_pipeline(folder: Path, family: DiffusersFamily, trained: Trained, lora: LoraSettings | None) -> None:
@@ -51,7 +54,7 @@ def _write_denoiser(
             return base.read(key).float().addmm_(up, down)
         return tensors[key] if key in replaced else base.read(key)
 
-    save_shards(names, value, home, "diffusion_pytorch_model")
+    save_shards(names, value, home, _STEMS["diffusers"])
     # The built model's config, for what the family set in it; under the stock name, whatever the family's subclass.
     config = {**family.source.config(name), **getattr(model, "config", {}), "_class_name": family.source.index[name][1]}
     _write_config(config, home / "config.json")
@@ -61,10 +64,15 @@ def _write_denoiser(
 
 
 def _copy_component(source: ModelSource, name: str, home: Path) -> None:
-    if source.index[name][0] not in ("diffusers", "transformers"):
+    if source.index[name][0] not in _STEMS:
         # Such as a safety checker. It stays in the pipeline, with whatever files the base model has for it.
         if (source.folder / name).is_dir():
             shutil.copytree(source.folder / name, home, dirs_exist_ok=True)
+        return
+    if isinstance(source, SingleFileSource) and name in source.replaced:
+        weights, stem = source.weights(name), _STEMS[source.index[name][0]]
+        save_shards(weights.keys(), weights.read, home, stem)
+        shutil.copyfile(source.folder / name / "config.json", home / "config.json")
         return
     for file in source.files(name):
         shutil.copyfile(file, home / file.name)

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from finetune.artifacts.lora_import.locate import PEFT_CONFIG
 from finetune.artifacts.skeleton import linear_shapes
 from finetune.errors import UserError
 from finetune.families.original_names import Naming, Rows, original_names
@@ -80,7 +81,7 @@ def _layers(model: nn.Module) -> dict[str, tuple[list[Rows], int]]:
 def _settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     """peft's settings, from the file's metadata or from the config that peft saves beside it."""
     text = next((metadata[key] for key in _SETTINGS_KEYS if key in metadata), None)
-    config = path.with_name("adapter_config.json")
+    config = path.with_name(PEFT_CONFIG)
     try:
         if text is None and path.stem == "adapter_model" and config.is_file():
             text = config.read_text(encoding="utf-8")
@@ -105,16 +106,17 @@ def _pair(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], path: Path
         raise UserError(f"{path} holds no LoRA of linear layers (it has {_some(tensors)}). Name a LoRA file.")
     if unpaired := [name for name in downs | ups if name not in downs or name not in ups]:
         raise UserError(f"{path} has only half of the adapter of {_some(unpaired)}. Get the file again.")
-    alphas = {name: other.pop(f"{name}.alpha", None) for name in downs}
+    alphas = {name: other.pop(key) for name in downs if (key := f"{name}.alpha") in other and other[key].numel() == 1}
     if extra := [name for name, tensor in other.items() if tensor.any()]:
         raise UserError(
             f"{path} changes more than a plain LoRA can: {len(extra)} of its tensors ({_some(extra)}) would be lost. "
             "Merge it into the model and train on that, or remove those tensors from a copy."
         )
-    for name, down in downs.items():
-        if len(down) != ups[name].shape[1] or not (down.isfinite().all() and ups[name].isfinite().all()):
+    adapters = {name: (a, ups[name] * _scale(name, len(a), alphas.get(name), settings)) for name, a in downs.items()}
+    for name, (down, up) in adapters.items():
+        if len(down) != up.shape[1] or not (down.isfinite().all() and up.isfinite().all()):
             raise UserError(f"{path}: the adapter of {name} has unlike ranks or non-finite values. Use another LoRA.")
-    return {name: (down, ups[name] * _scale(name, len(down), alphas[name], settings)) for name, down in downs.items()}
+    return adapters
 
 
 def _scale(name: str, rank: int, alpha: Tensor | None, settings: Mapping[str, Any]) -> float:

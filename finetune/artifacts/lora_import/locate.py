@@ -7,6 +7,7 @@ from finetune.errors import UserError
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 ADDED_FILE = "added_modules.safetensors"
+PEFT_CONFIG = "adapter_config.json"  # where peft keeps the scale of the LoRA beside it
 
 _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>.+))?")
 
@@ -57,22 +58,21 @@ def _choose(names: list[str], reference: str, label: str | None, alone: bool) ->
 
 def _download(repo: str, inside: str, reference: str, label: str | None, alone: bool) -> Path:
     """`inside` is a file or folder of the repository, or empty."""
-    from huggingface_hub import constants, hf_hub_download, list_repo_files, snapshot_download
-    from huggingface_hub.utils import httpx
+    from huggingface_hub import HfApi, is_offline_mode
+    from huggingface_hub.utils import HFValidationError, httpx
 
+    hub = HfApi()
     try:
-        if constants.HF_HUB_OFFLINE:
-            return locate(str(Path(snapshot_download(repo, allow_patterns=[]), inside)), label, alone=alone)
-        names = list_repo_files(repo)
-        if inside in names:
-            folder, _, name = inside.rpartition("/")
-            names = [name]
-        else:
-            folder = inside.rstrip("/")
-            paths = (PurePosixPath(name) for name in names)
-            names = [path.relative_to(folder).as_posix() for path in paths if path.is_relative_to(folder)]
-        return Path(hf_hub_download(repo, PurePosixPath(folder, _choose(names, reference, label, alone)).as_posix()))
-    except (OSError, httpx.HTTPError) as error:
+        if is_offline_mode():
+            return locate(str(Path(hub.snapshot_download(repo, allow_patterns=[]), inside)), label, alone=alone)
+        files = [PurePosixPath(name) for name in hub.list_repo_files(repo)]
+        folder = PurePosixPath(inside).parent if PurePosixPath(inside) in files else PurePosixPath(inside)
+        names = [file.relative_to(folder).as_posix() for file in files if file.is_relative_to(inside)]
+        chosen = folder / _choose(names, reference, label, alone)
+        if chosen.with_name(PEFT_CONFIG) in files:
+            hub.hf_hub_download(repo, chosen.with_name(PEFT_CONFIG).as_posix())
+        return Path(hub.hf_hub_download(repo, chosen.as_posix()))
+    except (OSError, HFValidationError, httpx.HTTPError) as error:
         raise UserError(
             f"`lora.init_from`: {reference} is not a file or folder here, and the Hub did not give it "
             f"({str(error).splitlines()[0]}). Check the name; for a private LoRA, run `hf auth login`."

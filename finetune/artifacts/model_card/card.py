@@ -9,6 +9,7 @@ import yaml
 from finetune.artifacts.lora_import.locate import LORA_FILE
 from finetune.artifacts.model_card.licence import read_licence
 from finetune.artifacts.model_card.snippet import snippet
+from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.families.base import DiffusersFamily
@@ -38,7 +39,7 @@ def write_card(
         sections += ["## Trigger words", f"Training captions began with {', '.join(map(_code, triggers))}."]
     if samples:
         sections += ["## Samples", f"Generated during training, at step {sampled_at}."]
-        sections += ["\n".join(f"- [{Path(sample).name}]({sample})" for sample in samples)]
+        sections += ["\n".join(f"- [{Path(file).name}]({file}): {_code(prompt)}" for file, prompt in samples.items())]
     if format == "comfyui":
         sections += ["## Use in ComfyUI", _comfyui_text(family)]
     if in_diffusers:
@@ -55,22 +56,27 @@ def _code(text: str) -> str:
 
 
 def _trigger_words(recipe: Recipe) -> list[str]:
-    prefixes = (getattr(source, "caption_prefix", None) or "" for source in recipe.data.sources)
-    return list(dict.fromkeys(prefix.strip(" ,") for prefix in prefixes if prefix.strip(" ,")))
+    prefixes = (source.caption_prefix.strip(" ,") for source in recipe.data.sources)
+    return list(dict.fromkeys(filter(None, prefixes)))
 
 
-def _copy_samples(run: Path, step: int, folder: Path) -> tuple[int, list[str]]:
-    """The last samples that the run made of trained weights, up to `step`."""
+def _copy_samples(run: Path, step: int, folder: Path) -> tuple[int, dict[str, str]]:
+    """The step of the last samples of trained weights, up to `step`, and each one's prompt by its file in `folder`."""
     steps = {int(video.parent.name[5:]): video.parent for video in run.glob(f"samples/step-{'[0-9]' * 6}/prompt-*.mp4")}
     last = max((number for number in steps if number <= step), default=0)
     if not last:
-        return 0, []
+        return 0, {}
+    logged = (sample for line in RunFolder(run).validation for sample in line.get("samples", ()))
+    prompts = {sample.get("file"): sample["prompt"] for sample in logged}
     (folder / "samples").mkdir()
-    videos = sorted(steps[last].glob("prompt-*.mp4"))
-    return last, [f"samples/{shutil.copyfile(video, folder / 'samples' / video.name).name}" for video in videos]
+    samples = {}
+    for video in sorted(steps[last].glob("prompt-*.mp4")):
+        shutil.copyfile(video, folder / "samples" / video.name)
+        samples[f"samples/{video.name}"] = prompts.get(video.relative_to(run).as_posix(), video.stem)
+    return last, samples
 
 
-def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], samples: list[str]) -> dict[str, Any]:
+def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], samples: dict[str, str]) -> dict[str, Any]:
     output = "image" if family.geometry.max_frames == 1 else "video"
     front: dict[str, Any] = {
         "library_name": "diffusers",
@@ -82,7 +88,7 @@ def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], sam
     if triggers:
         front["instance_prompt"] = triggers[0]
     if samples:
-        front["widget"] = [{"text": Path(sample).stem, "output": {"url": sample}} for sample in samples]
+        front["widget"] = [{"text": prompt, "output": {"url": file}} for file, prompt in samples.items()]
     return front
 
 

@@ -20,7 +20,8 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
     source, pipeline = family.source, family.pipeline_class.__name__
     base = source.path if source.revision else source.folder.resolve().as_posix()
     # Wan's VAE is released and run in fp32, whatever the other components use.
-    dtype = '{"default": dtype, "vae": torch.float32}' if "AutoencoderKLWan" in source.index.get("vae", ()) else "dtype"
+    fp32_vae = "AutoencoderKLWan" in source.index.get("vae", ()) and not family.one_dtype
+    dtype = '{"default": dtype, "vae": torch.float32}' if fp32_vae else "dtype"
     imports = ["import torch", f"from diffusers import {pipeline}"]
     lines = [
         export_line(),
@@ -30,9 +31,10 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
     for denoiser in () if whole else family.denoisers:
         lines += _load_lora(family, denoiser, recipe.lora.rank if recipe.lora else 0)
     added = sorted(file.relative_to(folder).as_posix() for file in folder.rglob(ADDED_FILE))
-    if any("load_file(" in line for line in lines):
+    by_peft = any("LoraConfig" in line for line in lines)
+    if by_peft:
         imports += ["from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict"]
-    if added or any("load_file(" in line for line in lines):
+    if added or by_peft:
         imports += ["from safetensors.torch import load_file"]
     if added:
         lines += ["", f"# {recipe.model.family} adds modules that the stock pipeline does not run. Their weights:"]
@@ -58,7 +60,8 @@ def _load_lora(family: DiffusersFamily, denoiser: Denoiser, rank: int) -> list[s
             return [f'{model}.load_lora_adapter(export, weight_name="{file}")']
     return [
         f'lora = {{key.removeprefix("transformer."): value for key, value in load_file(f"{{export}}/{file}").items()}}',
-        f"inject_adapter_in_model(LoraConfig(r={rank}, lora_alpha={rank}), {model}, state_dict=lora)",
+        f'config = LoraConfig(r={rank}, lora_alpha={rank}, target_modules=[key.split(".lora_")[0] for key in lora])',
+        f"inject_adapter_in_model(config, {model}, state_dict=lora)",
         f"set_peft_model_state_dict({model}, lora)",
     ]
 
@@ -72,5 +75,6 @@ def _generate(recipe: Recipe, family: DiffusersFamily, prompt: str) -> str:
     for bucket in (recipe.data.buckets or [])[:1]:
         size = {"num_frames": bucket.frames, "height": bucket.height, "width": bucket.width}
         arguments += [f"{name}={value}" for name, value in size.items() if name in takes]
+    arguments += [f"{name}={value!r}" for name, value in family.call_settings().items()]
     call = f"pipe({', '.join(arguments)})"
     return f"frames = {call}.frames[0]" if "num_frames" in takes else f"image = {call}.images[0]"
