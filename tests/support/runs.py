@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from finetune import Recipe, Trainer
 from finetune.core.seeding import generator
+from finetune.parallel.shards import local
+from finetune.parallel.workarounds import local_part
 from tests.support.media import write_clip, write_still
 
 MIXED_BUCKETS = [
@@ -60,13 +62,28 @@ def whole(tensor):
         return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
 
 
+def wholes(tensors):
+    """Unsharded copies of every rank's named tensors, in one message. It fails if two replicas differ in any bit."""
+    own = {
+        name: (tensor.shape, local_part(tensor) if isinstance(tensor, DTensor) else (), local(tensor).cpu().clone())
+        for name, tensor in tensors.items()
+    }
+    joined = {}
+    for parts in Trainer._open._live.run.runtime.team.each(lambda: own):
+        for name, (shape, part, values) in parts.items():
+            place = joined.setdefault(name, torch.full(shape, torch.nan))[part]
+            assert place.isnan().all() or place.equal(values), f"replicas of {name} differ"
+            place.copy_(values)
+    return joined
+
+
 def state_of(trainer):
     return trainer._live.run.state
 
 
 def weights_of(trainer):
-    """The trained tensors of this rank's pipeline stage, by `denoiser/name`."""
-    return {name: whole(parameter) for name, parameter in state_of(trainer).parameters.items()}
+    """The trained tensors, by `denoiser/name`. All ranks must call."""
+    return wholes(state_of(trainer).parameters)
 
 
 @torch.no_grad()
@@ -85,7 +102,7 @@ def record_gradients(trainer):
     state, updates = state_of(trainer), []
 
     def record(*_):
-        updates.append({name: whole(p.grad) for name, p in state.parameters.items() if p.grad is not None})
+        updates.append(wholes({name: p.grad for name, p in state.parameters.items() if p.grad is not None}))
 
     state.optimizer.optimizer.register_step_pre_hook(record)
     return updates
@@ -138,8 +155,5 @@ def assert_same_run(ranks, expected, tolerance=1e-4):
     for observed in ranks:
         assert_same_reports(observed.reports, expected.reports, tolerance)
         assert len(observed.gradients) == len(expected.gradients)
-    for index, gradients in enumerate(expected.gradients):
-        together = {name: value for observed in ranks for name, value in observed.gradients[index].items()}
-        assert_same_tensors(together, gradients, tolerance)
-        for observed in ranks:
-            assert all(torch.equal(value, together[name]) for name, value in observed.gradients[index].items())
+    for found, gradients in zip(ranks[0].gradients, expected.gradients, strict=True):
+        assert_same_tensors(found, gradients, tolerance)
