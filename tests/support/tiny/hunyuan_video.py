@@ -12,7 +12,7 @@ from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PRO
 from transformers import LlamaConfig, LlamaModel, Qwen2_5_VLTextConfig, Qwen2_5_VLTextModel, T5Config, T5EncoderModel
 
 from tests.support.tiny import language, parts
-from tests.support.tiny.contract import Contract
+from tests.support.tiny.contract import Contract, Released
 
 CHANNELS = 4
 GLYPH_WIDTH = 12
@@ -83,3 +83,11 @@ def second():
         scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0),
         guider=ClassifierFreeGuidance(guidance_scale=6.0),
     )
+
+
+RELEASED = {
+    "hunyuanvideo-community/HunyuanVideo": Released("hunyuan-video", 12.821, {}),
+    "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v": Released(
+        "hunyuan-video15", 8.327, {"task_type": "t2v"}
+    ),
+}

@@ -1,0 +1,13 @@
+# LoRA for HunyuanVideo text-to-video, 13B
+output_dir: outputs/hunyuan-video-lora
+model:
+  path: hunyuanvideo-community/HunyuanVideo
+lora:
+  rank: 32
+data:
+  resolution: 640
+  frames: 49
+optimizer:
+  lr: 5.0e-5
+train:
+  steps: 2000

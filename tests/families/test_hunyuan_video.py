@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from finetune.core.family import SampleRequest
+from finetune.families.base import to_frames
+from tests.support.variants import CAPTION, CPU
+
+BOTH = ("hunyuan-video", "hunyuan-video15")
+
+
+def request(variant):
+    text = {"text": variant.text(), "negative": variant.text("")}
+    return SampleRequest(**text, frames=1, height=32, width=48, steps=1, seed=3)
+
+
+@pytest.mark.parametrize(("name", "mask"), zip(BOTH, ["prompt_attention_mask", "prompt_embeds_mask"], strict=True))
+def test_tokens_are_counted_as_the_encoder_reads_them(name, mask, variants):
+    variant = variants(name)
+    assert variant.family.count_tokens(CAPTION) == variant.text()[mask].sum() > len(CAPTION)
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("size", [(1, 16, 272), (1, 400, 16), (21, 16, 464)])
+def test_tiles_add_up_to_the_whole_latent(name, size, variants):
+    family = variants(name).family
+    assert family.media_encoder(CPU)(torch.zeros(3, *size))["mean"].shape[1:] == family.geometry.latent_size(size)
+    assert family.media_identity().settings["tiling"]
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_a_bf16_denoiser_samples_from_text_cached_in_fp32(name, variants):
+    variant = variants(name)
+    pipeline = variant.family.pipeline({"transformer": variant.denoiser().bfloat16()}, CPU, text=False)
+    assert variant.family.generate(pipeline, request(variant)).shape == (1, 32, 48, 3)
+
+
+def test_version_15_takes_the_guidance_of_one_request_and_no_longer(variants):
+    variant = variants("hunyuan-video15")
+    pipeline, asked = variant.load_stock(), request(variant)
+    unguided = variant.family.generate(pipeline, replace(asked, guidance=1.0))
+    assert pipeline.guider.guidance_scale == 6
+    assert not torch.equal(unguided, variant.family.generate(pipeline, asked))
+    pipeline.guider.disable()
+    size = {"num_frames": 1, "height": 32, "width": 48, "generator": torch.Generator().manual_seed(3)}
+    stock = pipeline(CAPTION, **size, num_inference_steps=1, output_type="pt").frames[0]
+    torch.testing.assert_close(unguided, to_frames(stock), atol=1, rtol=0)
