@@ -20,6 +20,10 @@ FAMILIES = {
     "LTXConditionPipeline": "ltx:LTXCondition",
     "HunyuanVideoPipeline": "hunyuan_video:HunyuanVideo",
     "HunyuanVideo15Pipeline": "hunyuan_video:HunyuanVideo15",
+    "CosmosTextToWorldPipeline": "cosmos.predict1:Predict1",
+    "CosmosVideoToWorldPipeline": "cosmos.predict1:Predict1",
+    "Cosmos2VideoToWorldPipeline": "cosmos.predict2:Predict2",
+    "Cosmos2_5_PredictBasePipeline": "cosmos.predict2:Predict25",
 }
 
 

@@ -18,6 +18,11 @@ VARIANTS = {
     "ltx-condition": "ltx:condition",
     "hunyuan-video": "hunyuan_video:first",
     "hunyuan-video15": "hunyuan_video:second",
+    "cosmos1-t2v": "cosmos:predict1_t2v",
+    "cosmos1-i2v": "cosmos:predict1_i2v",
+    "cosmos2-i2v": "cosmos:predict2",
+    "cosmos25-t2v": "cosmos:predict25",
+    "cosmos25-i2v": "cosmos:predict25_i2v",
 }
 
 

@@ -1,0 +1,13 @@
+# LoRA for Cosmos Predict1 text-to-world, 7B
+output_dir: outputs/cosmos1-t2v-7b-lora
+model:
+  path: nvidia/Cosmos-1.0-Diffusion-7B-Text2World
+lora:
+  rank: 32
+data:
+  buckets:
+    - {frames: 57, height: 704, width: 1280}
+optimizer:
+  lr: 1.0e-4
+train:
+  steps: 2000

@@ -1,0 +1,13 @@
+# LoRA for Cosmos Predict2 video-to-world, 2B
+output_dir: outputs/cosmos2-i2v-2b-lora
+model:
+  path: nvidia/Cosmos-Predict2-2B-Video2World
+lora:
+  rank: 32
+data:
+  buckets:
+    - {frames: 49, height: 704, width: 1280}
+optimizer:
+  lr: 1.0e-4
+train:
+  steps: 2000
