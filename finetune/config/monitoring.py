@@ -1,11 +1,51 @@
 """Recipe keys that say how a run is watched: `validation` and `logging`. None of them changes what is trained."""
 
+from typing import Any
+
+from pydantic import field_validator, model_validator
+
+from finetune.config.data import MAX_SIDE
+from finetune.config.model import PathText
 from finetune.config.section import Section, key
 
+MAX_SEED = 2**63 - 1
 
-class ValidationSettings(Section):
-    every: int = key(250, "Validate at step 0, every this many steps, and at the end.", on_resume="free", ge=1)
+
+def _free(default: Any, description: str, **limits: Any) -> Any:
+    return key(default, description, on_resume="free", **limits)
+
+
+class SampleSettings(Section):
+    """The keys that `validation` sets for all prompts, and a prompt may set for itself."""
+
+    steps: int | None = _free(None, "Denoising steps of a sample video. Default: 20.", ge=1, le=1000)
+    frames: int | None = _free(None, "Its length. Default: the first bucket's.", ge=1)
+    height: int | None = _free(None, "Its height in pixels. Default: the first bucket's.", ge=1, le=MAX_SIDE)
+    width: int | None = _free(None, "Its width in pixels. Default: the first bucket's.", ge=1, le=MAX_SIDE)
+    guidance: float | None = _free(None, "The guidance scale. Default: the stock pipeline's.", ge=0)
+    negative_prompt: str | None = _free(None, "What guidance steers away from. Default: the empty text.")
+    seed: int | None = _free(None, "Of the video's noise, the same at every step. Default: 0.", ge=0, le=MAX_SEED)
+    image: PathText | None = _free(None, "For image-to-video: a still, or a clip whose first frame is taken.")
+
+
+class PromptSettings(SampleSettings):
+    prompt: str = _free(..., "What the video should show.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_text(cls, value: Any) -> Any:
+        return {"prompt": value} if isinstance(value, str) else value
+
+
+class ValidationSettings(SampleSettings):
+    every: int = _free(250, "Validate at step 0, every this many steps, and at the end.", ge=1)
+    prompts: list[PromptSettings] = _free([], "One sample video for each: text, or {prompt, seed, frames, ...}.")
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _accept_one_prompt(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
 
 
 class LoggingSettings(Section):
-    every: int = key(1, "Steps between logs to the trackers, over which norms are averaged.", on_resume="free", ge=1)
+    every: int = _free(1, "Steps between logs to the trackers, over which norms are averaged.", ge=1)

@@ -1,29 +1,54 @@
 """Numbers and pictures that can be compared between steps."""
 
+import logging
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
+import torch
 from torch import nn
 
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
-from finetune.data import Planner, Survey
-from finetune.engine.plan import plan_update
+from finetune.data import Survey
+from finetune.engine.held_out import held_out_losses
+from finetune.engine.plan import windows
 from finetune.engine.run import Run
-from finetune.engine.scores import Scorer
-from finetune.parallel.executor import Abandoned
+from finetune.engine.sampling import Sampler
+from finetune.engine.shots import Shot, check_shot, plan_shot, usual_size
+from finetune.errors import UserError
+from finetune.parallel.checks import check_layout
 from finetune.parallel.runtime import Runtime
 
-LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
+log = logging.getLogger(__name__)
 
 
 def validation_prompts(recipe: Recipe) -> list[str]:
     """All the text that validation needs from the cache."""
-    return []
+    shots = [plan_shot(prompt, recipe.validation, (1, 1, 1)) for prompt in recipe.validation.prompts]
+    return list(dict.fromkeys(text for shot in shots for text in (shot.prompt, shot.negative_prompt)))
 
 
 def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn.Module, found: Survey) -> None:
     """Refuse, before weights load, what could not be validated. `model` is on the meta device."""
+    shots, geometry = _shots(recipe, family, found), family.geometry
+    if shots and runtime.layout.pipeline > 1:
+        log.warning(
+            "No rank holds the whole model under `parallel.pipeline`, so this run makes no videos for "
+            "`validation.prompts`. Make them from any saved step with `finetune sample %s --prompt TEXT`.",
+            recipe.output_dir,
+        )
+        return
+    for shot in shots:
+        runtime.team.each(lambda shot=shot: check_shot(shot, recipe, family, "`validation.{}`".format))  # type: ignore[misc]
+        frames, height, width = geometry.latent_size(shot.size)
+        lengths = {window.stop - window.start for window in windows(frames, recipe.objective.chunks)}
+        name = "{} latent frames of the video for {!r}"
+        tokens = {name.format(n, shot.prompt[:60]): geometry.tokens((n, height, width)) for n in sorted(lengths)}
+        try:
+            check_layout(runtime.layout, family, model, lora=recipe.lora is not None, tokens=tokens)
+        except UserError as error:
+            raise UserError(f"{error} Or change `validation.frames`, `height` or `width`.") from None
 
 
 class Validator:
@@ -31,31 +56,26 @@ class Validator:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._shots = _shots(run.recipe, run.family, run.cache.survey) if run.runtime.layout.pipeline == 1 else []
         self._last = run.runtime.team.first(lambda: max((line["step"] for line in run.folder.validation), default=None))
 
     def validate_if_due(self, stop: Callable[[], bool]) -> dict[str, Any] | None:
         """A line of `validation.jsonl`, or None. Raises Abandoned if some rank is asked to stop."""
         run, step = self._run, self._run.progress.step
         due = step % run.recipe.validation.every == 0 or step == run.recipe.train.steps
-        if not due or step == self._last or not run.cache.survey.holdout:
+        if not due or step == self._last or not (run.cache.survey.holdout or self._shots):
             return None
-        with run.state.averaged():
-            by_level = self._held_out_losses(stop)
+        # New shapes and modes would use up the compiler's budget of graphs, which training needs.
+        with run.state.averaged(), torch.compiler.set_stance("force_eager"):
+            by_level = held_out_losses(run, stop) if run.cache.survey.holdout else {}
+            samples = Sampler(run, self._shots, stop).sample() if self._shots else []
         self._last = step
-        return {"step": step, "loss": sum(by_level.values()) / len(by_level), "by_level": by_level, "samples": []}
+        loss = fmean(by_level.values()) if by_level else None
+        return {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
 
-    def _held_out_losses(self, stop: Callable[[], bool]) -> dict[str, float]:
-        run, losses = self._run, {}
-        planner = Planner(run.cache.survey.holdout, run.recipe.seed)
-        batches = planner.batches(0, planner.batches_per_epoch)
-        for denoiser in run.family.denoisers:
-            # Step 0 is no update's, so its draws are validation's own, and the same every time.
-            plan = plan_update(0, batches, denoiser, run.family.geometry)
-            low, high = denoiser.levels
-            for level in (low + (high - low) * share for share in LEVELS):
-                if run.runtime.update_team.any(stop()):
-                    raise Abandoned
-                scorer = Scorer(run.functions)
-                run.executor.evaluate(run.models[denoiser.name], run.feed.work(plan, level=level), scorer)
-                losses[f"{level:.3g}"] = scorer.tally(run.runtime)[0].loss
-        return losses
+
+def _shots(recipe: Recipe, family: Family, found: Survey) -> list[Shot]:
+    if not recipe.validation.prompts:
+        return []
+    size = usual_size(recipe, family.geometry, (sample.bucket.size for sample in found.samples))
+    return [plan_shot(prompt, recipe.validation, size) for prompt in recipe.validation.prompts]

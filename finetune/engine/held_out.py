@@ -1,0 +1,64 @@
+"""The loss on the held-out samples, at fixed noise and fixed levels."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from math import fsum, isfinite, nan
+
+import torch
+
+from finetune.core.family import Denoiser
+from finetune.data import Planner
+from finetune.engine.custom import Functions
+from finetune.engine.plan import UpdatePlan, plan_update
+from finetune.engine.run import Run
+from finetune.engine.scores import Scorer
+from finetune.objectives import build_objective
+from finetune.parallel.executor import Abandoned
+
+log = logging.getLogger(__name__)
+
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # as shares of the range that a denoiser serves
+
+
+def held_out_losses(run: Run, stop: Callable[[], bool]) -> dict[str, float]:
+    """By noise level: the mean over the samples of the plain squared error, under their masks.
+
+    A sampler reads the prediction as the target whatever loss trained it, so a custom loss and
+    `objective.weighting` are left out. Runs that differ in those can then be compared.
+    """
+    planner = Planner(run.cache.survey.holdout, run.recipe.seed)
+    batches = planner.batches(0, planner.batches_per_epoch)
+    objective = build_objective(run.recipe.objective, run.family.process)
+    means, faulty = {}, set()
+    for denoiser in run.family.denoisers:
+        # Step 0 is no update's, so its draws are validation's own, and the same every time.
+        plan = plan_update(0, batches, denoiser, run.family.geometry)
+        for level in _levels(denoiser):
+            losses = _losses(run, plan, level, stop)
+            bad = {path for path, loss in zip(plan.paths, losses, strict=True) if not isfinite(loss)}
+            weight = objective.weight(torch.tensor([[level]])).item()
+            means[f"{level:.3g}"] = nan if bad else fsum(losses) / len(losses) / weight
+            faulty |= bad
+    if faulty:
+        log.warning("The held-out loss at step %d is not finite on %s.", run.progress.step, ", ".join(sorted(faulty)))
+    return means
+
+
+def _levels(denoiser: Denoiser) -> list[float]:
+    low, high = denoiser.levels
+    return [low + (high - low) * share for share in LEVELS]
+
+
+def _losses(run: Run, plan: UpdatePlan, level: float, stop: Callable[[], bool]) -> list[float]:
+    """Of each sample. Only as many micro-batches as fill the ranks are in memory at once."""
+    layout, losses = run.runtime.layout, {}
+    count = layout.data_ranks * layout.pipeline
+    for start in range(0, len(plan.slots), count):
+        if run.runtime.update_team.any(stop()):
+            raise Abandoned
+        work = run.feed.work(replace(plan, slots=plan.slots[start : start + count]), level=level)
+        scorer = Scorer(Functions())
+        run.executor.evaluate(run.models[plan.denoiser.name], work, scorer)
+        losses |= scorer.tally(run.runtime)[0].losses
+    return [losses[position] for position in sorted(losses)]

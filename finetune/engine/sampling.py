@@ -1,0 +1,124 @@
+"""Sample videos from the live models, in the middle of a run."""
+
+import gc
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from finetune.artifacts.video import write_video
+from finetune.engine.run import Run
+from finetune.engine.shots import Shot
+from finetune.errors import UserError
+from finetune.parallel.executor import Abandoned
+from finetune.parallel.lockstep import Deserted, Lockstep
+
+log = logging.getLogger(__name__)
+
+
+class Sampler:
+    """Makes one step's videos. All ranks make the same calls, and the data ranks share the prompts."""
+
+    def __init__(self, run: Run, shots: list[Shot], stop: Callable[[], bool]) -> None:
+        self._run, self._shots = run, shots
+        self._lockstep = Lockstep(run.runtime.team, stop)
+        self._pipeline: Any = None
+
+    def sample(self) -> list[dict[str, str]]:
+        """For each shot, its `prompt` and its `file` or `error`."""
+        run, errors = self._run, {}
+        try:
+            if failure := next(filter(None, run.runtime.team.each(self._load)), None):
+                errors = dict.fromkeys(range(len(self._shots)), failure)
+            else:
+                for indices in self._rounds():
+                    errors |= self._film(indices)
+        finally:
+            self._pipeline = None
+            free_memory(run.runtime.device)
+        lines = []
+        for index, shot in enumerate(self._shots):
+            if index in errors:
+                log.warning("No video for %r at step %d. %s", shot.prompt[:60], run.progress.step, errors[index])
+            outcome = {"error": errors[index]} if index in errors else {"file": self._file(index)}
+            lines.append({"prompt": shot.prompt, **outcome})
+        return lines
+
+    def _load(self) -> str | None:
+        run = self._run
+        try:
+            self._pipeline = run.family.pipeline(run.unwrapped(), run.runtime.device, text=False)
+            self._pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=not run.runtime.is_main)
+        except Exception as error:
+            return self._describe(error)
+        return None
+
+    def _rounds(self) -> list[list[int]]:
+        """The shots that are made at once, one on each data rank. Sharded ranks need equal numbers of passes."""
+        layout, alike = self._run.runtime.layout, dict[object, list[int]]()
+        for index, shot in enumerate(self._shots):
+            alike.setdefault((shot.size, shot.steps, shot.guidance) if layout.fsdp else None, []).append(index)
+        ranks = layout.data_ranks
+        return [pile[start : start + ranks] for pile in alike.values() for start in range(0, len(pile), ranks)]
+
+    def _film(self, indices: list[int]) -> dict[int, str]:
+        """One round. Returns the error of each shot that has no video."""
+        runtime = self._run.runtime
+        place = runtime.layout.data_rank(runtime.rank)
+        own = indices[place % len(indices)]
+        keeps = place < len(indices) and runtime.layout.reports(runtime.rank)
+        # A rank with no shot of its own still holds shards that the others need, so it repeats one of theirs.
+        work = partial(self._make, own, keeps) if keeps or runtime.layout.fsdp else lambda: None
+        outcome = self._attempt(work)
+        outcomes = runtime.team.each(lambda: (own, keeps, outcome))
+        cause = next((outcome for _, _, outcome in outcomes if outcome), "The ranks made unlike numbers of passes.")
+        errors = {}
+        for index, keeper, outcome in outcomes:
+            if keeper and outcome == "" and len(indices) > 1:
+                errors |= self._film([index])  # another shot's failure cut it short
+            elif keeper and outcome is not None:
+                errors[index] = outcome or cause
+        return errors
+
+    def _attempt(self, work: Callable[[], None]) -> str | None:
+        """None, or what went wrong: the empty text if that was on another rank."""
+        parts = [*self._pipeline.components.items()]
+        watched = [part for name, part in parts if name.startswith("transformer") and part is not None]
+        watched += [part for part in [getattr(self._pipeline.vae, "decoder", None)] if isinstance(part, nn.Module)]
+        try:
+            self._lockstep.run(work, watched)
+        except Abandoned:
+            raise
+        except Deserted:
+            return ""
+        except Exception as error:
+            log.debug("The sample failed.", exc_info=True)
+            return self._describe(error)
+        return None
+
+    def _make(self, index: int, keep: bool) -> None:
+        run = self._run
+        request = self._shots[index].request(lambda prompt: run.family.restore_text(run.cache.text(prompt)))
+        frames = run.family.generate(self._pipeline, request)
+        if keep:
+            write_video(run.folder.path / self._file(index), frames, run.recipe.data.fps or run.family.geometry.fps)
+
+    def _file(self, index: int) -> str:
+        return f"samples/step-{self._run.progress.step:06d}/prompt-{index:02d}.mp4"
+
+    def _describe(self, error: Exception) -> str:
+        runtime = self._run.runtime
+        text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, torch.OutOfMemoryError):
+            text = "Out of memory. Lower `validation.frames`, `height` or `width`, or use `finetune sample` later."
+        return f"Rank {runtime.rank}: {text}" if runtime.layout.processes > 1 else text
+
+
+def free_memory(device: torch.device) -> None:
+    """Pipelines hold reference cycles, and the allocator would keep their blocks in sizes that nothing else uses."""
+    gc.collect()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()

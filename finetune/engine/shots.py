@@ -1,0 +1,102 @@
+"""From the recipe's `validation` keys to the exact videos that they ask for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from finetune.config.monitoring import PromptSettings, SampleSettings
+from finetune.config.recipe import Recipe
+from finetune.core.batch import Tensors
+from finetune.core.family import Family, SampleRequest
+from finetune.core.geometry import Geometry, Size
+from finetune.data.media.facts import BadMedia, Cut, Location
+from finetune.data.media.reading import probe_media, read_cuts
+from finetune.errors import UserError
+
+_WHITE = 255
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shot:
+    """One video to generate, with every setting decided."""
+
+    prompt: str
+    frames: int
+    height: int
+    width: int
+    steps: int = 20
+    guidance: float | None = None
+    negative_prompt: str = ""
+    seed: int = 0
+    image: str | None = None
+
+    @property
+    def size(self) -> Size:
+        return self.frames, self.height, self.width
+
+    def request(self, text: Callable[[str], Tensors]) -> SampleRequest:
+        """`text` gives a prompt's conditions."""
+        return SampleRequest(
+            text=text(self.prompt),
+            negative=text(self.negative_prompt),
+            frames=self.frames,
+            height=self.height,
+            width=self.width,
+            steps=self.steps,
+            guidance=self.guidance,
+            seed=self.seed,
+            image=None if self.image is None else read_image(self.image, self.height, self.width),
+        )
+
+
+def plan_shot(prompt: PromptSettings, common: SampleSettings, size: Size) -> Shot:
+    """The prompt's own settings, then the common ones, then `size` and the defaults."""
+    values = dict(zip(("frames", "height", "width"), size, strict=True))
+    values |= common.model_dump(include=set(SampleSettings.model_fields), exclude_none=True)
+    return Shot(**values | prompt.model_dump(exclude_none=True))
+
+
+def usual_size(recipe: Recipe, geometry: Geometry, trained: Iterable[Size]) -> Size:
+    """The recipe's first bucket, or else the commonest of the samples' sizes, with clips before stills."""
+    counts = Counter(trained)
+    sizes = [(bucket.frames, bucket.height, bucket.width) for bucket in recipe.data.buckets or ()]
+    sizes += sorted(counts, key=lambda size: (size[0] == 1, -counts[size], size))
+    if not sizes:
+        raise UserError(f"{recipe.output_dir} does not say what size it trained at. Give --frames, --height, --width.")
+    return next((size for size in sizes if geometry.problem(size) is None), sizes[0])
+
+
+def check_shot(shot: Shot, recipe: Recipe, family: Family, name: Callable[[str], str]) -> None:
+    """Refuse a video that the model cannot make. `name` spells a setting as the user would give it."""
+    geometry, subject = family.geometry, f"The video for {shot.prompt[:60]!r}"
+    frames = shot.frames
+    if recipe.objective.chunks and geometry.max_frames:
+        # A rollout may outlast the model's positions, since each window starts them anew.
+        frames -= (
+            max(0, frames - geometry.max_frames + geometry.frame_step - 1) // geometry.frame_step * geometry.frame_step
+        )
+    if problem := geometry.problem((frames, shot.height, shot.width)):
+        keys = ", ".join(map(name, ("frames", "height", "width")))
+        raise UserError("{} cannot be {} x {} x {}: {}. See {}.".format(subject, *shot.size, problem, keys))
+    if shot.image is None and family.task == "i2v":
+        raise UserError(f"{subject} needs an image, since the model is image-to-video. Set {name('image')}.")
+    if shot.image is not None and family.task != "i2v":
+        raise UserError(f"{subject} has an image, but the model is text-to-video. Remove {name('image')}.")
+    if shot.image is not None:
+        try:
+            read_image(shot.image, shot.height, shot.width)
+        except UserError as error:
+            raise UserError(f"{error} Correct {name('image')}.") from None
+
+
+def read_image(path: str, height: int, width: int) -> Image.Image:
+    """A still, or a clip's first frame, turned, scaled and cropped as a training sample is."""
+    location = Location(str(Path(path).expanduser()))
+    try:
+        ((_, pixels, _),) = read_cuts(location, probe_media(location), [Cut(0, 0, 1, height, width, _WHITE)], [[0]])
+    except (OSError, BadMedia) as error:
+        raise UserError(f"The image {path} cannot be used: {getattr(error, 'strerror', None) or error}.") from None
+    return Image.fromarray(pixels[0])
