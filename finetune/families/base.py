@@ -47,8 +47,10 @@ class DiffusersFamily(Family):
         self.task = settings.task or (native or list(self.pipelines))[0]
         if self.task not in self.pipelines:
             raise UserError(f"{self.name} has no {self.task} task. Set `model.task` to {' or '.join(self.pipelines)}.")
-        if settings.experts != "both" and source.index.get("boundary_ratio") is None:
-            raise UserError(f"`model.experts` is {settings.experts}, but {source.path} has one denoiser. Remove it.")
+        for key in ("experts", "high_noise_share"):
+            is_set = getattr(settings, key) != ModelSettings.model_fields[key].default
+            if is_set and source.index.get("boundary_ratio") is None:
+                raise UserError(f"`model.{key}` is for two experts, but {source.path} has one denoiser. Remove it.")
         self.pipeline_class = getattr(import_module("diffusers"), self.pipelines[self.task])
         self.process = Process(shift=scheduler_shift(source.config("scheduler")))
 

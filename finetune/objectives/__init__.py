@@ -2,12 +2,13 @@
 
 from finetune.config.objective import ObjectiveSettings
 from finetune.core.objective import Objective, Process
-from finetune.objectives.diffusion import EDM, FlowMatching, VPrediction
+from finetune.objectives.diffusion import EDM, Diffusion, FlowMatching, VPrediction
 
 __all__ = ["build_objective"]
+
+_KINDS: dict[str, type[Diffusion]] = {"flow": FlowMatching, "v_prediction": VPrediction, "edm": EDM}
 
 
 def build_objective(settings: ObjectiveSettings, process: Process) -> Objective:
     """The objective of the model's own noising process, with levels and weights as the recipe says."""
-    kinds = {"flow": FlowMatching, "v_prediction": VPrediction, "edm": EDM}
-    return kinds[process.kind](settings, process)
+    return _KINDS[process.kind](settings, process)

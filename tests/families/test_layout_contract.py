@@ -11,6 +11,7 @@ from tests.support.tiny import VARIANTS
 pytestmark = pytest.mark.slow
 full = pytest.mark.full
 WHOLE = {"lora": None}
+CHUNKS = {"objective.chunks": {"frames": 2, "context": 2}, "train.activation_checkpointing": "full"}
 
 
 def train(recipes):
@@ -40,6 +41,7 @@ def has_split(variant, key):
     [
         pytest.param(FSDP2, 2, None, {}, id="fsdp2"),
         pytest.param(FSDP2, 2, None, WHOLE, id="fsdp2-whole", marks=full),
+        pytest.param(FSDP2, 2, None, CHUNKS, id="fsdp2-chunks", marks=full),
         pytest.param(DDP, 2, None, {}, id="ddp", marks=full),
         pytest.param(DDP, 2, None, WHOLE, id="ddp-whole", marks=full),
         pytest.param(HSDP, 4, None, {}, id="hsdp", marks=full),
@@ -51,6 +53,7 @@ def has_split(variant, key):
 )
 def test_ranks_equal_one_process(launch, ranks, split, overrides, variants, tmp_path):
     names = [name for name in VARIANTS if not split or has_split(variants(name), split)]
+    names = [name for name in names if overrides is not CHUNKS or variants(name).family.takes_frame_levels]
     overrides = overrides | {"train.batches_per_step": 2, "data.cache_dir": tmp_path / "cache"}
     alone = {name: variants(name).training_recipe(tmp_path / name, overrides) for name in names}
     layout = {f"parallel.{split}": 2} if split else {}

@@ -79,15 +79,9 @@ def test_the_posterior_is_scaled_like_its_mean(variant):
     assert_close(std, raw_std * scale, rtol=1e-2, atol=1e-6)
 
 
-def test_sampling_from_cached_text_equals_the_stock_call(variant):
-    family = variant.family
-    denoisers = {denoiser.name: variant.denoiser(denoiser.name) for denoiser in family.denoisers}
-    with variant.contract.sampling():
-        pipeline = family.pipeline(denoisers, CPU, text=False)
-    assert type(pipeline) is type(variant.stock)
-    assert all(getattr(pipeline, name) is None for name in family.text_components)
+def request_for(variant):
     frames, height, width = variant.size
-    request = SampleRequest(
+    return SampleRequest(
         text=variant.text(),
         negative=variant.text(NEGATIVE),
         frames=frames,
@@ -97,7 +91,16 @@ def test_sampling_from_cached_text_equals_the_stock_call(variant):
         seed=3,
         image=variant.image,
     )
-    ours = family.generate(pipeline, request)
+
+
+def test_sampling_from_cached_text_equals_the_stock_call(variant):
+    family = variant.family
+    denoisers = {denoiser.name: variant.denoiser(denoiser.name) for denoiser in family.denoisers}
+    with variant.contract.sampling():
+        pipeline = family.pipeline(denoisers, CPU, text=False)
+    assert type(pipeline) is type(variant.stock)
+    assert all(getattr(pipeline, name) is None for name in family.text_components)
+    ours = family.generate(pipeline, request_for(variant))
     assert (ours.dtype, ours.shape) == (torch.uint8, (*variant.size, 3))
     stock = to_frames(variant.call_stock(negative_prompt=NEGATIVE, num_inference_steps=2))
     assert_close(ours, stock, atol=1, rtol=0)
@@ -143,3 +146,16 @@ def test_captions_are_measured_without_the_encoder(variant):
     }
     stored = sum(2 * value.numel() for value in variant.text_encoder(CAPTION).values())
     assert stored / 2 <= family.text_bytes(CAPTION) <= 2 * stored
+
+
+@pytest.mark.gpu
+def test_a_gpu_encodes_like_the_cpu_and_samples_in_bf16(variant):
+    family, gpu = variant.family, torch.device("cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_close(family.media_encoder(gpu)(variant.pixels), variant.media, atol=1e-3, rtol=1e-3)
+    assert_close(family.text_encoder(gpu)(CAPTION), variant.text_encoder(CAPTION), atol=1e-3, rtol=1e-3)
+    denoisers = {one.name: variant.denoiser(one.name).to(gpu, torch.bfloat16) for one in family.denoisers}
+    with variant.contract.sampling():
+        pipeline = family.pipeline(denoisers, gpu, text=False)
+    frames = family.generate(pipeline, request_for(variant))
+    assert (frames.device, frames.shape) == (CPU, (*variant.size, 3))

@@ -5,9 +5,11 @@ import torch
 from torch.testing import assert_close
 
 from finetune import Trainer
+from tests.support.tiny import VARIANTS
 from tests.support.variants import Variant
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
+ONE_OF_EACH_FAMILY = {home.partition(":")[0]: name for name, home in VARIANTS.items()}.values()
 
 
 @torch.no_grad()
@@ -50,9 +52,16 @@ def train_and_reload(variant, folder, *, lora):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [True, False], ids=["lora", "whole"])
-def test_training_lowers_the_loss_and_the_export_gives_the_trainers_output(variant, lora, tmp_path):
-    train_and_reload(variant, tmp_path, lora=lora)
+def test_a_lora_lowers_the_loss_and_its_export_gives_the_trainers_output(variant, tmp_path):
+    train_and_reload(variant, tmp_path, lora=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ONE_OF_EACH_FAMILY else pytest.mark.full) for name in VARIANTS]
+)
+def test_a_full_finetune_lowers_the_loss_and_its_export_gives_the_trainers_output(name, variants, tmp_path):
+    train_and_reload(variants(name), tmp_path, lora=False)
 
 
 @pytest.mark.slow

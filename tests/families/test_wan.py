@@ -15,6 +15,7 @@ from tests.support.variants import CPU, Variant
         ("wan21-t2v", {"model.task": "i2v"}, "weights .* are for t2v"),
         ("wan21-i2v", {"model.task": "t2v"}, "weights .* are for i2v"),
         ("wan21-t2v", {"model.experts": "high"}, "has one denoiser"),
+        ("wan21-t2v", {"model.high_noise_share": 0.3}, "has one denoiser"),
         ("wan22-ti2v-i2v", {"objective.first_frame": 0}, "`objective.first_frame` is 0"),
     ],
 )
