@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from finetune.artifacts.report import write_report
-from tests.support.runs import MARKUP, make_run
+from tests.support.made_up_run import MARKUP, make_run
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="needs `chromium` on PATH")]

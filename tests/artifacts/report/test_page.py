@@ -12,7 +12,7 @@ from finetune.artifacts.report.charts import health_charts, learning_charts
 from finetune.artifacts.report.gallery import gallery
 from finetune.artifacts.report.history import History
 from finetune.errors import UserError
-from tests.support.runs import make_run, update, write_lines
+from tests.support.made_up_run import make_run, update, write_lines
 
 
 @pytest.fixture(scope="module")

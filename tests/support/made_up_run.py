@@ -1,0 +1,85 @@
+"""Run folders with made-up numbers, for tests of what reads them."""
+
+import json
+
+import numpy as np
+
+from finetune.artifacts.video import write_video
+
+MARKUP = "<script>document.title = 'ran'</script><img src=missing.png> \"quoted\" {{ 7 * 7 }} 猫"
+PROMPTS = ("a paper boat drifts down a rainy street", MARKUP)
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+def update(step, rng, samples=2):
+    levels = rng.random(samples)
+    losses = (0.1 + levels**2) * (0.5 + 30 / (step + 60)) * rng.lognormal(0, 0.2, samples)
+    kind, norm = ("image", 0.9) if step % 3 == 0 else ("video", 0.2)
+    norm *= rng.lognormal(0, 0.3)
+    seconds = rng.lognormal(1, 0.05)
+    return {
+        "step": step,
+        "loss": losses.mean(),
+        "grad_norm": norm,
+        f"grad_norm_{kind}": norm,
+        "lr": 1e-4 * min(1, step / 20),
+        "skipped": False,
+        "samples": [f"clips/{(step * samples + index) % 997:05d}.mp4" for index in range(samples)],
+        "dropped": [],
+        "seconds": seconds,
+        "tokens_per_second": 14040 / seconds,
+        "denoiser": "transformer",
+        "levels": levels.tolist(),
+        "losses": losses.tolist(),
+        "values": {},
+    }
+
+
+def make_run(folder):
+    """300 steps with every part. Step 200 is the best that is saved; step 150 scored lower but was not saved."""
+    rng = np.random.default_rng(0)
+    updates = [update(step, rng) for step in range(1, 301)]
+    for line in updates:
+        line["values"] = {MARKUP: rng.normal()}
+    updates[40] |= {"skipped": True, "loss": None, "grad_norm": None, "samples": ["clips/bad.mp4", MARKUP]}
+    updates[90] |= {"dropped": ["clips/bad.mp4"]}
+    write_lines(folder / "metrics.jsonl", updates)
+
+    validations = []
+    for step, loss in {0: 0.5, 100: 0.36, 150: 0.3, 200: 0.32, 300: 0.35}.items():
+        samples = [
+            {"prompt": text, "file": f"samples/step-{step:06d}/prompt-{i:02d}.mp4"} for i, text in enumerate(PROMPTS)
+        ]
+        if step == 100:
+            samples[0] = {"prompt": PROMPTS[0], "error": f"out of memory {MARKUP}"}
+        for sample in samples:
+            if "file" in sample:
+                write_video(folder / sample["file"], np.full((8, 33, 48, 3), (200, 40, 60), np.uint8), 8)
+        by_level = {str(level): loss * (0.5 + level) for level in (0.1, 0.5, 0.9)}
+        validations.append({"step": step, "loss": loss, "by_level": by_level, "samples": samples})
+    write_lines(folder / "validation.jsonl", validations)
+
+    for step in (100, 200, 300):
+        (folder / f"snapshots/step-{step:06d}").mkdir(parents=True)
+        (folder / f"snapshots/step-{step:06d}/pytorch_lora_weights.safetensors").touch()
+    buckets = [
+        {"frames": 33, "height": 480, "width": 832, "batch_size": 1, "samples": 640, "tokens": 14040},
+        {"frames": 1, "height": 480, "width": 832, "batch_size": 8, "samples": 357, "tokens": 1560},
+    ]
+    summary = {"version": 1, "layout": "FSDP2 on 2 processes", "precision": "bf16", "buckets": buckets}
+    summary |= {"trainable_parameters": 43_745_280, "total_parameters": 1_462_742_080}
+    summary |= {"skipped": [{"path": MARKUP, "reason": f"has no caption {MARKUP}"}]}
+    write_lines(folder / "summary.json", [summary])
+    write_lines(folder / "status.json", [{"version": 1, "state": "stopped", "step": 300, "message": MARKUP}])
+    recipe = {
+        "model": {"path": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"},
+        "train": {"steps": 2000},
+        "data": {"default_caption": MARKUP},
+    }
+    write_lines(folder / "recipe.yaml", [recipe])
+    return folder
