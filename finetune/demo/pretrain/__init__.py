@@ -1,0 +1,1 @@
+"""Trains the miniature pipeline from nothing: `python -m finetune.demo.pretrain FOLDER`."""
