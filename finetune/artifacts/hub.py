@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils import HFValidationError, httpx, validate_repo_id
 
 from finetune.artifacts.export.manifest import MANIFEST_FILE, Manifest
@@ -32,8 +32,8 @@ def push_export(folder: Path, repo: str, *, public: bool = False) -> str:
         card = (folder / CARD_FILE).read_text(encoding="utf-8").replace(export_line(), export_line(repo))
         contents: dict[str, Path | bytes] = {name: folder / name for name in (*manifest.files, MANIFEST_FILE)}
         contents[CARD_FILE] = card.encode()
-        additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
-        operations = [*additions, *map(CommitOperationDelete, sorted(stale))]
+        operations: list[CommitOperation] = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        operations += map(CommitOperationDelete, sorted(stale))
         hub.create_commit(repo, operations, commit_message=f"Export {manifest.label}")
     except (OSError, httpx.HTTPError) as error:
         raise UserError(

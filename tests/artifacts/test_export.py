@@ -1,6 +1,10 @@
+import gc
 import json
 import shutil
 import threading
+import weakref
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from finetune.artifacts.export import lora, read_snapshot, shards, write, write_export, write_snapshot
 from finetune.artifacts.export.check import ExportMismatch
 from finetune.errors import UserError
-from tests.support.exports import assert_same, loaded_deltas, random_lora, setup, true_deltas
+from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
 
 FILE = "pytorch_lora_weights.safetensors"
 
@@ -74,8 +78,6 @@ def test_a_partial_finetune_of_a_bf16_model_keeps_small_updates(tiny_model, tmp_
 
 
 def test_a_model_is_never_whole_in_memory(full, tmp_path, monkeypatch):
-    import weakref
-
     recipe, family = full
     base, live, peak = family.weights("transformer"), weakref.WeakValueDictionary(), [0]
 
@@ -102,6 +104,8 @@ def test_added_modules_are_exported_beside_the_stock_weights(run, tiny_model, tm
     run[2]["transformer"] |= added
     folder = write_export(tmp_path / "export", *run, step=1, format=format)
     assert_same(load_file(folder / place), added)
+    with patch.object(WanPipeline, "__call__", autospec=True):
+        assert_same(run_snippet(folder)["added"][place], added)
     with pytest.raises(UserError, match="ComfyUI cannot run"):
         write_export(tmp_path / "other", *run, step=1, format="comfyui")
 
@@ -190,6 +194,19 @@ def test_a_failed_export_keeps_the_earlier_one_and_clears_what_a_killed_one_left
 def test_a_full_finetune_has_one_format(full, tmp_path, format):
     with pytest.raises(UserError, match="full finetune"):
         write_export(tmp_path / "export", *full, {}, step=1, format=format)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mapped files")
+@pytest.mark.parametrize("format", ["diffusers", "comfyui", "merged"])
+def test_no_file_is_still_mapped_at_the_rename_which_windows_would_refuse(run, tmp_path, monkeypatch, format):
+    mapped = []
+    monkeypatch.setattr(write, "place_export", lambda *_: mapped.append(Path("/proc/self/maps").read_text()))
+    gc.disable()  # so that a collection cannot come just in time
+    try:
+        write_export(tmp_path / "export", *run, step=1, format=format)
+    finally:
+        gc.enable()
+    assert [line for line in mapped[0].splitlines() if str(tmp_path) in line] == []
 
 
 def test_exporting_draws_no_random_number(run, tmp_path):

@@ -1,5 +1,7 @@
 """Every variant's export, loaded by the code on its own model card."""
 
+import json
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +10,7 @@ from diffusers.loaders import PeftAdapterMixin
 from safetensors.torch import load_file
 
 from finetune.artifacts.export import write_export
+from finetune.artifacts.export.check import load_stock
 from finetune.artifacts.lora_import import read_lora
 from finetune.errors import UserError
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
@@ -129,3 +132,16 @@ def test_hunyuan_layers_that_diffusers_misreads_are_for_comfyui_alone(tiny_model
     adapters = read_lora(folder, family, "transformer")
     assert {len(down) for down, _ in adapters.values()} == {4}
     assert_same({name: up @ down for name, (down, up) in adapters.items()}, expected)
+
+
+def test_at_the_released_width_diffusers_splits_hunyuan_s_single_blocks_as_we_fuse_them(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("hunyuan-video"), tmp_path / "model")
+    config = model / "transformer/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 3072 // 16}))
+    recipe, family = setup(model, tmp_path)
+    trained = random_lora(family, lambda name: "transformer_blocks.0" in name)
+    folder = write_export(tmp_path / "export", recipe, family, trained, step=1, format="comfyui")
+    assert "```python" in (folder / "README.md").read_text()
+    name = "single_transformer_blocks.0.attn.to_v"
+    down, up = load_stock(folder, family, "transformer")[name]
+    assert_same({name: up @ down}, true_deltas({k: v for k, v in trained["transformer"].items() if name in k}))

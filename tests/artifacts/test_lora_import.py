@@ -3,12 +3,12 @@ import math
 
 import pytest
 import torch
-from diffusers import WanPipeline
+from diffusers import FluxPipeline, FluxTransformer2DModel, WanPipeline
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from finetune.artifacts.export import write_export
-from finetune.artifacts.lora_import import read_lora
+from finetune.artifacts.lora_import import read_adapters, read_lora
 from finetune.errors import UserError
 from tests.support.exports import assert_same, loaded_deltas, random_lora, setup, true_deltas
 from tests.support.hub import stand_in_hub
@@ -136,3 +136,23 @@ def test_each_expert_takes_its_own_file_from_a_folder_or_the_hub(tiny_model, tmp
             deltas("me/missing", both)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         assert_same(deltas("me/lora", both), true_deltas(trained["transformer"]))
+
+
+@pytest.mark.parametrize("naming", ["kohya", "xlabs"])
+def test_namings_that_only_diffusers_knows_go_through_its_converter(tmp_path, naming):
+    with torch.device("meta"):
+        model = FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=1)
+    down, up = torch.rand(2, 128), torch.rand(3 * 128, 2)
+    name = "lora_unet_double_blocks_0_img_attn_qkv"
+    tensors = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up / 3, f"{name}.alpha": torch.tensor(6.0)}
+    if naming == "xlabs":
+        name = "double_blocks.0.processor.qkv_lora1"
+        tensors = {f"{name}.down.weight": down, f"{name}.up.weight": up}
+    save_file(tensors, path := tmp_path / "lora.safetensors")
+    found = {name: b @ a for name, (a, b) in read_adapters(path, model, FluxPipeline.lora_state_dict).items()}
+    assert_same(found, {f"transformer_blocks.0.attn.to_{x}": b @ down for x, b in zip("qkv", up.chunk(3), strict=True)})
+
+    name = "lora_unet_double_blocks_0_unknown"
+    save_file(tensors | {f"{name}.lora_down.weight": down + 1, f"{name}.lora_up.weight": up + 1}, path)
+    with pytest.raises(UserError, match="match no linear layer"):
+        read_adapters(path, model, FluxPipeline.lora_state_dict)

@@ -25,9 +25,9 @@ _TOLERANCE = 1e-4  # relative; far above fp32's rounding, and far below any wron
 class ExportMismatch(TrainingError):
     """What was written does not load as what was trained."""
 
-    def __init__(self, difference: str) -> None:
-        super().__init__(
-            f"The export was discarded, because it does not load as it was trained: {difference}. "
+    def __str__(self) -> str:
+        return (
+            f"The export was discarded, because it does not load as it was trained: {self.args[0]}. "
             "The checkpoint is whole. Please report this, with your version of diffusers."
         )
 

@@ -22,11 +22,12 @@ _PARTIAL = ".partial-export"
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty hidden folder beside `folder`. Whatever is still in it at the end is removed."""
-    home = folder.with_name(f".{uuid.uuid4().hex[:12]}{_PARTIAL}")
-    (home / "new").mkdir(parents=True)
+    """An empty hidden folder on the disk of `folder`. Whatever is still in it at the end is removed."""
+    home = (folder if _is_empty(folder) else folder.parent) / f".{uuid.uuid4().hex[:12]}{_PARTIAL}"
+    home.mkdir(parents=True)
     try:
         with FileLock(home / "lock"):
+            (home / "new").mkdir()
             _sweep(home)
             yield home / "new"
     finally:
@@ -37,7 +38,7 @@ def _sweep(own: Path) -> None:
     """Remove what killed exports left behind, which can be tens of gigabytes. A live one holds its lock."""
     for home in own.parent.glob(f".*{_PARTIAL}"):
         with suppress(OSError):  # filelock's Timeout is one
-            if home != own and any((home / "new").iterdir()):
+            if home != own and any(child.is_dir() for child in home.iterdir()):
                 with FileLock(home / "lock", timeout=0):
                     pass
                 shutil.rmtree(home)
@@ -45,7 +46,7 @@ def _sweep(own: Path) -> None:
 
 def earlier_export(folder: Path) -> Manifest | None:
     """The export that `folder` holds; None if it is missing or empty. Anything else there is refused."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists() or _is_empty(folder):
         return None
     manifest = Manifest.read(folder)
     if manifest is None:
@@ -59,12 +60,8 @@ def earlier_export(folder: Path) -> Manifest | None:
 def place_export(new: Path, folder: Path, manifest: Manifest) -> None:
     _flush(new)
     earlier = earlier_export(folder)
-    if earlier is None and folder.exists():
-        # The user's own empty folder may be a mount point or the working directory, so it is filled, not replaced.
-        for child in sorted(new.iterdir(), key=lambda child: child.name == MANIFEST_FILE):
-            shutil.move(child, folder / child.name)
-    elif earlier is None:
-        new.rename(folder)
+    if earlier is None:
+        _fill(new, folder)
     elif earlier.label == manifest.label and earlier.files == file_sizes(folder) and _same_weights(new, folder):
         _swap(new, folder, new.with_name("old"))
     else:
@@ -74,12 +71,23 @@ def place_export(new: Path, folder: Path, manifest: Manifest) -> None:
 def place_snapshot(new: Path, folder: Path) -> None:
     """A step is saved twice when a run resumes from before it. If it came out otherwise, both are kept."""
     _flush(new)
-    if not folder.exists():
-        new.rename(folder)
-    elif not any(folder.iterdir()):
-        _swap(new, folder, new.with_name("old"))
+    if not folder.exists() or _is_empty(folder):
+        _fill(new, folder)
     elif not _same_weights(new, folder):
         _set_aside(new, folder, f"earlier-{folder.name}")
+
+
+def _is_empty(folder: Path) -> bool:
+    return folder.is_dir() and all(child.name.endswith(_PARTIAL) for child in folder.iterdir())
+
+
+def _fill(new: Path, folder: Path) -> None:
+    if not folder.exists():
+        new.rename(folder)
+        return
+    # The user's own empty folder may be a mount point or the working directory, so it is kept.
+    for child in sorted(new.iterdir(), key=lambda child: child.name == MANIFEST_FILE):
+        child.rename(folder / child.name)
 
 
 def _flush(folder: Path) -> None:

@@ -36,6 +36,7 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
         imports += ["from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict"]
     if added or by_peft:
         imports += ["from safetensors.torch import load_file"]
+        lines[0] = 'export = "."  # this folder, on your own disk'
     if added:
         lines += ["", f"# {recipe.model.family} adds modules that the stock pipeline does not run. Their weights:"]
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']

@@ -36,7 +36,7 @@ def find_layout(path: Path, header: Header, model: Any, origin: str) -> Layout:
     needed = needed_shapes(model)
     layouts = [naming.layout(needed) for naming in namings(model, header.shapes)]
     candidates = [(prefix, layout) for layout in layouts for prefix in _prefixes(layout, header.shapes)]
-    prefix, layout = max(candidates, key=lambda pair: _share_found(*pair, header.shapes))
+    prefix, layout = max(candidates, key=lambda pair: _share_found(pair[0], pair[1], header.shapes))
     layout = {prefix + name: pieces for name, pieces in layout.items()}
     check_quantisation(path, header, layout.keys() & header.shapes.keys())
 
