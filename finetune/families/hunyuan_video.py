@@ -4,9 +4,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_hunyuan_video import HunyuanVideoAttnProcessor2_0
 from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
 from diffusers.pipelines.hunyuan_video1_5.pipeline_hunyuan_video1_5 import format_text_input
-from torch import Tensor
+from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
@@ -119,6 +121,12 @@ class HunyuanVideo15(_Hunyuan):
         glyphs = self._empty_pipeline.tokenizer_2_max_length * self.config["text_embed_2_dim"]
         return super().text_bytes(caption) + 2 * glyphs
 
+    def build_denoiser(self, name: str) -> nn.Module:
+        model: Any = super().build_denoiser(name)
+        for block in model.transformer_blocks:
+            block.attn.set_processor(MaskedKeys())
+        return model
+
     def unused_modules(self, model: Any) -> tuple[str, ...]:
         """Nothing reads the text that leaves the last block."""
         last = f"transformer_blocks.{len(model.transformer_blocks) - 1}"
@@ -155,3 +163,21 @@ class HunyuanVideo15(_Hunyuan):
             return super().generate(pipeline, request)
         finally:
             pipeline.guider = stock
+
+
+class MaskedKeys(HunyuanVideoAttnProcessor2_0):
+    """Version 1.0's attention for 1.5's blocks. It masks keys alone, where 1.5's own builds [S,S] masks in each block.
+
+    Only the outputs at padded text differ, and those are never attended to.
+    """
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor,
+        image_rotary_emb: Any,
+    ) -> tuple[Tensor, Tensor]:
+        keys = F.pad(attention_mask.bool(), (hidden_states.shape[1], 0), value=True)[:, None, None]
+        return super().__call__(attn, hidden_states, encoder_hidden_states, keys, image_rotary_emb)

@@ -1,7 +1,9 @@
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from finetune.core.family import SampleRequest
 from finetune.families.base import to_frames
@@ -46,3 +48,17 @@ def test_version_15_takes_the_guidance_of_one_request_and_no_longer(variants):
     size = {"num_frames": 1, "height": 32, "width": 48, "generator": torch.Generator().manual_seed(3)}
     stock = pipeline(CAPTION, **size, num_inference_steps=1, output_type="pt").frames[0]
     torch.testing.assert_close(unguided, to_frames(stock), atol=1, rtol=0)
+
+
+def test_version_15_has_the_stock_output_and_gradients_without_square_masks(variants):
+    variant = variants("hunyuan-video15")
+    batch, results, rows = variant.batch(), [], []
+    for model in variant.load_stock().transformer, variant.denoiser():
+        with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
+            prediction = variant.predict(model, batch)
+        prediction.square().mean().backward()
+        gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+        results.append(gradients | {"prediction": prediction})
+        rows.append(attention.call_args.kwargs["attn_mask"].shape[2])
+    torch.testing.assert_close(*results)
+    assert rows == [1985 + 3 * 4 * 6, 1]
