@@ -1,6 +1,6 @@
 """Recipe keys that say how a run is watched: `validation` and `logging`. None of them changes what is trained."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
@@ -48,4 +48,10 @@ class ValidationSettings(SampleSettings):
 
 
 class LoggingSettings(Section):
-    every: int = _free(1, "Steps between logs to the trackers, over which norms are averaged.", ge=1)
+    trackers: list[Literal["tensorboard", "wandb"]] = _free([], "Where metrics and videos go, besides the folder.")
+    every: int = _free(1, "Steps between logs to the trackers, over which losses and norms are averaged.", ge=1)
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _accept_one_tracker(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value

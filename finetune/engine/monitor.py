@@ -1,4 +1,4 @@
-"""Telling people how the run goes: the folder's logs, the progress bar and the report. Only rank 0 has a voice."""
+"""Telling people how the run goes: its logs, progress bar, report, trackers and notebook. Only rank 0 has a voice."""
 
 import logging
 import time
@@ -10,8 +10,10 @@ from tqdm.auto import tqdm
 
 from finetune.artifacts.report import write_report
 from finetune.artifacts.run_folder import State
+from finetune.engine.notebook import NotebookView, in_notebook
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
+from finetune.engine.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +27,42 @@ class Monitor:
         self._bar: Any = None
         self._state: State = "running"
         self._status_time = time.monotonic()
+        self._view: NotebookView | None = None
+        self._trackers = None if self._silent else Trackers(run.recipe, run.folder, run.progress.step)
 
     @contextmanager
     def showing(self, until: int) -> Iterator[None]:
         """Show progress towards step `until` for the length of the block."""
         with tqdm(desc="Training", total=until, initial=self._run.progress.step, disable=self._silent) as self._bar:
-            yield
+            self._view = NotebookView(self._run.folder.path) if in_notebook() and not self._silent else None
+            try:
+                yield
+            finally:
+                self._draw(now=True)
+                self._bar = self._view = None
 
     def stepped(self, report: StepReport) -> None:
-        if self._silent:
+        if self._trackers is None:
             return
-        self._run.folder.metrics.append(report.line())
+        line = report.line()
+        self._run.folder.metrics.append(line)
+        self._trackers.stepped(line)
         if self._state != "running" or time.monotonic() - self._status_time > _STATUS_SECONDS:
             self.set_state("running")
         if self._bar is not None:
             self._bar.set_postfix(loss=f"{report.loss:.4f}", norm=f"{report.grad_norm:.3g}", refresh=False)
             self._bar.update()
+        self._draw()
 
     def validated(self, line: dict[str, Any]) -> None:
-        if not self._silent:
-            self._run.folder.validation.append(line)
-            self.refresh()
+        if self._trackers is None:
+            return
+        if line["loss"] is not None:
+            log.info("Step %d: the held-out loss is %.5g.", line["step"], line["loss"])
+        self._run.folder.validation.append(line)
+        self._trackers.validated(line)
+        self.refresh()
+        self._draw(now=True)
 
     def set_state(self, state: State, message: str | None = None) -> None:
         if self._silent:
@@ -65,5 +82,15 @@ class Monitor:
             log.warning("report.html could not be written: %s", error)
 
     def close(self) -> None:
+        if self._trackers is not None:
+            self._trackers.close()
         if self._state == "running":
             self.set_state("stopped")
+
+    def _draw(self, *, now: bool = False) -> None:
+        try:
+            if self._view is not None:
+                self._view.update(now=now)
+        except Exception as error:
+            self._view = None
+            log.warning("The notebook's plots could not be drawn: %s", error)

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from finetune.artifacts.video import write_video
+from finetune.engine.rollout import generate
 from finetune.engine.run import Run
-from finetune.engine.shots import Shot
+from finetune.engine.shots import Shot, frame_rate
 from finetune.errors import UserError
 from finetune.parallel.executor import Abandoned
 from finetune.parallel.lockstep import Deserted, Lockstep
@@ -51,6 +52,7 @@ class Sampler:
         run = self._run
         try:
             self._pipeline = run.family.pipeline(run.unwrapped(), run.runtime.device, text=False)
+            _pin_device(self._pipeline, run.runtime.device)
             self._pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=not run.runtime.is_main)
         except Exception as error:
             return self._describe(error)
@@ -85,11 +87,11 @@ class Sampler:
 
     def _attempt(self, work: Callable[[], None]) -> str | None:
         """None, or what went wrong: the empty text if that was on another rank."""
-        parts = [*self._pipeline.components.items()]
-        watched = [part for name, part in parts if name.startswith("transformer") and part is not None]
-        watched += [part for part in [getattr(self._pipeline.vae, "decoder", None)] if isinstance(part, nn.Module)]
+        # Decoders work in slices or tiles, so a request to stop is seen in a long decoding too.
+        parts = [getattr(self._pipeline, name, None) for name in {*self._run.models, "transformer", "transformer_2"}]
+        parts.append(getattr(self._pipeline.vae, "decoder", None))
         try:
-            self._lockstep.run(work, watched)
+            self._lockstep.run(work, [part for part in parts if isinstance(part, nn.Module)])
         except Abandoned:
             raise
         except Deserted:
@@ -102,9 +104,9 @@ class Sampler:
     def _make(self, index: int, keep: bool) -> None:
         run = self._run
         request = self._shots[index].request(lambda prompt: run.family.restore_text(run.cache.text(prompt)))
-        frames = run.family.generate(self._pipeline, request)
+        frames = generate(run.recipe, run.family, self._pipeline, request, run.runtime.device)
         if keep:
-            write_video(run.folder.path / self._file(index), frames, run.recipe.data.fps or run.family.geometry.fps)
+            write_video(run.folder.path / self._file(index), frames, frame_rate(run.recipe, run.family))
 
     def _file(self, index: int) -> str:
         return f"samples/step-{self._run.progress.step:06d}/prompt-{index:02d}.mp4"
@@ -115,6 +117,12 @@ class Sampler:
         if isinstance(error, torch.OutOfMemoryError):
             text = "Out of memory. Lower `validation.frames`, `height` or `width`, or use `finetune sample` later."
         return f"Rank {runtime.rank}: {text}" if runtime.layout.processes > 1 else text
+
+
+def _pin_device(pipeline: Any, device: torch.device) -> None:
+    """A pipeline works on the device of its first part, but an offloaded denoiser lies on the CPU between calls."""
+    if pipeline.device.type != device.type:
+        pipeline.__class__ = type(type(pipeline).__name__, (type(pipeline),), {"device": device})
 
 
 def free_memory(device: torch.device) -> None:

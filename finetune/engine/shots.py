@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 
 from PIL import Image
@@ -65,8 +66,13 @@ def usual_size(recipe: Recipe, geometry: Geometry, trained: Iterable[Size]) -> S
     sizes = [(bucket.frames, bucket.height, bucket.width) for bucket in recipe.data.buckets or ()]
     sizes += sorted(counts, key=lambda size: (size[0] == 1, -counts[size], size))
     if not sizes:
-        raise UserError(f"{recipe.output_dir} does not say what size it trained at. Give --frames, --height, --width.")
+        raise UserError(f"{recipe.output_dir} does not say what size it trained at. Restore its summary.json.")
     return next((size for size in sizes if geometry.problem(size) is None), sizes[0])
+
+
+def frame_rate(recipe: Recipe, family: Family) -> float:
+    """The rate that the clips were resampled to, which is the model's own unless the recipe says otherwise."""
+    return recipe.data.fps or family.geometry.fps
 
 
 def check_shot(shot: Shot, recipe: Recipe, family: Family, name: Callable[[str], str]) -> None:
@@ -75,12 +81,12 @@ def check_shot(shot: Shot, recipe: Recipe, family: Family, name: Callable[[str],
     frames = shot.frames
     if recipe.objective.chunks and geometry.max_frames:
         # A rollout may outlast the model's positions, since each window starts them anew.
-        frames -= (
-            max(0, frames - geometry.max_frames + geometry.frame_step - 1) // geometry.frame_step * geometry.frame_step
-        )
+        frames -= max(0, ceil((frames - geometry.max_frames) / geometry.frame_step)) * geometry.frame_step
     if problem := geometry.problem((frames, shot.height, shot.width)):
         keys = ", ".join(map(name, ("frames", "height", "width")))
         raise UserError("{} cannot be {} x {} x {}: {}. See {}.".format(subject, *shot.size, problem, keys))
+    if recipe.objective.chunks and family.process.kind != "flow":
+        raise UserError(f"{subject} cannot be made: only flow-matching models can be rolled out chunk by chunk.")
     if shot.image is None and family.task == "i2v":
         raise UserError(f"{subject} needs an image, since the model is image-to-video. Set {name('image')}.")
     if shot.image is not None and family.task != "i2v":

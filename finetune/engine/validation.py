@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -16,6 +17,7 @@ from finetune.engine.plan import windows
 from finetune.engine.run import Run
 from finetune.engine.sampling import Sampler
 from finetune.engine.shots import Shot, check_shot, plan_shot, usual_size
+from finetune.engine.trackers import check_trackers
 from finetune.errors import UserError
 from finetune.parallel.checks import check_layout
 from finetune.parallel.runtime import Runtime
@@ -30,7 +32,8 @@ def validation_prompts(recipe: Recipe) -> list[str]:
 
 
 def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn.Module, found: Survey) -> None:
-    """Refuse, before weights load, what could not be validated. `model` is on the meta device."""
+    """Refuse, before weights load, what could not be validated or logged. `model` is on the meta device."""
+    runtime.team.first(lambda: check_trackers(recipe))
     shots, geometry = _shots(recipe, family, found), family.geometry
     if shots and runtime.layout.pipeline > 1:
         log.warning(
@@ -40,7 +43,7 @@ def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn
         )
         return
     for shot in shots:
-        runtime.team.each(lambda shot=shot: check_shot(shot, recipe, family, "`validation.{}`".format))  # type: ignore[misc]
+        runtime.team.each(partial(check_shot, shot, recipe, family, "`validation.{}`".format))
         frames, height, width = geometry.latent_size(shot.size)
         lengths = {window.stop - window.start for window in windows(frames, recipe.objective.chunks)}
         name = "{} latent frames of the video for {!r}"

@@ -1,0 +1,121 @@
+"""`finetune sample`: one prompt at several saved steps and strengths."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import count, product
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from finetune.artifacts.checkpoint import Checkpoints, step_name
+from finetune.artifacts.export.run import _choose_step
+from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.video import write_video
+from finetune.config.monitoring import PromptSettings
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family, SampleRequest
+from finetune.core.files import write_text
+from finetune.core.geometry import Size
+from finetune.engine.grid import Grid
+from finetune.engine.rollout import generate
+from finetune.engine.sampling import free_memory
+from finetune.engine.saved_model import SavedModel, SavedStep
+from finetune.engine.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
+from finetune.errors import UserError
+from finetune.families import load_family
+
+log = logging.getLogger(__name__)
+
+SETTINGS_VERSION = 1
+_GRID, _SETTINGS = "grid.mp4", "settings.json"
+
+
+def sample_run(
+    run: Path,
+    prompt: PromptSettings,
+    *,
+    steps: Sequence[int] = (),
+    strengths: Sequence[float] = (),
+    ema: bool = False,
+    output: Path | None = None,
+) -> Path:
+    """Write a video for each step (default: the latest) and strength (default: 1), and return their grid's path.
+
+    What `prompt` leaves unset comes from the run's `validation` keys. The run may still be training.
+    """
+    recipe, family = _open(run)
+    shot = plan_shot(prompt, recipe.validation, usual_size(recipe, family.geometry, _trained_sizes(run)))
+    check_shot(shot, recipe, family, "--{}".format)
+    checkpoints = Checkpoints(run / "checkpoints").steps()
+    steps = list(dict.fromkeys(_choose_step(run, step, checkpoints, ema) for step in steps or [None]))  # type: ignore[list-item]
+    labels = {f"{strength + 0.0:g}": strength for strength in strengths or [1.0]}
+    names = {(step, label): f"{step_name(step)}-strength-{label}.mp4" for step, label in product(steps, labels)}
+    saved = {step: SavedStep(recipe, family, step, ema) for step in steps}
+    folder = _claim(run, output, [*names.values(), _GRID, _SETTINGS])
+
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    request = _encode(shot, family, device)
+    free_memory(device)
+    model = SavedModel(recipe, family, device)
+    pipeline = family.pipeline(model.denoisers, device, text=False)
+    pipeline.set_progress_bar_config(desc="Sampling", leave=False)
+    rows = [f"step {step:,}" + " EMA" * ema for step in steps]
+    grid = Grid(rows, [f"strength {label}" for label in labels], shot.size)
+    # At strength 0 every step is the pretrained model, unless the family trains modules of its own.
+    same_base, base = not any(family.added_modules(one.name) for one in family.denoisers), dict[float, Tensor]()
+    for (row, step), (column, (label, strength)) in product(enumerate(steps), enumerate(labels.items())):
+        if (video := base.get(strength)) is None:
+            with model.at(saved[step], strength):
+                video = generate(recipe, family, pipeline, request, device)
+        if strength == 0 and same_base:
+            base[strength] = video
+        write_video(folder / names[step, label], video, frame_rate(recipe, family))
+        log.info("Wrote %s", folder / names[step, label])
+        grid.place(row, column, video)
+    write_video(folder / _GRID, grid.frames, frame_rate(recipe, family))
+    videos = [{"step": step, "strength": labels[label], "file": name} for (step, label), name in names.items()]
+    settings = {"version": SETTINGS_VERSION, **asdict(shot), "ema": ema, "videos": videos}
+    write_text(folder / _SETTINGS, json.dumps(settings, indent=1) + "\n")
+    return folder / _GRID
+
+
+def _open(run: Path) -> tuple[Recipe, Family]:
+    if RunFolder(run).status() is None or not (run / "recipe.yaml").is_file():
+        raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
+    recipe = Recipe.load(run / "recipe.yaml", {"output_dir": run})
+    family = load_family(recipe.model)
+    family.check(recipe)
+    return recipe, family
+
+
+def _trained_sizes(run: Path) -> list[Size]:
+    """The size of each of the run's samples."""
+    try:
+        buckets = json.loads((run / "summary.json").read_text(encoding="utf-8"))["buckets"]
+        return [(one["frames"], one["height"], one["width"]) for one in buckets for _ in range(one["samples"])]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _claim(run: Path, output: Path | None, names: list[str]) -> Path:
+    """A folder that can be written and in which nothing would be overwritten."""
+    numbered = (run / "samples" / f"compare-{number:03d}" for number in count(1))
+    folder = output or next(folder for folder in numbered if not folder.exists())
+    if taken := [name for name in names if (folder / name).exists()]:
+        raise UserError(f"{folder / taken[0]} exists and would be lost. Choose another --output, or move it away.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from None
+    return folder
+
+
+def _encode(shot: Shot, family: Family, device: torch.device) -> SampleRequest:
+    """The text encoder lives only as long as this call, so it never shares the memory with the denoiser."""
+    if cut := family.tokens_cut(shot.prompt):
+        log.warning("The prompt is too long: the model does not read its last %d tokens.", cut)
+    encode = family.text_encoder(device)
+    return shot.request(lambda text: family.restore_text(encode(text)))
