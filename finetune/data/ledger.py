@@ -11,6 +11,7 @@ from typing import Any, Self
 import xxhash
 
 from finetune.core.files import write_text
+from finetune.data.store import unwritable
 
 LEDGER_VERSION = 1
 _MAX_PAGES = 64
@@ -25,9 +26,9 @@ def key_of(*parts: Any) -> str:
 def stamp_of(path: str | Path) -> str:
     """Changes when the file does, even if a tool puts its size and modification time back."""
     status = os.stat(path)
-    # A file system that counts whole seconds cannot tell a fresh file from its next version.
+    # A file system that counts whole seconds cannot tell a fresh file from its next version, so none matches.
     unsettled = status.st_mtime_ns % 10**9 == 0 and abs(time.time() - status.st_mtime) < 2
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}{' fresh' * unsettled}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {uuid.uuid4().hex if unsettled else ''}"
 
 
 class Ledger:
@@ -63,7 +64,10 @@ class Ledger:
         merge = len(self._pages) > _MAX_PAGES
         if self._new or merge:
             page = self._folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.json"
-            write_text(page, json.dumps({"version": LEDGER_VERSION, "items": self._known if merge else self._new}))
+            try:
+                write_text(page, json.dumps({"version": LEDGER_VERSION, "items": self._known if merge else self._new}))
+            except OSError as error:
+                raise unwritable(self._folder.parents[1], error) from None
         while merge and self._pages:
             with suppress(OSError):
                 self._pages.pop().unlink()

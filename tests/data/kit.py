@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import av
+import numpy as np
 import torch
 from torch.nn.functional import avg_pool2d
 
@@ -9,6 +11,7 @@ from finetune import Recipe
 from finetune.core.family import EncoderIdentity
 from finetune.core.geometry import Geometry
 from finetune.data import build_cache, survey
+from finetune.data.decoding import Request, decode
 
 GEOMETRY = Geometry(channels=3, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
 CPU = torch.device("cpu")
@@ -70,3 +73,39 @@ def captions(found):
 
 def reasons(found):
     return {Path(path).name: reason for path, reason in found.skipped}
+
+
+def pixels_of(found):
+    """For each sample, the uint8 frames [F,H,W,3] that the VAE would get."""
+    decoded = dict(decode([Request(sample.media, sample.cut) for sample in found.samples], 0))
+    return [decoded[index].pixels for index in range(len(found.samples))]
+
+
+def shown(path, frames=1, height=32, width=32, **data):
+    """The frames that one file gives in one bucket."""
+    buckets = [{"frames": frames, "height": height, "width": width}]
+    found = look(path.parent, [path], buckets=buckets, default_caption="", **data)
+    return pixels_of(found)[0].astype(int)
+
+
+def counting(frames, side=32):
+    """Frames that tell their own number, as eight black or white stripes."""
+    bits = (np.arange(frames)[:, None] >> np.arange(8)) & 1
+    return np.broadcast_to(np.repeat(bits * 255, side // 8, 1)[:, None, :, None], (frames, side, side, 3)).astype(
+        np.uint8
+    )
+
+
+def numbers_in(pixels):
+    step = pixels.shape[2] // 8
+    return ((pixels[:, 0, step // 2 :: step, 0] > 127) @ (1 << np.arange(8))).tolist()
+
+
+def cut_short(path, keep):
+    """Garble all but the first `keep` frames of an MP4, and leave its index whole."""
+    with av.open(str(path)) as container:
+        packets = [(packet.pos, packet.size) for packet in container.demux(video=0) if packet.size]
+    data = bytearray(path.read_bytes())
+    for position, size in packets[keep:]:
+        data[position : position + size] = b"\xff" * size
+    path.write_bytes(data)

@@ -13,6 +13,7 @@ _CLIPS = (
 _IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .gif .bmp .tif .tiff .avif .heic .heif"
 CLIP_SUFFIXES = frozenset(_CLIPS.split())
 MEDIA_SUFFIXES = CLIP_SUFFIXES.union(_IMAGES.split())
+MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
 PREVIEW_ENDING = ".preview.png"  # of our own previews, which may have been written among the data
 _LEFTOVERS = frozenset(("__macosx", "cache", "_latent_cache", "@eadir", "$recycle.bin", "__pycache__"))
 
@@ -94,17 +95,25 @@ class Disk:
 
     def resolve(self, typed: str, base: str) -> str:
         """The local file that a manifest in `base` means; if there is none, where it was expected."""
-        relative = os.path.expanduser(typed.replace("\\", "/"))
+        relative = os.path.expanduser(typed.replace("\\", "/")).removeprefix("./")
         expected = os.path.normpath(os.path.join(base, relative))
-        if os.path.exists(expected):
-            return expected
-        # Manifests in a subfolder, and those written for a launch from the dataset's parent, start one level up.
-        above = [os.path.dirname(base), os.getcwd()] if "/" in relative else []
-        for start in (base, *above):
-            if found := self._loosely(os.path.normpath(os.path.join(start, relative))):
-                return found
-        alike = () if "/" in relative else self._by_name(base).get(fold(relative), ())
-        return alike[0] if len(alike) == 1 else expected
+        if found := self._loosely(expected):
+            return found
+        top, slash, _ = relative.partition("/")
+        if slash and self.listing(base).find(top):
+            return expected  # the folder is there, so the file is missing: a namesake elsewhere would be another clip
+        # Some trainers start paths in `videos/`; others above a folder of annotations, or where they were launched.
+        starts = [self.listing(base).find(name) for name in MEDIA_FOLDERS] + [
+            os.path.dirname(base),
+            os.getcwd(),
+        ] * bool(slash)
+        places = (self._loosely(os.path.normpath(os.path.join(start, relative))) for start in starts if start)
+        return next(filter(None, places), expected)
+
+    def search(self, name: str, folder: str) -> str | None:
+        """The only clip or still of this name or stem, anywhere under `folder`."""
+        alike = self._by_name(folder).get(fold(name), ())
+        return alike[0] if len(alike) == 1 else None
 
     def _loosely(self, path: str) -> str | None:
         if os.path.exists(path):
@@ -117,7 +126,6 @@ class Disk:
         return self.listing(parent).find(name) or (stems[0] if len(stems) == 1 else None)
 
     def _index(self, folder: str) -> dict[str, list[str]]:
-        """For manifests that give bare names, of files that lie in `videos/` or deeper."""
         found: dict[str, list[str]] = {}
         for path in self.media_under(folder):
             parent, name = os.path.split(path)

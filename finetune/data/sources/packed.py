@@ -38,7 +38,8 @@ def remembered(files: Sequence[str], context: Context, read: Callable[[], list[R
     is_inside = all(place.file.startswith(inside) for r in records for place in (r.location, r.mask) if place)
     if is_whole and is_inside and notices == sum(map(len, context.notices.values())):
         stamps += _stamps(records, context)
-        write_text(page, json.dumps({"version": LISTING_VERSION, "stamps": stamps, "records": records}))
+        with suppress(OSError):  # a folder that cannot be written is reported by the first write that matters
+            write_text(page, json.dumps({"version": LISTING_VERSION, "stamps": stamps, "records": records}))
     return records
 
 

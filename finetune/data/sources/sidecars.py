@@ -7,14 +7,13 @@ from typing import Any
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import read_extra
 from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, clean_caption
-from finetune.data.sources.disk import Listing, fold, split_suffix
+from finetune.data.sources.disk import MEDIA_FOLDERS, Listing, fold, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Extra, Record, Unusable
 from finetune.errors import UserError
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 MASK_ENDINGS = (".mask", "_mask", "-mask")
-_MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
 _CAPTION_FOLDERS = ("captions", "metas", "prompts")
 _MASK_FOLDERS = ("masks",)
 
@@ -85,7 +84,7 @@ class Sidecars:
         above, below = folder, ""
         while os.path.dirname(above) != above and len(above) >= len(self._context.root):
             above, part = os.path.split(above)
-            if fold(part) in _MEDIA_FOLDERS:
+            if fold(part) in MEDIA_FOLDERS:
                 found += [os.path.join(twin, below) for name in names if (twin := listing(above).find(name))]
             below = os.path.join(part, below)
         return [listing(os.path.normpath(path)) for path in found if path]

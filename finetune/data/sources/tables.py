@@ -27,7 +27,7 @@ def read_table(path: str, context: Context) -> tuple[list[Record], bool]:
     if not text.strip():
         raise NotATable(f"{origin} is empty. Export it again.")
     is_json = re.match(r"\s*(\{|\[\s*[\[\]{\"])", text) or "json" in split_suffix(path)[1]
-    rows, is_map = _json_rows(text, origin, context) if is_json else (_csv_rows(text, origin, context), False)
+    rows, is_map = _json_rows(text, path, context) if is_json else (_csv_rows(text, origin, context), False)
     return RowReader(origin, os.path.dirname(path), context).read(rows), is_map
 
 
@@ -59,8 +59,8 @@ def _lines(path: str, context: Context) -> list[tuple[int, str]]:
     return lines
 
 
-def _json_rows(text: str, origin: str, context: Context) -> tuple[list[Row], bool]:
-    values, roles = parse_json(text, origin), column_names(context)
+def _json_rows(text: str, path: str, context: Context) -> tuple[list[Row], bool]:
+    values, roles = parse_json(text, context.shown(path)), column_names(context)
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict):
         tables = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -69,25 +69,23 @@ def _json_rows(text: str, origin: str, context: Context) -> tuple[list[Row], boo
         elif isinstance(whole.get("data"), list) or len(tables) == 1:
             whole = whole["data"] if isinstance(whole.get("data"), list) else tables[0]
         else:
-            return _map_rows(whole, origin, context), True
+            return _map_rows(whole, path, context), True
     if isinstance(whole, list):
         return [Row(f"item {number}", cells) for number, cells in enumerate(whole, start=1)], False
     return [Row(f"line {number}", cells) for number, cells in values], False
 
 
-def _map_rows(captions: dict[str, Any], origin: str, context: Context) -> list[Row]:
-    roles = column_names(context)
-    is_named = split_suffix(os.path.basename(origin))[0].lower() in ("captions", "prompts")
+def _map_rows(captions: dict[str, Any], path: str, context: Context) -> list[Row]:
+    """A key is a path, or the name or stem of a file in any subfolder. A value may be a row of its own."""
+    roles, (folder, own_name) = column_names(context), os.path.split(path)
+    is_named = split_suffix(own_name)[0].lower() in ("captions", "prompts")
     if not is_named and not any(split_suffix(name.strip())[1] in MEDIA_SUFFIXES for name in captions):
-        raise NotATable(no_media_column(origin, ", ".join(name[:40] for name in islice(captions, 20))))
-    return [
-        Row(
-            f"key {name[:80]!r}",
-            (value if isinstance(value, dict) else dict.fromkeys(roles["caption"][:1], value))
-            | {roles["media"][0]: name},
-        )
-        for name, value in captions.items()
-    ]
+        raise NotATable(no_media_column(context.shown(path), ", ".join(name[:40] for name in islice(captions, 20))))
+    rows = []
+    for name, value in captions.items():
+        cells = value if isinstance(value, dict) else dict.fromkeys(roles["caption"][:1], value)
+        rows.append(Row(f"key {name[:80]!r}", cells | {roles["media"][0]: context.disk.search(name, folder) or name}))
+    return rows
 
 
 def _csv_rows(text: str, origin: str, context: Context) -> Iterator[Row]:

@@ -1,0 +1,114 @@
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from finetune.cli import main
+from tests.data.kit import PoolingFamily, cut_short, fill, look
+from tests.support.media import write_clip, write_still
+
+BUCKETS = [{"frames": 9, "height": 32, "width": 48, "batch_size": 2}]
+
+
+@pytest.fixture
+def plan(tmp_path, tiny_model, capsys, monkeypatch):
+    """Runs the command on `clips`, with a model whose weights are gone."""
+    monkeypatch.chdir(tmp_path)
+    write_clip("clips/a.mp4", frames=60, height=64, width=96, fps=30, caption="waves")
+    write_clip("clips/б.mp4", height=32, width=48, seed=1, caption="more waves")
+    write_still("clips/c.png", height=32, width=48, caption="a still")
+
+    def run(*arguments, variant="wan21-t2v", status=0):
+        if not Path(variant).exists():
+            shutil.copytree(tiny_model(variant), variant, ignore=shutil.ignore_patterns("*.safetensors"))
+        recipe = {"output_dir": "run", "model": {"path": variant}, "data": {"sources": ["clips"], "buckets": BUCKETS}}
+        Path("r.yaml").write_text(json.dumps(recipe))
+        capsys.readouterr()
+        assert main(["plan", "--recipe", "r.yaml", *arguments]) == status
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def test_json_describes_the_sources_and_previews_are_the_vaes_input(tmp_path, plan):
+    Path("clips/empty.mp4").touch()
+    found = plan("--json", "--preview", "clips/previews")
+    assert found["skipped"] == [{"path": str(Path("clips/empty.mp4")), "reason": "it is empty"}]
+    assert [
+        [s[key] for key in ("caption", "width", "height", "frames", "fps", "bucket")] for s in found["samples"]
+    ] == [
+        ["waves", 96, 64, 60, 30, [9, 32, 48]],
+        ["a still", 48, 32, 1, None, [1, 32, 48]],
+        ["more waves", 48, 32, 9, 16, [9, 32, 48]],
+    ]
+    family = PoolingFamily()
+    fill(look(tmp_path, buckets=BUCKETS), family)
+    given = [(torch.cat(list(pixels.permute(1, 2, 3, 0)), 1).numpy() + 1) * 127.5 for pixels in family.pixels]
+    for sample in found["samples"]:
+        with Image.open(sample["preview"]) as preview:
+            assert Path(sample["preview"]).is_absolute() and preview.format == "PNG"
+            assert any(np.array_equal(preview, strip.round()) for strip in given)
+    again = plan("--json")
+    assert again["skipped"] == found["skipped"] and [sample["preview"] for sample in again["samples"]] == [None] * 3
+    assert [path.name for path in Path("run").iterdir()] == ["cache"]
+
+
+def test_the_tables_tell_what_a_run_would_do(plan):
+    write_clip("more/long.mp4", height=16, width=16, fps=8, caption="waves " * 600)
+    write_clip("more/mute.mp4")
+    text = plan("data.sources=[clips, {path: more, repeats: 3}]", "train.batches_per_step=2", "train.steps=10")
+    rows = [line.split() for line in text.splitlines()]
+    assert ["9", "32", "48", "18", "2", "5", "3"] in rows and ["1", "32", "48", "6", "2", "1", "1"] in rows
+    assert ["clips", "3", "3", "50%"] in rows and ["more", "1", "3", "50%"] in rows
+    assert "1.7 s of 3.7 s used" in text and "6 samples in 2 steps of 2 micro-batches; 10 steps are 5.0 epochs" in text
+    assert "mute.mp4: it has no caption" in text and "auto" not in text and "Updates" not in text
+    for warning in ("upscaled", "cropped", "frames repeat", "tokenizer cuts"):
+        assert any(warning in line and "long.mp4" in line for line in text.splitlines()), warning
+
+
+def test_it_says_what_depends_on_the_machine_and_how_experts_share_the_updates(plan, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=1000))
+    text = plan("model.high_noise_share=0.25", variant="wan22-a14b-t2v")
+    assert "`train.batches_per_step` is auto" in text and "high_noise 25%, low_noise 75%" in text
+    assert "but 1.0 kB is free" in text
+
+
+def test_the_estimate_of_the_cache_is_near_its_size(tmp_path, tiny_model):
+    from finetune.config.model import ModelSettings
+    from finetune.data.outlook import cache_space
+    from finetune.families import load_family
+
+    write_clip(tmp_path / "clips/a.mp4", caption="waves")
+    family = load_family(ModelSettings(path=tiny_model()))
+    found = look(tmp_path, geometry=family.geometry, buckets=[{"frames": 9, "height": 96, "width": 96}])
+    fill(found, family)
+    space = cache_space(found, family)
+    assert space.needed == pytest.approx(space.taken, rel=0.15)
+
+
+def test_too_many_skips_are_shown_and_only_nothing_to_train_is_an_error(plan):
+    cut_short(write_clip("clips/rotten.mp4", caption="x"), keep=5)
+    assert not plan("--json")["skipped"]
+    assert "rotten.mp4" in plan("--preview", "previews")
+    text = plan()
+    assert "rotten.mp4: it" in text and "Training would not start. 1 of 4 files" in text
+    for sidecar in Path("clips").glob("*.txt"):
+        sidecar.unlink()
+    assert len(plan("--json", status=2)["skipped"]) == 4
+
+
+def test_masks_and_held_out_samples_are_shown(plan):
+    mask = np.zeros((32, 48), np.uint8)
+    mask[:, :24] = 255
+    Image.fromarray(mask).save("clips/c.mask.png")
+    sample = plan("--json", "--preview", "previews")["samples"][1]
+    whole, masked = (np.asarray(Image.open(sample[key]), float) for key in ("preview", "mask_preview"))
+    assert (masked[:, :24] == whole[:, :24]).all() and masked[:, 24:] == pytest.approx(whole[:, 24:] / 5, abs=0.5)
+    found = plan("--json", "data.holdout=1")
+    assert (len(found["samples"]), len(found["holdout"])) == (2, 1)
