@@ -12,6 +12,7 @@ from PIL import Image
 
 from finetune import Trainer, UserError
 from finetune.core.family import SampleRequest
+from finetune.engine.rollout import generate
 from tests.support.tiny.cosmos import StandInChecker, checker_installed
 from tests.support.variants import CPU, Variant
 
@@ -48,13 +49,22 @@ def test_sampling_from_cached_text_checks_the_prompt_and_the_video(name, variant
             variant.family.generate(pipeline, request(variant, "a grey wolf"))
 
 
-def test_decoded_latents_pass_the_checker_too(variants):
-    variant = variants("cosmos2-i2v")
-    pipeline, latents = pipeline_with(Strict, variant), variant.media["mean"][None]
-    assert (variant.family.decode(pipeline, latents) == 128).all()
+@pytest.mark.parametrize("name", ["cosmos2-i2v", "cosmos25-t2v"])
+def test_a_rollout_meets_the_checker_too(name, tiny_model):
+    variant = Variant(
+        name, tiny_model(name), {"objective.chunks": {"frames": 2, "context": 1}, "train.precision": "fp32"}
+    )
+    pipeline = pipeline_with(Strict, variant)
+
+    def roll_out(prompt):
+        return generate(variant.recipe, variant.family, pipeline, request(variant, prompt), CPU)
+
+    assert torch.equal(roll_out("a fox"), torch.full((9, 32, 48, 3), 128, dtype=torch.uint8))
+    with pytest.raises(UserError, match="refuses the prompt"):
+        roll_out("a wolf")
     pipeline.safety_checker.check_video_safety = lambda frames: None
     with pytest.raises(UserError, match="withheld"):
-        variant.family.decode(pipeline, latents)
+        roll_out("a fox")
 
 
 @pytest.mark.skipif(is_cosmos_guardrail_available(), reason="the checker is installed")

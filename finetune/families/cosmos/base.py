@@ -102,15 +102,11 @@ class Cosmos(DiffusersFamily):
         ready = {**denoisers, "safety_checker": guardrail.load_checker(self.pipeline_class)}
         return super().pipeline(ready, device, text=text)
 
-    def check_request(self, pipeline: Any, request: SampleRequest) -> None:
-        """Put the prompt to the safety checker, as the text encoder read it."""
-        prompt = self.tokenizer.decode(request.text[_CAPTION].tolist(), skip_special_tokens=True)
-        guardrail.check_prompt(pipeline, prompt)
-
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         if request.steps < 2:
             raise UserError("Cosmos's schedule needs at least 2 sampling steps. Raise `validation.steps`.")
-        self.check_request(pipeline, request)
+        prompt = self.tokenizer.decode(request.text[_CAPTION].tolist(), skip_special_tokens=True)
+        guardrail.check_prompt(pipeline, prompt)
         # These pipelines cast their latents for the transformer, but not their text.
         text, negative = (
             {"prompt_embeds": side["prompt_embeds"].to(pipeline.transformer.dtype)}
