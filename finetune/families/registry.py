@@ -8,6 +8,7 @@ from finetune.config.model import ModelSettings
 from finetune.core.plugins import import_named
 from finetune.errors import UserError
 from finetune.families.base import DiffusersFamily
+from finetune.families.single_file import SingleFileSource
 from finetune.families.source import ModelSource
 
 # The `_class_name` in model_index.json, and its family under `finetune.families`. Imported on first use.
@@ -29,10 +30,8 @@ FAMILIES = {
 
 def load_family(settings: ModelSettings) -> DiffusersFamily:
     """The family of the model that `settings` names. Reads configs, and no weights."""
-    if settings.files:
-        raise UserError("`model.files` is not supported yet. Remove it, and set `model.path` to a diffusers pipeline.")
     outside = None if settings.family == "auto" else _outside_family(settings.family)
-    source = ModelSource(settings.path)
+    source = SingleFileSource(settings.path, settings.files) if settings.files else ModelSource(settings.path)
     family = (outside or _bundled_family(source))(source, settings)
     if missing := [name for name in ("geometry", "lora_targets", "text_length") if not hasattr(family, name)]:
         raise UserError(f"`model.family`: {family.name} is incomplete. Give it these: {', '.join(missing)}.")
