@@ -46,8 +46,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.set_defaults(run=lambda args: parser.print_help())
     commands = parser.add_subparsers(metavar="COMMAND")
     for name in COMMANDS:
-        if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):  # TEMPORARY
-            continue
         module = import_module(f"finetune.cli.{name}")
         about = module.__doc__ or ""
         command = commands.add_parser(name, help=about.splitlines()[0], description=about)

@@ -46,9 +46,12 @@ def resolve_hardware(recipe: Recipe, stored: Recipe | None, *, precision: str, d
 
 def _absolute_paths(recipe: Recipe) -> dict[str, str]:
     """So that `finetune export RUN_DIR` finds the model from any working directory. Hub ids stay as they are."""
-    paths = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
+    paths: dict[str, Any] = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
     paths |= {f"model.files.{name}": path for name, path in recipe.model.files.items()}
-    local = {dotted: Path(path).expanduser() for dotted, path in paths.items() if isinstance(path, str)}
+    paths["validation.image"] = recipe.validation.image
+    for index, prompt in enumerate(recipe.validation.prompts):
+        paths[f"validation.prompts.{index}.image"] = getattr(prompt, "image", None)
+    local = {dotted: Path(path).expanduser() for dotted, path in paths.items() if isinstance(path, str | Path)}
     return {dotted: str(path.absolute()) for dotted, path in local.items() if path.exists()}
 
 
