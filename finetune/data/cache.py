@@ -1,7 +1,6 @@
 """The cache folder: safetensors entries, each named after everything that went into it."""
 
 import json
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from finetune.core.files import atomic_file
-from finetune.core.team import Team
 from finetune.data.extras import cut_extra
 from finetune.data.ledger import Ledger, key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
 from finetune.data.sample import Sample
 from finetune.data.store import Store, unwritable
-from finetune.errors import TrainingError, UserError
+from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -132,27 +130,6 @@ def remember_failures(folder: Path, failures: dict[str, str]) -> None:
     with Ledger(folder, FAILURES, load=False) as ledger:
         for key, reason in failures.items():
             ledger.put(key, reason)
-
-
-def prepare_folder(folder: Path, team: Team) -> None:
-    """Make sure, before hours of work, that the folder can be written and that every rank sees the same one."""
-
-    def leave_mark() -> str:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / (name := f".{uuid.uuid4().hex}")).touch()
-        except OSError as error:
-            raise unwritable(folder, error) from None
-        return name
-
-    mark = folder / team.first(leave_mark)
-    seen = team.each(mark.exists)
-    team.first(mark.unlink)
-    if not all(seen):
-        raise UserError(
-            f"Rank {seen.index(False)} does not see what rank 0 writes to {folder}. Set `data.cache_dir` to a folder "
-            "that all machines share."
-        )
 
 
 def _checksum(entry: Path, tensors: "Tensors") -> str:

@@ -15,6 +15,7 @@ from finetune.data.sample import Bucket, Sample
 from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
+_MAX_SECONDS_PER_FRAME = 60
 _GREY_LEVELS = {"white": 255, "grey": 128, "black": 0}
 
 
@@ -90,6 +91,8 @@ def _span(record: Record, probe: Probe) -> tuple[float, float]:
     """Where the usable footage starts, and how long it lasts."""
     if probe.frames == 1:
         return 0.0, 0.0
+    if probe.duration > _MAX_SECONDS_PER_FRAME * probe.frames:
+        raise Unusable(f"its timestamps put {probe.frames} frames in {probe.duration:,.0f} s; encode it again")
     start, end = record.start or 0.0, probe.duration if record.end is None else record.end
     if start >= probe.duration:
         raise Unusable(f"its start, {start:g} s, is past the end of the clip, {probe.duration:g} s; times are seconds")

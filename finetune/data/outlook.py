@@ -45,7 +45,8 @@ def cache_space(survey: Survey, family: "Family") -> Space:
     text = sum(map(family.text_bytes, measured)) * len(captions) // len(measured)
     shards = [shard for kind in ("media", "text") for shard in folder.glob(f"{kind}/??")]
     taken = sum(entry.stat().st_size for shard in shards for entry in os.scandir(shard) if entry.name[0] != ".")
-    return Space(media + text, taken, shutil.disk_usage(folder).free)
+    existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    return Space(media + text, taken, shutil.disk_usage(existing).free)
 
 
 def cut_captions(survey: Survey, family: "Family") -> list[str]:

@@ -12,7 +12,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.geometry import Geometry
 from finetune.core.team import Team
 from finetune.data.buckets import source_buckets
-from finetune.data.cache import FAILURES, prepare_folder
+from finetune.data.cache import FAILURES
 from finetune.data.concerns import concerns, naming
 from finetune.data.cutting import Cutter, Item
 from finetune.data.examining import Subject, examine
@@ -104,6 +104,7 @@ def survey(
     """List, probe and bucket the recipe's data, or `dataset` (a `datasets.Dataset` or a list of dicts) in its place.
 
     With `check=False`, too many skipped files are left for the caller to report and `Survey.check` to refuse.
+    All ranks of `team` must see the same `recipe.cache_dir`.
     """
     data, folder = recipe.data, recipe.cache_dir
     sources = data.sources if dataset is None else [SourceSettings(path="dataset")]
@@ -114,7 +115,6 @@ def survey(
         for index, source in enumerate(sources)
     ]
     listings = team.first(lambda: [read_source(source, recipe, dataset) for source in sources])
-    prepare_folder(folder, team)
     findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, team)
     shapes = usual_row_shapes(record for records, _ in listings for record in records)
     items, skipped = [], []

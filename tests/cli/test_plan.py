@@ -20,7 +20,7 @@ def plan(tmp_path, tiny_model, capsys, monkeypatch):
     """Runs the command on `clips`, with a model whose weights are gone."""
     monkeypatch.chdir(tmp_path)
     write_clip("clips/a.mp4", frames=60, height=64, width=96, fps=30, caption="waves")
-    write_clip("clips/б.mp4", height=32, width=48, seed=1, caption="more waves")
+    write_clip("clips/клип.mp4", height=32, width=48, seed=1, caption="more waves")
     write_still("clips/c.png", height=32, width=48, caption="a still")
 
     def run(*arguments, variant="wan21-t2v", status=0):

@@ -17,7 +17,7 @@ from finetune.errors import TrainingError
 from finetune.parallel.teams import GroupTeam
 from tests.data.kit import CPU, GEOMETRY, PoolingFamily, counting, cut_short, fill, look, reasons, recipe_for
 from tests.support.media import write_clip, write_frames
-from tests.support.ranks import rank, run_ranks
+from tests.support.ranks import run_ranks
 
 
 @pytest.fixture
@@ -219,8 +219,6 @@ def build_on_ranks(home):
     team = GroupTeam(torch.distributed.group.WORLD)
     filled = build_cache(survey(recipe, GEOMETRY, team=team), family, recipe.cache_dir, device=CPU, team=team)
     means = [filled.media(sample)["mean"] for sample in filled.survey.samples]
-    with pytest.raises(UserError, match=r"Rank 1 does not see.*`data\.cache_dir`"):
-        survey(recipe_for(home / str(rank()), [home / "clips"]), GEOMETRY, team=team)
     return filled.survey.fingerprint, filled.survey.skipped, torch.stack(means), len(family.pixels), family.captions
 
 

@@ -83,6 +83,15 @@ def test_frames_that_an_edit_list_hides_are_neither_counted_nor_shown(tmp_path):
     assert numbers_in(shown(path, 9, fps=25)) == list(range(4, 13))
 
 
+def test_a_recording_that_begins_between_keyframes_starts_at_the_next(tmp_path):
+    path = write_frames(tmp_path / "a.ts", counting(33), options={"g": "8", "x264-params": "scenecut=0"})
+    with av.open(str(path)) as container:
+        cut = [packet.pos for packet in container.demux(video=0)][3]
+    path.write_bytes(path.read_bytes()[: 3 * 188] + path.read_bytes()[cut:])  # the tables, then the fourth frame
+    assert probe(path).frames == 25
+    assert numbers_in(shown(path, 25)) == list(range(8, 33))
+
+
 def test_time_runs_from_the_first_frame(tmp_path):
     path = write_frames(tmp_path / "a.mkv", counting(9), times=[10 + index / 16 for index in range(9)])
     assert probe(path).fps == pytest.approx(16, rel=0.01)
@@ -255,6 +264,7 @@ def test_bad_files_are_each_skipped_with_their_reason(tmp_path):
         )
         sound.sample_rate = 48000
         container.mux([*stream.encode(sound), *stream.encode()])
+    write_frames(folder / "clock.mkv", counting(2), times=[0, 10**6])
     huge = io.BytesIO()
     Image.new("RGB", (1, 1)).save(huge, "BMP")
     contents = {
@@ -271,7 +281,7 @@ def test_bad_files_are_each_skipped_with_their_reason(tmp_path):
         (folder / name).write_bytes(data)
     found = look(tmp_path, default_caption="other")
     assert [sample.captions for sample in found.samples] == [("good",)]
-    assert "only audio" in reasons(found)["audio.mp4"]
+    assert "only audio" in reasons(found)["audio.mp4"] and "timestamps" in reasons(found)["clock.mkv"]
     for name, (_, reason) in contents.items():
         assert reason in reasons(found)[name], name
 

@@ -370,6 +370,22 @@ def test_leftovers_and_lookalikes_are_passed_over(tmp_path):
     assert "metadata.json" in found.notices[0]
 
 
+def test_a_tools_settings_are_not_taken_for_a_manifest(tmp_path, folder):
+    write(folder / "settings.json", '{"path": "models/captioner", "prompt": "Describe the video."}')
+    assert len(look(tmp_path, default_caption="x").samples) == 4
+    with pytest.raises(UserError, match=r"(?s)None of the files.*no caption"):
+        look(tmp_path)
+
+
+def test_a_split_picks_a_subfolder_and_is_never_ignored(tmp_path):
+    for seed, name in enumerate(["train/a.mp4", "test/b.mp4"]):
+        write_clip(tmp_path / "clips" / name, seed=seed, caption="x")
+    assert len(look(tmp_path).samples) == 2 and "`split: train`" in look(tmp_path).notices[0]
+    assert list(captions(look(tmp_path, [{"path": tmp_path / "clips", "split": "train"}]))) == ["a.mp4"]
+    with pytest.raises(UserError, match="has no split `trian`"):
+        look(tmp_path, [{"path": tmp_path / "clips", "split": "trian"}])
+
+
 def test_tar_members_are_never_written_out_and_a_cut_shard_keeps_its_start(tmp_path, originals):
     clip = (originals / "a.mp4").read_bytes()
     members = {

@@ -66,7 +66,8 @@ def _render(picture: Image.Image, height: int, width: int, background: int) -> n
         picture = Image.fromarray(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8))
     flat = _in_srgb(picture)
     if picture.has_transparency_data:
-        flat = Image.fromarray(composite(np.dstack([flat, picture.convert("RGBA").getchannel("A")]), background))
+        flat.putalpha(picture.convert("RGBA").getchannel("A"))
+        flat = Image.fromarray(composite(np.asarray(flat), background))
     return np.asarray(flat.resize((width, height), Image.Resampling.BICUBIC))
 
 

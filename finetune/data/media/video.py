@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import av
 import av.filter
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from finetune.data.media.colour import composite, tone_map
 from finetune.data.media.facts import MAX_PIXELS, BadMedia, Probe, Render, check_pixels
@@ -41,39 +41,31 @@ class VideoReader:
             self._decoder = av.CodecContext.create(_ALPHA_DECODERS[self._decoder.name], "r")
         self._decoder.options = {"max_pixels": str(MAX_PIXELS)}
         self._tick = float(self._stream.time_base or 0)
-        self._scaler = VideoReformatter()
+        self._is_avi, self._has_started = self._container.format.name == "avi", False
+        self._scaler, self._packer = VideoReformatter(), VideoReformatter()
 
     def close(self) -> None:
         self._container.close()
 
     def probe(self) -> Probe:
         """Count the packets, since headers omit or overstate the count, and decode only the first frame."""
-        first, count, timed, earliest, latest, final = None, 0, True, inf, -inf, 0
+        first, spans = None, []
         for packet in self._container.demux(self._stream):
             if first is None:
-                first = next(iter(self._decoder.decode(packet)), None)
+                first = next(iter(self._decode(packet)), None)
             if packet.size and not packet.is_discard:
-                count += 1
-                time = packet.dts if packet.pts is None else packet.pts
-                timed &= time is not None
-                if time is not None:
-                    earliest = min(earliest, time)
-                    latest, final = max((latest, final), (time, packet.duration or 0))
-        if first is None or not count:
+                spans.append((packet.dts if packet.pts is None else packet.pts, packet.duration or 0))
+        if first is None or not spans:
             raise BadMedia("no frame of it can be decoded")
-        last = (latest - earliest) * self._tick
-        if not timed or last <= 0:
-            last, final = (count - 1) / float(self._stream.guessed_rate or 25), 0
+        count, last, duration = self._timing(spans, None if self._is_avi else first.pts)
         width = max(1, round(first.width * (self._stream.sample_aspect_ratio or 1)))
         check_pixels(width, first.height)
         size = (first.height, width) if _orientation(first)[0] else (width, first.height)
-        # Some cameras give the last frame no time at all.
-        duration = last + max(final * self._tick, last / (count - 1)) if count > 1 else 0.0
         return Probe(*size, count, last, duration, _HDR.get(first.color_trc), _has_alpha(first), first.interlaced_frame)
 
     def frames(self, probe: Probe) -> Iterator[tuple[float, Render]]:
         """Each frame's time, and a function that draws it. Frames that are not drawn cost only their decoding."""
-        decoded = self._decoded()
+        decoded = (frame for packet in self._container.demux(self._stream) for frame in self._decode(packet))
         if (first := next(decoded, None)) is None:
             return
         origin, orientation, time = first.pts, _orientation(first), -inf
@@ -83,14 +75,31 @@ class VideoReader:
             time = stated if stated > time else max(0.0, time + probe.duration / probe.frames)
             yield time, partial(self._render, frame, orientation)
 
-    def _decoded(self) -> Iterator[av.VideoFrame]:
+    def _timing(self, spans: list[tuple[Any, int]], origin: int | None) -> tuple[int, float, float]:
+        """The number of frames, the time of the last, and the duration, from each packet's time and length."""
+        last = final = 0.0
+        if all(time is not None for time, _ in spans):
+            # A file that was cut without encoding starts with frames that cannot be decoded.
+            spans = sorted(span for span in spans if origin is None or span[0] >= origin) or spans
+            last, final = (spans[-1][0] - spans[0][0]) * self._tick, spans[-1][1] * self._tick
+        if (count := len(spans)) == 1:
+            return 1, 0.0, 0.0
+        last = last or (count - 1) / float(self._stream.guessed_rate or 25)
+        # Some cameras give the last frame no time at all.
+        return count, last, last + max(final, last / (count - 1))
+
+    def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+        try:
+            frames = self._decoder.decode(packet)
+        except av.InvalidDataError:
+            if self._has_started:
+                raise
+            return []  # a recording may begin between two keyframes
+        self._has_started |= bool(frames)
         # AVI stores no presentation times, and those that FFmpeg makes up are out of order around B-frames.
-        is_avi = self._container.format.name == "avi"
-        for packet in self._container.demux(self._stream):
-            for frame in self._decoder.decode(packet):
-                if is_avi:
-                    frame.pts = frame.dts
-                yield frame
+        for frame in frames if self._is_avi else ():
+            frame.pts = frame.dts
+        return frames
 
     def _render(
         self, frame: av.VideoFrame, orientation: tuple[bool, int, int], height: int, width: int, background: int
@@ -100,7 +109,7 @@ class VideoReader:
             height, width = width, height
         # Players take untagged HD for BT.709; FFmpeg takes it for BT.601.
         is_hd = frame.width >= 1280 or frame.height > 576
-        matrix = "ITU709" if frame.colorspace == _UNSPECIFIED and is_hd and not frame.format.is_rgb else None
+        matrix = Colorspace.ITU709 if frame.colorspace == _UNSPECIFIED and is_hd and not frame.format.is_rgb else None
         scale = partial(self._scaler.reformat, width=width, height=height, interpolation=_SCALING, threads=1)
         if transfer := _HDR.get(frame.color_trc):
             signal = scale(frame, format="rgb48le", src_colorspace=matrix).to_ndarray()
@@ -110,7 +119,9 @@ class VideoReader:
             flat = composite(frame.to_ndarray(format="rgba", src_colorspace=matrix), background)
             pixels = scale(av.VideoFrame.from_ndarray(flat, format="rgb24")).to_ndarray()
         else:
-            pixels = scale(frame, format="rgb24", src_colorspace=matrix).to_ndarray()
+            # The same pixels as going straight to packed RGB, for which the accurate scaler has no SIMD code.
+            planes = scale(frame, format="gbrp", src_colorspace=matrix)
+            pixels = self._packer.reformat(planes, format="rgb24", threads=1).to_ndarray()
         return (pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across]
 
 

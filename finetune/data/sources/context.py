@@ -26,6 +26,7 @@ class Context:
         self.store = Store(recipe.cache_dir)
         self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
         self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
+        self.has_splits = False
         typed = os.path.normpath(source.path)
         if os.path.isfile(root):
             self.root, typed = os.path.dirname(root), os.path.dirname(typed)

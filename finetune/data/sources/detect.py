@@ -26,6 +26,9 @@ def read_source(source: SourceSettings, recipe: Recipe, dataset: Any = None) -> 
     if isinstance(place, str) and dataset is None:
         context = Context(source, recipe, place)
         records = FolderReader(context).read(place)
+        if source.subset or (source.split and not context.has_splits):
+            name = "subset" if source.subset else "split"
+            raise UserError(f"`data.sources`: {source.path} has no {name} `{getattr(source, name)}`. Remove `{name}`.")
     else:
         context = Context(source.model_copy(update={"path": "."}), recipe, os.getcwd())
         records = read_dataset(place, source.path, os.getcwd(), context)
@@ -33,7 +36,7 @@ def read_source(source: SourceSettings, recipe: Recipe, dataset: Any = None) -> 
     for path, error in context.passed_over.items():
         if uncaptioned or not records:
             raise error
-        context.notice("passed over, since no files are named in it; `columns.media` names their column", path)
+        context.notice("passed over as no manifest; name it in `data.sources` to see why", path)
     if not records:
         raise UserError(
             f"`data.sources`: {source.path} holds no clips or stills. Name a folder of files such as a.mp4 with a.txt, "

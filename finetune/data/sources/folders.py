@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -31,11 +30,7 @@ class FolderReader:
     def read(self, path: str) -> list[Record]:
         records = self._folder(path) if os.path.isdir(path) else self._file(path)
         if os.path.isdir(path) and not any(record.captions for record in records):
-            # Nothing had a usual name, so go by content.
-            tables = [name for name in self._disk.listing(path).files if split_suffix(name)[1] in _TABLE_SUFFIXES]
-            loose = [name for name in tables if not self._disk.listing(path).media(split_suffix(name)[0])]
-            readers = {name: partial(self._file, os.path.join(path, name)) for name in loose}
-            records = self._only_manifest(path, readers) or records
+            records = self._only_manifest(path, self._unusual_manifests(self._disk.listing(path))) or records
         masks = {record.mask for record in records if record.mask}
         return [record for record in records if record.location not in masks or record.captions]
 
@@ -63,21 +58,25 @@ class FolderReader:
         if listing.error:
             return [Record(self._context.shown(folder), problem=f"the folder cannot be read: {listing.error}")]
         if listing.find("dataset_dict.json") or (listing.find("state.json") and listing.find("dataset_info.json")):
+            self._context.has_splits = True
             folders = (folder, *self._disk.subfolders(folder))
             files = [os.path.join(place, name) for place in folders for name in self._disk.listing(place).files]
             return remembered(files, self._context, partial(read_saved, folder, self._context))
         if self._context.source.split and (split := listing.find(self._context.source.split)):
+            self._context.has_splits = True
             return self._folder(split)
+        if "train" in listing.folders and {"test", "val", "validation"}.intersection(listing.folders):
+            self._context.notice("all subfolders are trained on; the source's `split: train` picks one", folder)
         if records := self._only_manifest(folder, self._manifests(listing)):
             return records
         for name in listing.files:
             if split_suffix(name)[1] in MEDIA_SUFFIXES:
                 records.append(self._sidecars.record(os.path.join(folder, name)))
         for name in self._shards(listing):
-            records += self._shard(os.path.join(folder, name))
+            records += self._if_data(os.path.join(folder, name))
         return records + [record for subfolder in self._disk.subfolders(folder) for record in self._folder(subfolder)]
 
-    def _manifests(self, listing: Listing) -> dict[str, Callable[[], list[Record]]]:
+    def _manifests(self, listing: Listing) -> dict[str, list[Record]]:
         names = [
             name
             for name, (stem, suffix) in zip(listing.files, map(split_suffix, listing.files), strict=True)
@@ -85,16 +84,25 @@ class FolderReader:
         ]
         if lists := _lists(listing):
             names.append(os.path.basename(lists[0]))
-        return {name: partial(self._file, os.path.join(listing.path, name)) for name in names}
+        return {name: records for name in names if (records := self._if_data(os.path.join(listing.path, name)))}
 
-    def _only_manifest(self, folder: str, readers: dict[str, Callable[[], list[Record]]]) -> list[Record]:
-        """The records of the folder's manifest; none if it has none. Several must agree."""
+    def _unusual_manifests(self, listing: Listing) -> dict[str, list[Record]]:
+        """Where nothing had a usual name: the tables of any name that list a file that exists."""
         found = {}
-        for name, read in readers.items():
-            try:
-                found[name] = read()
-            except NotATable as error:
-                self._context.passed_over.setdefault(os.path.join(folder, name), error)
+        for name, (stem, suffix) in zip(listing.files, map(split_suffix, listing.files), strict=True):
+            if suffix in _TABLE_SUFFIXES and not listing.media(stem):
+                try:
+                    records = self._file(path := os.path.join(listing.path, name))
+                except UserError as error:
+                    if suffix != ".json" or not isinstance(error, NotATable):  # most JSON is some tool's settings
+                        self._context.passed_over.setdefault(path, error)
+                    continue
+                if any(record.location and os.path.isfile(record.location.file) for record in records):
+                    found[name] = records
+        return found
+
+    def _only_manifest(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:
+        """The records of the folder's manifest; none if it has none. Several must agree."""
         if len({frozenset(record[1:] for record in records) for records in found.values()}) > 1:
             raise UserError(
                 f"{self._context.shown(folder)} has manifests that differ: {', '.join(found)}. Name the one to use in "
@@ -116,13 +124,14 @@ class FolderReader:
         splits = [re.match(r"(train|test|validation|valid|val|dev)[-_.]", name) for name in names]
         if not names or not all(splits):
             return names
+        self._context.has_splits = True
         by_name = {name: match[1] for name, match in zip(names, splits, strict=True) if match}
         split = choose_split(sorted(set(by_name.values())), self._context.shown(listing.path), self._context)
         for name in (name for name in names if by_name[name] != split):
             self._context.notice(f"not in the split `{split}`, so not used", os.path.join(listing.path, name))
         return [name for name in names if by_name[name] == split]
 
-    def _shard(self, path: str) -> list[Record]:
+    def _if_data(self, path: str) -> list[Record]:
         try:
             return self._file(path)
         except NotATable as error:

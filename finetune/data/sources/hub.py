@@ -21,25 +21,25 @@ def fetch(source: SourceSettings) -> Any:
     Repositories of plain files never go through `datasets`, whose folder loaders take a clip named `steam train.mp4`
     for a split, pass over WebM and ignore sidecars.
     """
-    import huggingface_hub
+    from huggingface_hub import list_repo_files, snapshot_download
 
-    files = None
+    files, folder = None, None
+    with suppress(Exception):  # however the Hub is out of reach, what was downloaded before is still of use
+        files = list_repo_files(source.path, repo_type="dataset")
     try:
-        with suppress(OSError):  # offline, whatever was downloaded before is still of use
-            files = huggingface_hub.list_repo_files(source.path, repo_type="dataset")
+        if files is None:
+            with suppress(OSError):
+                folder = snapshot_download(source.path, repo_type="dataset", local_files_only=True)
+            files = [name for _, _, names in os.walk(folder) for name in names] if folder else None
         suffixes = {split_suffix(name)[1] for name in files or ()}
-        if ".parquet" in suffixes and not suffixes & MEDIA_SUFFIXES:
+        if files is None or (".parquet" in suffixes and not suffixes & MEDIA_SUFFIXES):
             return _load(source)
-        try:
-            return huggingface_hub.snapshot_download(source.path, repo_type="dataset", local_files_only=files is None)
-        except OSError:
-            if files is not None:
-                raise
-            return _load(source)
+        return folder or snapshot_download(source.path, repo_type="dataset")
     except Exception as error:  # these libraries, and the HTTP client under them, share no base class
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise UserError(
-            f"`data.sources`: {source.path} does not exist here, and could not be fetched from the Hub "
-            f"({str(error).strip().partition(os.linesep)[0]}). Check the path; for a private dataset, `hf auth login`."
+            f"`data.sources`: {source.path} does not exist here, and could not be fetched from the Hub ({cause}). "
+            "Check the path; for a private dataset, run `hf auth login`."
         ) from None
 
 

@@ -35,7 +35,8 @@ def parse_json(text: str, origin: str) -> list[tuple[int, Any]]:
     """Each value at the top level, with the line on which it starts."""
     brackets = np.frombuffer(_NOT_A_BRACKET.sub("", text).encode(), np.uint8)
     too_deep = brackets.size and np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1)).max() > MAX_DEPTH
-    values, line, start, end = [], 1, 0, 0
+    values: list[tuple[int, Any]] = []
+    line, start, end = 1, 0, 0
     while (at := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, at), at
         try:
