@@ -129,7 +129,9 @@ class Variant:
         if len(self.frames) == 1:
             Image.fromarray(self.frames[0].contiguous().numpy()).save(folder / "sample.png")
         else:
-            write_frames(folder / "sample.mp4", self.frames.contiguous().numpy(), fps=int(self.recipe.data.fps))
+            # Lossless, since x264's choices at any other quality can differ from one call to the next.
+            pixels, fps = self.frames.contiguous().numpy(), int(self.recipe.data.fps)
+            write_frames(folder / "sample.mp4", pixels, fps=fps, options={"crf": "0"})
         (folder / "sample.txt").write_text(CAPTION, encoding="utf-8")
         return folder
 
