@@ -34,10 +34,11 @@ _SINGLE_BLOCKS = (
 
 
 class _Hunyuan(DiffusersFamily):
-    """What both versions share: two text encoders, and a VAE with one scale."""
+    """What both versions share: a VAE with one scale, and text whose padding is masked, and so is not cached."""
 
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
     tile_vae = True  # These VAEs attend over all of their input, with a dense mask.
+    encoding_version = 2
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
@@ -54,6 +55,9 @@ class _Hunyuan(DiffusersFamily):
     def encode_media(self, parts: Parts, pixels: Tensor) -> Tensors:
         return encoders.scaled_posterior(parts["vae"], pixels)
 
+    def text_bytes(self, caption: str) -> int:
+        return 2 * min(self.count_tokens(caption), self.text_length) * self.text_width
+
 
 class HunyuanVideo(_Hunyuan):
     name = "hunyuan-video"
@@ -65,13 +69,14 @@ class HunyuanVideo(_Hunyuan):
         """Llama reads the caption inside a template, whose own tokens are then cut off."""
         llama, start = parts["text_encoder"], DEFAULT_PROMPT_TEMPLATE["crop_start"]
         text = DEFAULT_PROMPT_TEMPLATE["template"].format(caption)
-        tokens = encoders.padded_tokens(parts["tokenizer"], text, start + self.text_length).to(llama.device)
-        layers = llama(tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True).hidden_states
-        return {
-            "prompt_embeds": layers[-3][:, start:],
-            "prompt_attention_mask": tokens.attention_mask[:, start:],
-            "pooled_prompt_embeds": encoders.pooled_clip(parts["tokenizer_2"], parts["text_encoder_2"], caption),
-        }
+        tokens = parts["tokenizer"](text, max_length=start + self.text_length, truncation=True, return_tensors="pt")
+        layers = llama(tokens.input_ids.to(llama.device), output_hidden_states=True).hidden_states
+        pooled = encoders.pooled_clip(parts["tokenizer_2"], parts["text_encoder_2"], caption)
+        return {"prompt_embeds": layers[-3][:, start:], "pooled_prompt_embeds": pooled}
+
+    def restore_text(self, stored: Tensors) -> Tensors:
+        embeds, mask = _padded(stored["prompt_embeds"], self.text_length)
+        return stored | {"prompt_embeds": embeds, "prompt_attention_mask": mask}
 
     def count_tokens(self, caption: str) -> int:
         text = DEFAULT_PROMPT_TEMPLATE["template"].format(caption)
@@ -107,19 +112,24 @@ class HunyuanVideo15(_Hunyuan):
     def encode_text(self, parts: Parts, caption: str) -> Tensors:
         """Qwen reads the caption, and ByT5 whatever stands in double quotes, which the model is to write."""
         pipeline = self.assemble({**parts, "vae": self._empty_pipeline.vae})
-        encoded = pipeline.encode_prompt(caption, device=parts["text_encoder"].device)
-        names = ("prompt_embeds", "prompt_embeds_mask", "prompt_embeds_2", "prompt_embeds_mask_2")
-        return dict(zip(names, encoded, strict=True))
+        embeds, mask, glyphs, glyph_mask = pipeline.encode_prompt(caption, device=parts["text_encoder"].device)
+        return {"prompt_embeds": embeds[:, mask[0].bool()], "prompt_embeds_2": glyphs[:, glyph_mask[0].bool()]}
+
+    def restore_text(self, stored: Tensors) -> Tensors:
+        embeds, mask = _padded(stored["prompt_embeds"], self.text_length)
+        glyphs, glyph_mask = _padded(stored["prompt_embeds_2"], self._empty_pipeline.tokenizer_2_max_length)
+        return {
+            "prompt_embeds": embeds,
+            "prompt_embeds_mask": mask,
+            "prompt_embeds_2": glyphs,
+            "prompt_embeds_mask_2": glyph_mask,
+        }
 
     def count_tokens(self, caption: str) -> int:
         stock = self._empty_pipeline
         chat = format_text_input([caption], stock.system_message)[0]
         tokens = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
         return len(tokens["input_ids"]) - stock.prompt_template_encode_start_idx
-
-    def text_bytes(self, caption: str) -> int:
-        glyphs = self._empty_pipeline.tokenizer_2_max_length * self.config["text_embed_2_dim"]
-        return super().text_bytes(caption) + 2 * glyphs
 
     def build_denoiser(self, name: str) -> nn.Module:
         model: Any = super().build_denoiser(name)
@@ -181,3 +191,8 @@ class MaskedKeys(HunyuanVideoAttnProcessor2_0):
     ) -> tuple[Tensor, Tensor]:
         keys = F.pad(attention_mask.bool(), (hidden_states.shape[1], 0), value=True)[:, None, None]
         return super().__call__(attn, hidden_states, encoder_hidden_states, keys, image_rotary_emb)
+
+
+def _padded(embeds: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """[tokens,D] as [length,D], and its mask."""
+    return F.pad(embeds, (0, 0, 0, length - len(embeds))), (torch.arange(length) < len(embeds)).long()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from finetune.core.family import SampleRequest
 from finetune.families.base import to_frames
+from tests.families.oracle import follow
 from tests.support.variants import CAPTION, CPU
 
 BOTH = ("hunyuan-video", "hunyuan-video15")
@@ -21,6 +22,15 @@ def request(variant):
 def test_tokens_are_counted_as_the_encoder_reads_them(name, mask, variants):
     variant = variants(name)
     assert variant.family.count_tokens(CAPTION) == variant.text()[mask].sum() > len(CAPTION)
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_the_padding_that_is_not_cached_changes_no_prediction(name, variants):
+    variant = variants(name)
+    step, model = follow(variant, CAPTION).steps[1], variant.stock.transformer
+    assert not torch.allclose(step.ours["encoder_hidden_states"], step.stock["encoder_hidden_states"], atol=0.1)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**step.ours).sample, model(**step.stock).sample, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", BOTH)

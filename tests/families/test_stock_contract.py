@@ -35,7 +35,10 @@ def test_text_latents_and_conditions_reach_the_denoiser_as_in_the_stock_pipeline
     for step in steps:
         assert step.ours.keys() == step.stock.keys()
         for name in step.stock.keys() - {"timestep"}:
-            assert_same(step.ours[name], step.stock[name], name, variant.contract.inputs)
+            ours, stock = step.ours[name], step.stock[name]
+            if mask := variant.contract.masks.get(name):
+                ours, stock = (text * step.stock[mask][..., None] for text in (ours, stock))
+            assert_same(ours, stock, name, variant.contract.inputs)
 
 
 def test_timesteps_are_the_stock_ones(variant):
@@ -73,6 +76,9 @@ def test_the_posterior_is_scaled_like_its_mean(variant):
     pixels = variant.pixels[None]
     with torch.no_grad():
         raw = variant.stock.vae.encode(pixels if geometry.max_frames != 1 else pixels[:, :, 0]).latent_dist
+    # Frames that a pipeline generates only to drop them come first, and the VAE never sees them.
+    frames = raw.mode().numel() // mean[:, 0].numel()
+    mean, std = mean[:, -frames:], std[:, -frames:]
     raw_mean = raw.mode().view_as(mean)
     scale = mean.std(dim=(2, 3), keepdim=True) / raw_mean.std(dim=(2, 3), keepdim=True)
     raw_std = raw.std.view_as(mean) if hasattr(raw, "std") else torch.zeros_like(std)

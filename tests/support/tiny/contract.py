@@ -16,6 +16,7 @@ class Contract:
     call: dict = field(default_factory=dict)  # more arguments of its call, to make it feed the denoiser as we train it
     levels: Callable | None = None  # (scheduler, step) -> that step's noise level
     given_level: float = 0.0  # of a given first frame
+    masks: dict = field(default_factory=dict)  # the denoiser's arguments whose padding is not cached, and their masks
     landing: float = 1e-4  # how near the stock sampler ends to the clean latent
     inputs: float = 1e-4  # how near our arguments of the denoiser are to the stock ones
 

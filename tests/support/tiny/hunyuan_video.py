@@ -17,6 +17,7 @@ from tests.support.tiny.contract import Contract, Released
 CHANNELS = 4
 GLYPH_WIDTH = 12
 SHAPE = {"num_refiner_layers": 1, "mlp_ratio": 2.0, "text_embed_dim": parts.TEXT_WIDTH, "out_channels": CHANNELS}
+MASKS = {"encoder_hidden_states": "encoder_attention_mask"}
 # The pipeline cuts off 108 tokens, and here a token is a byte.
 CHAT = "{{ messages[0].content[-108:] }}{{ messages[1].content }}{% if add_generation_prompt %}<a>{% endif %}"
 
@@ -29,6 +30,7 @@ def llama_tokenizer():
     return tokenizer
 
 
+@Contract(masks=MASKS)
 def first():
     vae = AutoencoderKLHunyuanVideo(
         latent_channels=CHANNELS, block_out_channels=(4, 4, 8, 8), layers_per_block=1, norm_num_groups=2
@@ -56,7 +58,7 @@ def first():
     )
 
 
-@Contract(size=(9, 64, 96))
+@Contract(size=(9, 64, 96), masks=MASKS | {"encoder_hidden_states_2": "encoder_attention_mask_2"})
 def second():
     vae = AutoencoderKLHunyuanVideo15(latent_channels=CHANNELS, block_out_channels=(4, 4, 4, 8, 8), layers_per_block=1)
     parts.narrow_posterior(vae.encoder.conv_out.conv, CHANNELS)
