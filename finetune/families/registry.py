@@ -21,6 +21,8 @@ FAMILIES = {
     "LTXConditionPipeline": "ltx:LTXCondition",
     "HunyuanVideoPipeline": "hunyuan_video:HunyuanVideo",
     "HunyuanVideo15Pipeline": "hunyuan_video:HunyuanVideo15",
+    "CogVideoXPipeline": "cogvideox:CogVideoX",
+    "CogVideoXImageToVideoPipeline": "cogvideox:CogVideoX",
     "CosmosTextToWorldPipeline": "cosmos.predict1:Predict1",
     "CosmosVideoToWorldPipeline": "cosmos.predict1:Predict1",
     "Cosmos2VideoToWorldPipeline": "cosmos.predict2:Predict2",

@@ -1,0 +1,9 @@
+# Full finetune of CogVideoX 1.5 image-to-video, 5B
+extends: cogvideox15-i2v-5b-lora
+output_dir: outputs/cogvideox15-i2v-5b-full
+lora: null
+optimizer:
+  lr: 1.0e-5
+  warmup_steps: 100
+train:
+  steps: 5000
