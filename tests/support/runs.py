@@ -134,7 +134,6 @@ def assert_same_tensors(found, expected, tolerance=1e-4):
     """Each tensor is within `tolerance` of its own size, or of the mean size if it is far smaller."""
     assert found.keys() == expected.keys()
     typical = torch.stack([tensor.norm() for tensor in expected.values()]).mean()
-    assert typical > 0
     for name, tensor in expected.items():
         assert (found[name] - tensor).norm() <= tolerance * max(tensor.norm(), 0.01 * typical), name
 

@@ -1,0 +1,31 @@
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune.artifacts.run_folder import Journal
+
+
+@given(
+    st.lists(st.sampled_from([0, 10, 40_000, 200_000]), max_size=8), st.integers(0, 9), st.sampled_from(["", '{"st'])
+)
+def test_a_cut_keeps_exactly_the_earlier_whole_lines(tmp_path_factory, lengths, step, torn):
+    journal = Journal(tmp_path_factory.mktemp("journal") / "lines.jsonl")
+    lines = [{"step": index, "samples": "é" * length} for index, length in enumerate(lengths, start=1)]
+    for line in lines:
+        journal.append(line)
+    with journal.path.open("a") as file:
+        file.write(torn)
+    journal.cut_after(step)
+    journal.append({"step": step + 1})
+    assert list(journal) == [*lines[:step], {"step": step + 1}]
+
+
+def test_lines_are_strict_json(tmp_path):
+    journal = Journal(tmp_path / "lines.jsonl")
+    journal.append({"loss": float("nan"), "losses": [1.0, float("inf")], "samples": ["undecodable \udcff"]})
+    assert json.loads(journal.path.read_text()) == {
+        "loss": None,
+        "losses": [1.0, None],
+        "samples": ["undecodable \udcff"],
+    }

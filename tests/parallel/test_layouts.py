@@ -1,0 +1,138 @@
+"""Every layout gives one process's run. The cases of one process count share a launch."""
+
+from functools import cache
+
+import pytest
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from finetune.parallel.shards import local
+from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
+from tests.support.runs import FULL, LORA, assert_same_run, observe
+
+pytestmark = pytest.mark.slow
+
+CONTEXT, TENSOR, PIPELINE = ({f"parallel.{name}": 2} for name in ("context", "tensor", "pipeline"))
+GPIPE = PIPELINE | {"parallel.pipeline_schedule": "gpipe"}
+METHODS = {
+    "lora": LORA,
+    "full": FULL,
+    "last-block": FULL | {"model.trainable": ["blocks.3"]},
+    "per-frame": FULL | {"objective.frames_per_timestep": 1, "objective.first_frame": 0.5},
+    "dropout": LORA | {"lora.dropout": 0.3},
+}
+BOTH = ("lora", "full")
+
+# name: processes, launch config, recipe keys, methods, steps
+CASES = {
+    "ddp-2": (2, DDP, {}, BOTH, 10),
+    "ddp-3": (3, DDP, {}, (*BOTH, "dropout"), 3),
+    "fsdp-2": (2, FSDP2, {}, BOTH, 10),
+    "fsdp-dropout": (2, FSDP2, {}, ("dropout",), 3),
+    "fsdp-offload": (2, FSDP2, {"parallel.cpu_offload": True, "parallel.reshard_after_forward": False}, BOTH, 2),
+    "fsdp-wrap": (
+        2,
+        FSDP2,
+        {"parallel.wrap": ["WanAtt*", "*Block"], "train.activation_checkpointing": "full"},
+        BOTH,
+        2,
+    ),
+    "hsdp-4": (4, HSDP, {}, BOTH, 3),
+    "context-2": (2, FSDP2, CONTEXT, (*BOTH, "per-frame"), 3),
+    "context-4": (4, FSDP2, CONTEXT, BOTH, 3),
+    "tensor-2": (2, FSDP2, TENSOR, ("full", "last-block"), 3),
+    "tensor-4": (4, FSDP2, TENSOR, ("full",), 3),
+    "pipeline-2": (2, FSDP2, PIPELINE, (*BOTH, "last-block", "per-frame"), 3),
+    "gpipe-2": (2, FSDP2, GPIPE, BOTH, 3),
+    "pipeline-4": (4, FSDP2, PIPELINE, BOTH, 3),
+}
+RECOMPUTE = {"train.activation_checkpointing": "attention"}
+MORE_CASES = {
+    "fsdp-1": (1, FSDP2, {"parallel.cpu_offload": True}, BOTH, 3),
+    "fsdp-3": (3, FSDP2, {}, BOTH, 10),
+    "gpipe-4": (4, FSDP2, GPIPE, BOTH, 5),
+    "four-stages": (4, FSDP2, {"parallel.pipeline": 4}, (*BOTH, "last-block"), 5),
+    "context-of-4": (4, FSDP2, {"parallel.context": 2, "parallel.tensor": 2}, ("full",), 3),
+    "tensor-pipeline": (4, FSDP2, TENSOR | PIPELINE, ("full",), 3),
+    "context-recompute": (2, FSDP2, CONTEXT | RECOMPUTE, BOTH, 3),
+    "tensor-recompute": (2, FSDP2, TENSOR | RECOMPUTE, ("full",), 3),
+    "pipeline-recompute": (4, FSDP2, PIPELINE | RECOMPUTE | {"parallel.cpu_offload": True}, BOTH, 3),
+    "fsdp-compiled": (2, FSDP2, {"train.compile": True, "train.activation_checkpointing": "full"}, ("lora",), 2),
+}
+ALL_CASES = CASES | MORE_CASES
+# Five micro-batches divide among none of these rank counts, so every case runs fillers.
+UNEVEN = {"train.batches_per_step": 5}
+
+
+def look_inside(trainer, facts):
+    model = trainer._live.run.unwrapped()["transformer"]
+    blocks = [module for module in model.modules() if type(module).__name__.endswith("WanTransformerBlock")]
+    facts["ddp"] = isinstance(trainer.model, DistributedDataParallel)
+    facts["units"] = {type(m).__name__.removeprefix("FSDP") for m in model.modules() if isinstance(m, FSDPModule)}
+    facts["blocks"] = len(blocks)
+    weight = blocks[0].ffn.net[2].weight
+    facts["held"] = local(weight).numel() / weight.numel()
+    facts["heads"] = blocks[0].attn1.heads
+    tokens = facts["tokens"] = set()
+    if trainer.recipe.train.compile is not True:
+        blocks[-1].ffn.register_forward_pre_hook(lambda _, inputs: tokens.add(inputs[0].shape[1]))
+
+
+def run_cases(cases):
+    results = {}
+    for key, (environment, recipe, steps) in cases.items():
+        with config(environment):
+            results[key] = observe(recipe, steps, look_inside)
+    return results
+
+
+@pytest.fixture(scope="module")
+def one_process(new_recipe):
+    return cache(lambda method, steps: observe(new_recipe(UNEVEN, METHODS[method]), steps, look_inside))
+
+
+@pytest.fixture(scope="module")
+def launched(new_recipe):
+    @cache
+    def launch(processes, names):
+        cases = {
+            (name, method): (environment, new_recipe(UNEVEN, METHODS[method], keys), steps)
+            for name, (count, environment, keys, methods, steps) in ALL_CASES.items()
+            for method in methods
+            if count == processes and name in names
+        }
+        return run_ranks(run_cases, processes, cases, env=FSDP2 if processes == 1 else DDP, timeout=800)
+
+    def results(name, method):
+        return [rank[name, method] for rank in launch(ALL_CASES[name][0], tuple(CASES) if name in CASES else (name,))]
+
+    return results
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        pytest.param(name, method, marks=[] if name in CASES else [pytest.mark.full])
+        for name, case in ALL_CASES.items()
+        for method in case[3]
+    ],
+)
+def test_layout_gives_the_run_of_one_process(name, method, launched, one_process):
+    processes, environment, keys, _, steps = ALL_CASES[name]
+    ranks, expected = launched(name, method), one_process(method, steps)
+
+    assert all(report.grad_norm > 0.01 for report in expected.reports), "clipping must be active"
+    assert_same_run(ranks, expected)
+    assert all(rank.reports == ranks[0].reports for rank in ranks)
+
+    context, tensor, stages = (keys.get(f"parallel.{split}", 1) for split in ("context", "tensor", "pipeline"))
+    sharing = 1 if environment is DDP else 2 if environment is HSDP else processes // stages
+    for facts in (rank.facts for rank in ranks):
+        assert facts["ddp"] == (environment is DDP)
+        assert ("WanTransformerBlock" in facts["units"]) == (environment is not DDP)
+        assert ("WanAttention" in facts["units"]) == ("parallel.wrap" in keys)
+        assert facts["held"] == pytest.approx(1 / sharing)
+        assert facts["blocks"] == 4 // stages
+        assert facts["heads"] == 4 // tensor
+    if "train.compile" not in keys:
+        assert set().union(*(r.facts["tokens"] for r in ranks)) == {n // context for n in expected.facts["tokens"]}

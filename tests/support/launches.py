@@ -1,0 +1,54 @@
+"""The real launchers, as users type them."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.support.ranks import free_port
+
+ROOT = Path(__file__).resolve().parents[2]
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
+
+
+def recipe_file(recipe):
+    path = recipe.output_dir.with_suffix(".yaml")
+    path.write_text(recipe.to_yaml(), encoding="utf-8")
+    return path
+
+
+def start(config, recipe, *flags, overrides=(), entry=("finetune/train.py",), port=None):
+    """`accelerate launch` in a process group of its own. Its output gathers in a file, `process.log`."""
+    command = [*ACCELERATE, "--main_process_port", str(port or free_port()), *map(str, flags)]
+    command += ["--config_file", f"accelerate_configs/{config}.yaml"] if config else []
+    command += [*entry, "--recipe", str(recipe_file(recipe)), *overrides]
+    log = recipe.output_dir.with_suffix(f".{time.monotonic_ns()}.log")
+    # No saved default config, and no GPU: these tests compare with a CPU.
+    environment = os.environ | {"HF_HOME": str(log.with_suffix("")), "CUDA_VISIBLE_DEVICES": ""}
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    process.log = log
+    return process
+
+
+def finish(process, timeout=400):
+    """The exit status and the output."""
+    try:
+        return process.wait(timeout), process.log.read_text()
+    finally:
+        process.terminate()
+
+
+def wait_until(condition, timeout=300, pause=0.01):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(pause)
+
+
+def steps_logged(output_dir):
+    path = Path(output_dir, "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0
