@@ -73,7 +73,9 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
     resumed = checkpoints.newest_whole(runtime.team)
 
     cache = fill_cache(recipe, family, runtime, found)
-    planner = Planner(cache.survey.samples, recipe.seed)
+    # Like lengths share an update, so that frame sync has less to even out.
+    group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
+    planner = Planner(cache.survey.samples, recipe.seed, group)
     summary = summarize(recipe, family, runtime, drafts, cache.survey, planner)
     models = {draft.name: load_denoiser(draft, recipe, family, runtime) for draft in drafts}
     state, progress = TrainingState(models, recipe, runtime), Progress()
@@ -83,9 +85,8 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
         log.info("Resuming from step %d.", progress.step)
     elif stored:
         log.warning("The run in %s ended before its first checkpoint, so it starts again.", folder.path)
-    _notice_changes(
-        changes, progress, functions, f"{cache.survey.fingerprint}/{recipe.train.batches_per_step}", planner
-    )
+    stream = f"{cache.survey.fingerprint}/{recipe.train.batches_per_step}/{group}"
+    _notice_changes(changes, progress, functions, stream, planner)
     runtime.team.first(lambda: _open_folder(folder, recipe, progress.step, summary))
 
     kind = PipelineExecutor if runtime.layout.pipeline > 1 else Executor
