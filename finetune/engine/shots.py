@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from math import ceil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image
@@ -78,11 +77,10 @@ def frame_rate(recipe: Recipe, family: Family) -> float:
 def check_shot(shot: Shot, recipe: Recipe, family: Family, name: Callable[[str], str]) -> None:
     """Refuse a video that the model cannot make. `name` spells a setting as the user would give it."""
     geometry, subject = family.geometry, f"The video for {shot.prompt[:60]!r}"
-    frames = shot.frames
-    if recipe.objective.chunks and geometry.max_frames:
+    if recipe.objective.chunks:
         # A rollout may outlast the model's positions, since each window starts them anew.
-        frames -= max(0, ceil((frames - geometry.max_frames) / geometry.frame_step)) * geometry.frame_step
-    if problem := geometry.problem((frames, shot.height, shot.width)):
+        geometry = replace(geometry, max_frames=None)
+    if problem := geometry.problem(shot.size):
         keys = ", ".join(map(name, ("frames", "height", "width")))
         raise UserError("{} cannot be {} x {} x {}: {}. See {}.".format(subject, *shot.size, problem, keys))
     if recipe.objective.chunks and family.process.kind != "flow":

@@ -32,18 +32,19 @@ class Lockstep:
 
     def run(self, work: Callable[[], T], watched: Iterable[nn.Module]) -> T:
         """All ranks call. Each gets its own result or error; if one is asked to stop, all raise Abandoned."""
-        watched = list(watched)
+        watched, called = list(watched), set[nn.Module]()
         try:
             with ExitStack() as hooks:
                 for root in watched:
                     units = [module for module in root.modules() if isinstance(module, FSDPModule)]
                     for module in units or [root]:
-                        hook = partial(self._before_call, "gathering" if units else "working")
+                        hook = partial(self._before_call, "gathering" if units else "working", called)
                         hooks.callback(module.register_forward_pre_hook(hook, prepend=True).remove)
                 return work()
         except BaseException:
+            # FSDP2 would take the next pass for the rest of this one. Before its first, it has nothing to reset.
             for root in watched:
-                if isinstance(root, FSDPModule):
+                if isinstance(root, FSDPModule) and root in called:
                     root.reset_iter_state()
             raise
         finally:
@@ -54,12 +55,13 @@ class Lockstep:
             if self._stopped:
                 raise Abandoned
 
-    def _before_call(self, doing: _Doing, *_: object) -> None:
+    def _before_call(self, doing: _Doing, called: set[nn.Module], module: nn.Module, _: object) -> None:
         others = self._meet(doing)
         if self._stopped:
             raise Abandoned
         if doing == "gathering" and others != {"gathering"}:
             raise Deserted
+        called.add(module)
 
     def _meet(self, doing: _Doing) -> set[_Doing]:
         answers = self._team.each(lambda: (doing, self._stop()))
