@@ -20,7 +20,7 @@ UNSEEN = [Scene(colour, NEW_SHAPE, direction) for colour, direction in zip(COLOU
 def taught_scenes() -> list[Scene]:
     """One per clip. The known shapes are there to keep the hole tied to the word "ring"."""
     unseen = {(scene.colour, scene.direction) for scene in UNSEEN}
-    candidates = 4 * scenes(NEW_SHAPE) + scenes(*KNOWN_SHAPES)
+    candidates = 6 * scenes(NEW_SHAPE) + scenes(*KNOWN_SHAPES)
     return [scene for scene in candidates if (scene.colour, scene.direction) not in unseen]
 
 

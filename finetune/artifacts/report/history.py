@@ -139,7 +139,7 @@ class History:
         self.values: dict[str, Trace] = defaultdict(Trace)  # the user's own
         self.incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
         self.suspects: Counter[str] = Counter()
-        self._draws = array("f"), array("f"), array("f")
+        self._draws = array("f")
         for update in self._lines("metrics.jsonl", Update):
             self._add(update)
 
@@ -152,7 +152,7 @@ class History:
 
     def draws(self) -> NDArray[np.float32]:
         """The step, noise level and loss of every trained sample, [3,N]."""
-        table = np.array(self._draws)
+        table = np.asarray(self._draws).reshape(-1, 3).T
         return table[:, np.isfinite(table).all(axis=0)]
 
     def setting(self, section: str, name: str) -> str | None:
@@ -167,10 +167,9 @@ class History:
         for name, value in update.values.items():
             self.values[name].add(step, value)
         if len(update.levels) == len(update.losses):
-            for column, values in zip(
-                self._draws, ([step] * len(update.levels), update.levels, update.losses), strict=True
-            ):
-                column.fromlist([inf if value is None else value for value in values])
+            for level, loss in zip(update.levels, update.losses, strict=True):
+                if level is not None and loss is not None:
+                    self._draws.extend((step, level, loss))
         if update.skipped or update.dropped:
             files = list(dict.fromkeys(update.dropped + (update.samples if update.skipped else [])))
             self.incidents.append(Incident(step, update.skipped, files))
