@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from finetune.config.recipe import Recipe
 from finetune.data import Sample, survey
 from finetune.data.cache import remember_failures
+from finetune.data.concerns import checks
 from finetune.data.outlook import cache_space, cut_captions, footage
 from finetune.data.preview import Previews, write_previews
 from finetune.errors import UserError
@@ -28,6 +29,7 @@ class Plan:
             self.survey = self.survey.without(self._previews.failures)
         self._counts = Counter(sample.bucket for sample in self.survey.samples)
         self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
+        self._checks = checks(recipe.data, family.geometry)
         self._space = cache_space(self.survey, family)
 
     def as_json(self) -> dict[str, Any]:
@@ -60,6 +62,7 @@ class Plan:
             "start": sample.cut.start,
             "bucket": sample.bucket.size,
             "preview": preview and str(preview),
+            "notes": [what for what, holds in self._checks.items() if holds(sample)],
             "masked": sample.mask is not None,
             "mask_preview": masked and str(masked),
         }

@@ -18,8 +18,14 @@ def naming(paths: Iterable[str], what: str) -> list[str]:
 
 
 def concerns(samples: Sequence[Sample], data: DataSettings, geometry: Geometry) -> list[str]:
+    found = checks(data, geometry).items()
+    return [line for what, holds in found for line in naming((s.path for s in samples if holds(s)), what)]
+
+
+def checks(data: DataSettings, geometry: Geometry) -> dict[str, Callable[[Sample], object]]:
+    """Each thing to know, and whether it is true of a sample."""
     fps = data.fps or geometry.fps
-    checks: dict[str, Callable[[Sample], object]] = {
+    return {
         "upscaled, which teaches blur; lower the resolution": lambda s: max(_scales(s)) > _UPSCALE,
         "cropped by more than a quarter; add a bucket of that shape": (
             lambda s: min(_scales(s)) / max(_scales(s)) < _HEAVY_CROP - 1e-6
@@ -34,7 +40,6 @@ def concerns(samples: Sequence[Sample], data: DataSettings, geometry: Geometry) 
         "interlaced, and deinterlaced here": lambda s: s.media.probe.interlaced,
         f"transparency is composited on {data.background} (`data.background`)": lambda s: s.media.probe.alpha,
     }
-    return [line for what, holds in checks.items() for line in naming((s.path for s in samples if holds(s)), what)]
 
 
 def _scales(sample: Sample) -> tuple[float, float]:

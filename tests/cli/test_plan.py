@@ -70,6 +70,7 @@ def test_the_tables_tell_what_a_run_would_do(plan):
     assert "mute.mp4: it has no caption" in text and "auto" not in text and "Updates" not in text
     for warning in ("upscaled", "cropped", "frames repeat", "tokenizer cuts"):
         assert any(warning in line and "long.mp4" in line for line in text.splitlines()), warning
+    assert [len(sample["notes"]) for sample in plan("--json", "data.sources=[clips, more]")["samples"]] == [0, 0, 0, 3]
 
 
 def test_it_says_what_depends_on_the_machine_and_how_experts_share_the_updates(plan, monkeypatch):
