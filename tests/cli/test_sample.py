@@ -1,0 +1,168 @@
+"""`finetune sample` gives the videos that stock diffusers gives with the run's exports."""
+
+import json
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from diffusers import WanPipeline
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune import Trainer
+from finetune.cli import main
+from finetune.engine import compare, sampling
+from finetune.engine.grid import Grid
+from finetune.families.base import DiffusersFamily
+from tests.support.media import write_still
+from tests.support.runs import FULL
+from tests.support.tiny import VARIANTS
+from tests.support.variants import Variant
+from tests.support.videos import difference, exact_frames, read_video, stock_frames
+
+SIZE = (5, 32, 32)
+KEYS = {
+    "train": {"steps": 2, "batches_per_step": 1, "ema": 0.5, "precision": "fp32"},
+    "optimizer.lr": 0.05,
+    "checkpoint": {"every": 1, "keep": 1},
+    "validation": {"steps": 2, "frames": 5, "height": 32, "width": 32, "prompts": ["a fox"]},
+}
+
+
+def train(recipe):
+    """The run's folder, and the last video that it made of its prompt."""
+    with exact_frames(sampling) as written, Trainer(recipe) as trainer:
+        trainer.fit()
+    return recipe.output_dir, list(written.values())[-1]
+
+
+def sample(run, *flags):
+    with exact_frames(compare) as written:
+        assert main(["sample", str(run), "--prompt", "a fox", *map(str, flags)]) == 0
+    return {path.stem: frames for path, frames in written.items()}
+
+
+@pytest.fixture(scope="module")
+def lora_run(new_recipe):
+    return train(new_recipe(KEYS))
+
+
+@pytest.mark.slow
+def test_steps_by_strengths_are_the_stock_loaders(lora_run, tiny_model, tmp_path, capsys):
+    run = shutil.copytree(lora_run[0], tmp_path / "moved")
+    videos = sample(run, "--step", 1, 2, "--strength", 0, "--strength", 0.5, "--seed", 3, "--guidance", 2)
+    stock = WanPipeline.from_pretrained(tiny_model())
+    for step in ("step-000001", "step-000002"):
+        stock.load_lora_weights(
+            run / "snapshots" / step, weight_name="pytorch_lora_weights.safetensors", adapter_name=step
+        )
+        for strength in (0, 0.5):
+            stock.set_adapters(step, float(strength))
+            expected = stock_frames(stock, "a fox", SIZE, seed=3, guidance_scale=2)
+            assert difference(videos[f"{step}-strength-{strength}"], expected) <= 1
+    assert len({frames.tobytes() for frames in videos.values()}) == 4
+
+    folder = run / "samples/compare-001"
+    assert str(folder / "grid.mp4") in capsys.readouterr().out
+    grid, rate = read_video(folder / "grid.mp4")
+    assert (len(grid), rate) == (5, 16)
+    assert difference(videos["grid"][:, -132:-4:4, -132:-4:4], videos["step-000002-strength-0.5"]) == 0
+    settings = json.loads((folder / "settings.json").read_text())
+    assert settings["seed"] == 3 and all((folder / video["file"]).is_file() for video in settings["videos"])
+
+
+@pytest.mark.slow
+def test_the_average_repeats_the_runs_own_sample_without_the_text_encoder(lora_run, monkeypatch):
+    run, validated = lora_run
+    encoders, load, build = [], DiffusersFamily.load_component, compare.SavedModel
+
+    def loaded(self, name, *arguments):
+        component = load(self, name, *arguments)
+        encoders.extend([weakref.ref(component)] if name == "text_encoder" else [])
+        return component
+
+    def built(*arguments):
+        assert [encoder() for encoder in encoders] == [None]
+        return build(*arguments)
+
+    monkeypatch.setattr(DiffusersFamily, "load_component", loaded)
+    monkeypatch.setattr(compare, "SavedModel", built)
+    assert difference(sample(run, "--ema")["step-000002-strength-1"], validated) <= 1
+    assert len(encoders) == 1
+
+
+@pytest.mark.slow
+def test_a_full_finetune_blends_its_weights(new_recipe, tiny_model):
+    run, _ = train(new_recipe(KEYS, FULL, {"optimizer.lr": 0.01}))
+    videos = sample(run, "--strength", 0.25, 1, 0)
+    base, trained = (WanPipeline.from_pretrained(folder) for folder in (tiny_model(), run / "export"))
+    assert difference(videos["step-000002-strength-0"], stock_frames(base, "a fox", SIZE)) <= 1
+    assert difference(videos["step-000002-strength-1"], stock_frames(trained, "a fox", SIZE)) <= 1
+    with torch.no_grad():
+        for old, new in zip(base.transformer.parameters(), trained.transformer.parameters(), strict=True):
+            old.add_(0.25 * (new - old))
+    assert difference(videos["step-000002-strength-0.25"], stock_frames(base, "a fox", SIZE)) <= 1
+    assert difference(videos["step-000002-strength-0.25"], videos["step-000002-strength-1"]) > 1
+
+
+USUAL = ("wan22-a14b-t2v", "cosmos2-i2v", "skyreels-df")  # two experts; no LoRA mixin, and an image; a rollout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n if n in USUAL else pytest.param(n, marks=pytest.mark.full) for n in VARIANTS])
+def test_every_variant_samples_as_it_did_in_training(name, tiny_model, tmp_path):
+    variant = Variant(name, tiny_model(name))
+    own = {"image": write_still(tmp_path / "first.png", 50, 70)} if variant.family.task == "i2v" else {}
+    keys = {"train.steps": 2, "optimizer.lr": 0.1}
+    if name == "skyreels-df":
+        keys["objective.chunks"], own["frames"] = {"frames": 2, "context": 2}, 21
+    with variant.contract.sampling():
+        recipe = variant.training_recipe(
+            tmp_path, keys | {"validation": {"steps": 3, "prompts": [own | {"prompt": "a fox"}]}}
+        )
+        run, validated = train(recipe)
+        videos = sample(run, "--strength", 0, 1, *(word for key, value in own.items() for word in (f"--{key}", value)))
+    assert len(validated) == own.get("frames", variant.size[0])
+    assert difference(videos["step-000002-strength-1"], validated) <= 1
+    assert difference(videos["step-000002-strength-0"], validated) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--step 7", "Choose among steps 1, 2"),
+        ("--step 1 --ema", "holds no moving average"),
+        ("--frames 6", "frames must be 4k+1, such as 5 or 9. See --frames"),
+        ("--height 0", "--height cannot be 0"),
+        ("--guidance nan", "--guidance cannot be nan"),
+        ("--strength inf", "--strength takes finite numbers"),
+        ("--image a.png", "text-to-video. Remove --image"),
+        ("--output {taken}", "grid.mp4 exists and would be lost"),
+        ("--output {taken}/grid.mp4/inside", "Cannot write to"),
+    ],
+)
+def test_wrong_input_is_refused_before_weights_load(lora_run, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.setattr(DiffusersFamily, "load_component", lambda *_: pytest.fail("Weights were loaded."))
+    (tmp_path / "grid.mp4").write_text("mine")
+    words = [word.format(taken=tmp_path) for word in flags.split()]
+    assert main(["sample", str(lora_run[0]), "--prompt", "a", *words]) == 2
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "grid.mp4").read_text() == "mine"
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path, capsys):
+    assert main(["sample", str(tmp_path), "--prompt", "a"]) == 2
+    assert "is not a run" in capsys.readouterr().err
+
+
+@given(rows=st.integers(1, 12), columns=st.integers(1, 8), size=st.sampled_from([(16, 16), (480, 832), (1280, 720)]))
+def test_a_grid_fits_a_4k_screen_and_has_its_labels(rows, columns, size):
+    grid = Grid(["step 100,000 EMA"] * rows, ["strength 0.75"] * columns, (1, *size))
+    assert grid.frames.shape[1] <= 2304 and grid.frames.shape[2] <= 4096
+    top, left = grid._corner(rows - 1, columns - 1)
+    assert grid.frames[0, top:, : grid._left].max() > 200 and grid.frames[0, : grid._top, left:].max() > 200
+    grid.place(rows - 1, columns - 1, np.full((1, 8, 8, 3), 99, np.uint8))
+    assert (grid.frames[0, top:-4, left:-4] == 99).all()
