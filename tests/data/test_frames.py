@@ -255,8 +255,9 @@ def test_a_colour_profile_is_converted_to_srgb(tmp_path):
     assert np.abs(shown(tmp_path / "a.png") - GREEN).max() < 4
 
 
-def test_bad_files_are_each_skipped_with_their_reason(tmp_path):
+def test_bad_files_are_each_skipped_with_their_reason(tmp_path, monkeypatch):
     folder = write_clip(tmp_path / "clips/good.mp4", caption="good").parent
+    monkeypatch.chdir(folder)  # where FFmpeg would find what the playlist names
     with av.open(str(folder / "audio.mp4"), "w") as container:
         stream, sound = (
             container.add_stream("aac"),
@@ -274,7 +275,7 @@ def test_bad_files_are_each_skipped_with_their_reason(tmp_path):
         "cut.png": (b"\x89PNG\r\n\x1a\n", "cannot be decoded"),
         "pointer.mp4": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         "phone.heic": (b"\0\0\0\x18ftypheic" + bytes(40), "export it as JPEG"),
-        "playlist.mp4": (f"ffconcat version 1.0\nfile {folder / 'good.mp4'}\n".encode(), "cannot be decoded"),
+        "playlist.mp4": (b"ffconcat version 1.0\nfile good.mp4\n", "cannot be decoded"),
         "huge.bmp": (huge.getvalue()[:18] + struct.pack("<ii", 12_000, 12_000) + huge.getvalue()[26:], "limit"),
     }
     for name, (data, _) in contents.items():
