@@ -27,6 +27,7 @@ FAMILIES = {
     "CosmosVideoToWorldPipeline": "cosmos.predict1:Predict1",
     "Cosmos2VideoToWorldPipeline": "cosmos.predict2:Predict2",
     "Cosmos2_5_PredictBasePipeline": "cosmos.predict2:Predict25",
+    "FluxPipeline": "flux:Flux",
 }
 
 

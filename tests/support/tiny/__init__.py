@@ -28,6 +28,7 @@ VARIANTS = {
     "cosmos2-i2v": "cosmos:predict2",
     "cosmos25-t2v": "cosmos:predict25",
     "cosmos25-i2v": "cosmos:predict25_i2v",
+    "flux": "flux:dev",
 }
 
 
