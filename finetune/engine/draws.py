@@ -24,7 +24,6 @@ from finetune.errors import UserError
 from finetune.parallel.executor import Groups, WorkItem
 
 _EXTRA = "extras."
-_ATTEMPTS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +42,7 @@ class Drawn:
 
 def levels_per_frame(recipe: Recipe, family: Family, functions: Functions, frames: int) -> bool:
     """Whether levels can differ inside a sample of this run. `frames` is its longest latent."""
-    if functions.noise_levels and frames > 1 and functions.levels(frames, generator("probe")).ndim == 1:
-        if not family.takes_frame_levels:
-            raise UserError(f"This {family.name} model cannot take a level per frame. Return one from `noise_levels`.")
+    if functions.noise_levels and functions.probe_levels(family, frames):
         return True
     settings = recipe.objective
     return bool(settings.frames_per_timestep or settings.chunks or settings.first_frame)
@@ -111,18 +108,10 @@ class Drawer:
         return levels.repeat_interleave(run)[:frames]
 
     def _custom_levels(self, plan: UpdatePlan, frames: int, source: torch.Generator) -> Tensor:
-        """Drawn again until they suit the expert whose turn it is."""
-        low, high = plan.denoiser.levels
-        for _ in range(_ATTEMPTS):
-            levels = self.functions.levels(frames, source)
-            if levels.numel() > 1 and not self.per_frame:
-                raise UserError("The custom `noise_levels` returns now one level and now one per frame. Keep to one.")
-            if low <= levels.max() <= high:
-                return levels.expand(frames)
-        raise UserError(
-            f"`{plan.denoiser.name}` serves levels from {low:g} to {high:g}, and the custom `noise_levels` gave none "
-            f"in {_ATTEMPTS} tries. Widen it, or train only the other expert with `model.experts`."
-        )
+        levels = self.functions.levels_for(plan.denoiser, frames, source)
+        if levels.numel() > 1 and not self.per_frame:
+            raise UserError("The custom `noise_levels` returns now one level and now one per frame. Keep to one.")
+        return levels.expand(frames)
 
     def _item(self, plan: UpdatePlan, one: Pass, samples: list[Drawn]) -> WorkItem:
         start, scored, stop = one.window
