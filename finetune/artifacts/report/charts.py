@@ -62,7 +62,7 @@ def health_charts(history: History) -> list[Chart]:
             "Before clipping, by what the update held.",
             norms or _series({"all": traces["grad_norm"]}, noisy=True),
         ),
-        chart("Learning rate", "", _series({"rate": traces["lr"]})),
+        chart("Learning rate", "", _series({"rate": traces["lr"]}), linear=True),
         chart("Seconds per step", "", _series({"seconds": traces["seconds"]}, noisy=True)),
         chart("Tokens per second", "", _series({"tokens": traces["tokens_per_second"]}, noisy=True)),
     ]

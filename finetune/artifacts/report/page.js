@@ -1,12 +1,28 @@
 // Only videos in view load and play, so a grid of hundreds stays light.
+// Those of a row start each loop together, so that its steps can be compared frame by frame.
+const inView = new Set();
+const play = (video) => video.play().catch(() => {}); // if refused, the video is still a link to its file
+
+function replayIfOver(row) {
+  const videos = [...row.querySelectorAll("video")].filter((video) => inView.has(video) && !video.error);
+  if (videos.every((video) => video.paused)) videos.forEach(play);
+}
+
 const watcher = new IntersectionObserver((entries) => {
   for (const { target: video, isIntersecting } of entries) {
-    // A refusal to play leaves the video a link to its file.
-    if (isIntersecting) video.play().catch(() => {});
-    else video.pause();
+    if (isIntersecting) {
+      inView.add(video);
+      play(video);
+    } else if (inView.delete(video)) {
+      video.pause();
+      replayIfOver(video.closest("tr"));
+    }
   }
 });
-document.querySelectorAll("video").forEach((video) => watcher.observe(video));
+for (const video of document.querySelectorAll("video")) {
+  for (const event of ["ended", "error"]) video.addEventListener(event, () => replayIfOver(video.closest("tr")));
+  watcher.observe(video);
+}
 
 // Under the pointer, the legend reads out each curve's nearest point.
 for (const chart of document.querySelectorAll(".chart")) {

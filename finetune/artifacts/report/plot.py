@@ -66,14 +66,19 @@ class Chart:
     mark: float | None = None  # where the best checkpoint lies in the view
 
 
-def chart(title: str, note: str, series: list[Series], *, over: str = "step", mark: int | None = None) -> Chart | None:
-    """None where there is nothing to draw. `over` names the x axis: steps, or something from 0 to 1."""
+def chart(
+    title: str, note: str, series: list[Series], *, over: str = "step", mark: int | None = None, linear: bool = False
+) -> Chart | None:
+    """None where there is nothing to draw. `over` names the x axis: steps, or something from 0 to 1.
+
+    Values that span a wide range get a log scale, unless `linear` is set.
+    """
     series = [one for one in series if len(one.x)]
     if not series:
         return None
     steps = over == "step"
     x = Axis(0, max(1, *(one.x.max() for one in series)), LEFT, RIGHT, whole=steps)
-    y = _value_axis(min(one.y.min() for one in series), max(one.y.max() for one in series))
+    y = _value_axis(min(one.y.min() for one in series), max(one.y.max() for one in series), linear)
     curves = [_curve(one, x, y, over) for one in series]
     return Chart(title, note, x, y, curves, None if mark is None else float(x.place(mark)))
 
@@ -90,8 +95,8 @@ def number(value: float, digits: int = 3) -> str:
     return f"{value:g}"
 
 
-def _value_axis(low: float, high: float) -> Axis:
-    if low > 0 and high > 30 * low:
+def _value_axis(low: float, high: float, linear: bool) -> Axis:
+    if not linear and low > 0 and high > 30 * low:
         return Axis(low / 1.2, high * 1.2, BOTTOM, TOP, log=True)
     margin = max(0.06 * (high - low), 0.005 * abs(high)) or 1.0
     return Axis(max(0.0, low - margin) if low >= 0 else low - margin, high + margin, BOTTOM, TOP)

@@ -79,6 +79,24 @@ def test_every_video_plays_once_it_is_in_view(opened):
         assert video.evaluate("video => [video.videoWidth, video.videoHeight, video.error]") == [48, 34, None]
 
 
+def test_the_videos_of_a_row_start_each_loop_together(opened):
+    row = opened.page.locator(".gallery tr").last
+    row.locator("video").first.scroll_into_view_if_needed()
+    gap = row.evaluate(
+        """async (row) => {
+            const [early, late] = row.querySelectorAll("video");
+            const next = (video) => new Promise((done) => (video.onplay = () => done(performance.now())));
+            await new Promise((done) => early.addEventListener("timeupdate", () => early.paused || done()));
+            early.currentTime = 0.6;
+            late.currentTime = 0;
+            const never = new Promise((done) => setTimeout(done, 30000, [0, 30000]));
+            const [a, b] = await Promise.race([Promise.all([next(early), next(late)]), never]);
+            return Math.abs(a - b);
+        }"""
+    )
+    assert gap < 300  # milliseconds; left to themselves, they would stay 600 apart
+
+
 def test_markup_in_captions_names_and_messages_stays_text(opened):
     page = opened.page
     for place in (".gallery th div", ".problem", ".notice", "#incidents td", "#suspects td", "#unused td"):
