@@ -23,8 +23,8 @@ def run(args: Namespace) -> None:
 
         recipe, family, runtime = join_launch(recipe, stack)
         cache = fill_cache(recipe, family, runtime, survey_data(recipe, family, runtime))
-        warn_about_data(cache.survey)
         if runtime.is_main:
+            warn_about_data(cache.survey, family)
             samples = len(cache.survey.samples) + len(cache.survey.holdout)
             print(f"{samples:,} samples are ready in {recipe.cache_dir}. Encoded now: {cache.encoded}.")
     leave_launch()

@@ -57,6 +57,8 @@ def _describe(place: str, problems: list[Any], keys: dict[str, FieldInfo]) -> st
     if first["type"] == "value_error":
         message = first["msg"].removeprefix("Value error, ").rstrip(".")
         return f"`{place}`: {message}." if place else f"{message}."
+    if first["input"] is None:
+        return f"`{place}` is empty. Give it a value, or leave the key out.{about}"
     wanted = dict.fromkeys(
         "a group of keys" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input should be ")
         for problem in problems

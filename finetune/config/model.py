@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from finetune.config.section import Section, key
 
 PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-Component = Literal["transformer", "transformer_2", "text_encoder", "vae"]
+Component = Literal["transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae"]
 
 
 class ModelSettings(Section):

@@ -51,7 +51,9 @@ class Recipe(Section):
         return self._checked(layers.merge(dict(defaults), _given(self)), "The recipe")
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        # Reading turns some no-break spaces into plain ones, but not those that are escaped.
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False) if "\xa0" in text else text
 
     @property
     def cache_dir(self) -> Path:

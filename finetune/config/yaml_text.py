@@ -1,5 +1,6 @@
 """YAML without its surprises."""
 
+import re
 from typing import Any
 
 import yaml
@@ -24,6 +25,8 @@ class _Loader(yaml.SafeLoader):
 
 def parse_yaml(text: str, origin: str) -> Any:
     """The document in `text`. `origin` names it in messages."""
+    # Web pages and word processors hand out no-break spaces, which YAML would read as part of a name.
+    text = re.sub(r"^[ \xa0]+|(?<=[:-])\xa0", lambda found: " " * len(found[0]), text, flags=re.MULTILINE)
     try:
         _check_depth(text, origin)
         loader = _Loader(text)

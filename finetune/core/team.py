@@ -21,7 +21,7 @@ class Team:
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result or its error."""
-        return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
+        return work()
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is set on some rank."""

@@ -9,6 +9,7 @@ from typing import Any
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Planner, Survey
+from finetune.data.outlook import cut_captions
 from finetune.engine.blocks import checkpointing_mode, compiles
 from finetune.engine.denoisers import Draft
 from finetune.engine.plan import plan_update, share_out
@@ -59,8 +60,9 @@ def summarize(
         ("Output", str(recipe.output_dir)),
     ]
     log.info("\n".join(f"{label:<10} {text}" for label, text in rows))
-    warn_about_data(survey)
-    _warn_about_fillers(recipe, family, runtime, planner)
+    if runtime.is_main:
+        warn_about_data(survey, family)
+        _warn_about_fillers(recipe, family, runtime, planner)
     return summary
 
 
@@ -69,12 +71,12 @@ def _blocks(recipe: Recipe, runtime: Runtime) -> str:
     return f"activation checkpointing {checkpointing_mode(recipe.train, runtime.device)}, {compiled}"
 
 
-def warn_about_data(survey: Survey) -> None:
+def warn_about_data(survey: Survey, family: Family) -> None:
     for skip in survey.skipped[:_FILES_SHOWN]:
         log.warning("Skipped %s: %s", skip.path, skip.reason)
     if len(survey.skipped) > _FILES_SHOWN:
         log.warning("%d more files were skipped; `finetune plan` lists them.", len(survey.skipped) - _FILES_SHOWN)
-    for warning in survey.warnings:
+    for warning in survey.warnings + cut_captions(survey, family):
         log.warning("%s", warning)
 
 

@@ -19,26 +19,39 @@ class GroupTeam(Team):
         self.size = group.size()
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        try:
-            result = work()
-        except Exception as error:
-            kind = UserError if isinstance(error, UserError) else TrainingError
-            message = str(error) if kind is UserError else f"Rank {self.rank} failed: {type(error).__name__}: {error}"
-            self._gather((None, (kind, message)))
-            raise
-        outcomes = self._gather((result, None))
-        for _, failure in outcomes:
-            if failure is not None:
-                kind, message = failure
-                raise kind(message)
-        return [result for result, _ in outcomes]
+        return self._share(work, self._gather)
+
+    def first(self, work: Callable[[], T]) -> T:
+        # A gather would pad every rank's message to the size of this one, which may list a whole dataset.
+        return self._share(work, self._broadcast)[0] if self.rank == 0 else _results(self._broadcast(None))[0]
 
     def any(self, flag: bool) -> bool:
         votes = torch.tensor([int(flag)])
         dist.all_reduce(votes, group=self.group)
         return bool(votes)
 
+    def _share(self, work: Callable[[], T], send: Callable[[Any], list[Any]]) -> list[T]:
+        try:
+            result = work()
+        except Exception as error:
+            told = TrainingError(f"Rank {self.rank} failed: {type(error).__name__}: {error}")
+            send((None, UserError(str(error)) if isinstance(error, UserError) else told))
+            raise
+        return _results(send((result, None)))
+
     def _gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def _broadcast(self, value: Any) -> list[Any]:
+        values = [value]
+        dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return values
+
+
+def _results(outcomes: list[tuple[T, Exception | None]]) -> list[T]:
+    for _, error in outcomes:
+        if error is not None:
+            raise error
+    return [result for result, _ in outcomes]

@@ -86,6 +86,12 @@ def test_a_recipe_saved_on_windows(load, encoding):
     assert load(text.replace("\n", "\r\n"), encoding=encoding) == load(text)
 
 
+def test_a_recipe_pasted_from_a_web_page(load):
+    assert load(MINIMAL.replace(" ", "\xa0")) == load()
+    recipe = load(MINIMAL, "data.default_caption=voici:\xa0un chat")
+    assert load(recipe.to_yaml()).data.default_caption == "voici:\xa0un chat"
+
+
 BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"{name}: &{name} [{', '.join([f'*{before}'] * 9)}]\n" for before, name in zip("abcdefgh", "bcdefghi", strict=True)
 )
@@ -110,6 +116,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         (MINIMAL + "seed: 1\nseed: 2", "line 7: `seed` is already set on line 6"),
         (MINIMAL + "train:\n\tsteps: 1", "line 7"),
         ("output_dir: out", "`model` is required"),
+        (MINIMAL.replace(" out", ""), "`output_dir` is empty"),
         ("", "holds no `key: value`"),
         ("extends: recipe.yaml", "extends itself"),
         ("extends: wan21-t2v-13b-lora", "Did you mean wan21-t2v-1.3b-lora"),
