@@ -24,8 +24,8 @@ def loss(prediction, batch):
     return (prediction - batch.target).square()
 
 presses = [signal.SIGINT]
-prompts = [{"prompt": "<script>", "steps": 1}]
-again = recipe.with_overrides({"output_dir": "again", "data.cache_dir": recipe.cache_dir, "validation.prompts": prompts})
+again = recipe.with_overrides({"output_dir": "again", "data.cache_dir": recipe.cache_dir})
+again.validation.prompts = [{"prompt": "<script>", "steps": 1}]
 trainer = Trainer(again, dataset=dataset, loss=loss)
 assert (trainer.fit(), trainer.completed_steps) == (False, 2)
 assert (trainer.fit(), trainer.completed_steps) == (True, STEPS)

@@ -52,7 +52,7 @@ def _levels(denoiser: Denoiser) -> list[float]:
 
 def _losses(run: Run, plan: UpdatePlan, level: float, stop: Callable[[], bool]) -> list[float]:
     """Of each sample. Only as many micro-batches as fill the ranks are in memory at once."""
-    layout, losses = run.runtime.layout, {}
+    layout, losses = run.runtime.layout, dict[int, float]()
     count = layout.data_ranks * layout.pipeline
     for start in range(0, len(plan.slots), count):
         if run.runtime.update_team.any(stop()):

@@ -77,7 +77,7 @@ class Sampler:
         outcome = self._attempt(work)
         outcomes = runtime.team.each(lambda: (own, keeps, outcome))
         cause = next((outcome for _, _, outcome in outcomes if outcome), "The ranks made unlike numbers of passes.")
-        errors = {}
+        errors: dict[int, str] = {}
         for index, keeper, outcome in outcomes:
             if keeper and outcome == "" and len(indices) > 1:
                 errors |= self._film([index])  # another shot's failure cut it short

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -54,7 +55,7 @@ class Shot:
 
 def plan_shot(prompt: PromptSettings, common: SampleSettings, size: Size) -> Shot:
     """The prompt's own settings, then the common ones, then `size` and the defaults."""
-    values = dict(zip(("frames", "height", "width"), size, strict=True))
+    values: dict[str, Any] = dict(zip(("frames", "height", "width"), size, strict=True))
     values |= common.model_dump(include=set(SampleSettings.model_fields), exclude_none=True)
     return Shot(**values | prompt.model_dump(exclude_none=True))
 

@@ -108,7 +108,7 @@ class Trackers:
 def _summarize(lines: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Means over the updates that were applied, and counts of what was not."""
     applied = [line for line in lines if not line["skipped"]]
-    series = {f"train/{name}": [line.get(name) for line in applied] for name in _AVERAGED}
+    series: dict[str, list[Any]] = {f"train/{name}": [line.get(name) for line in applied] for name in _AVERAGED}
     series |= {f"train/{name}": [lines[-1].get(name)] for name in _LATEST}
     for line in applied:
         for name, value in line.get("values", {}).items():

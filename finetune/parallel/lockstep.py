@@ -36,7 +36,7 @@ class Lockstep:
         try:
             with ExitStack() as hooks:
                 for root in watched:
-                    units = [module for module in root.modules() if isinstance(module, FSDPModule)]
+                    units: list[nn.Module] = [module for module in root.modules() if isinstance(module, FSDPModule)]
                     for module in units or [root]:
                         hook = partial(self._before_call, "gathering" if units else "working", called)
                         hooks.callback(module.register_forward_pre_hook(hook, prepend=True).remove)

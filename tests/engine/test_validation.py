@@ -214,3 +214,11 @@ def test_every_variant_is_validated(name, tiny_model, tmp_path):
     (sample,) = validations(recipe.output_dir)[0]["samples"]
     assert "error" not in sample
     assert read_video(recipe.output_dir / sample["file"])[0].shape == (*variant.size, 3)
+
+
+def test_a_held_out_loss_that_is_not_finite_is_null_and_names_its_file(new_recipe, caplog):
+    trainer = Trainer(recipe := new_recipe({"data.holdout": 1}))
+    trainer.model.register_forward_hook(lambda model, args, output: (output[0] * torch.inf,))
+    trainer.fit(until=0)
+    assert validations(recipe.output_dir)[0]["loss"] is None
+    assert f"not finite on {trainer._live.run.cache.survey.holdout[0].path}" in caplog.text

@@ -167,3 +167,12 @@ def test_a_fault_or_a_stop_on_one_rank_hangs_nobody(new_recipe):
     for name, (_, launched) in stops.items():
         assert [found[name] for found in ranks] == [(False, 2, 0, None)] * 2, name
         assert validations(launched.output_dir) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [{}, CHUNKS, {"parallel.cpu_offload": True}], ids=["stock", "rollout", "offloaded"])
+def test_samples_on_gpus(new_recipe, keys):
+    recipe = new_recipe(COMMON, {"train.precision": "bf16", "validation": SMALL | {"prompts": THREE}}, keys)
+    run_ranks(watch, min(2, torch.cuda.device_count()), recipe, env=FSDP2, gpu=True)
+    samples = [sample for line in validations(recipe.output_dir) for sample in line["samples"]]
+    assert [sample.get("error") for sample in samples] == [None] * 6
