@@ -45,6 +45,7 @@ def draft_denoiser(name: str, recipe: Recipe, family: Family) -> Draft:
     if not lora:
         unfreeze(model, recipe.model.trainable, unused)
     for attribute, module in added.items():
+        _check_added(attribute, module, model, recipe, family)
         values |= module.state_dict(prefix=f"{attribute}.")
         model.add_module(attribute, _parameters_to_meta(module.requires_grad_(True)))
     return Draft(name, model.eval(), values)
@@ -58,6 +59,24 @@ def load_denoiser(draft: Draft, recipe: Recipe, family: Family, runtime: Runtime
     _check_weights(draft, weights)
     wrap_block = block_wrapper(recipe.train, runtime.device)
     return prepare_model(draft.model, weights, family, runtime, dtype=dtype, wrap_block=wrap_block)
+
+
+def _check_added(attribute: str, module: nn.Module, model: nn.Module, recipe: Recipe, family: Family) -> None:
+    subject = f"`{attribute}`, which {family.name} adds to its denoiser,"
+    if not attribute.isidentifier() or hasattr(model, attribute):
+        raise UserError(f"{subject} needs a name that is free and has no dots. Rename it in `added_modules`.")
+    if unsaved := sorted(module.state_dict().keys() - dict(module.named_parameters()).keys()):
+        raise UserError(
+            f"{subject} has a buffer or a tied weight, `{unsaved[0]}`, which no checkpoint or export would hold. "
+            "Make it a parameter of its own, or register a constant with persistent=False."
+        )
+    # Stages replace the model's `forward`, so a module that none of them calls would be left out in silence.
+    split = family.pipeline_split(model) if recipe.parallel.pipeline > 1 else None
+    if split is not None and attribute not in (*split.first, *split.last):
+        raise UserError(
+            f"{subject} belongs to no pipeline stage. Name it in `first` or `last` of the family's `pipeline_split` "
+            "and call it there, or remove `parallel.pipeline`."
+        )
 
 
 def _set_dtypes(model: nn.Module, dtype: torch.dtype) -> None:

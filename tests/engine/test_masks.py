@@ -98,6 +98,7 @@ def test_a_mask_that_covers_only_a_given_frame_scores_nothing(masked):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_two_ranks_train_the_same_masked_chunks(masked):
     masks, keys = [LEFT, None, first_five_frames(LEFT)], CHUNKS | {"train.batches_per_step": 3}
     alone = masked(masks, keys)
