@@ -1,0 +1,55 @@
+"""The pages that name recipe keys agree with the schema."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from finetune import Recipe
+from finetune.config.keys import schema_keys
+from finetune.config.model import Component
+
+DOCS = Path(__file__).parents[2] / "docs"
+KEYS = set(dict(schema_keys(Recipe))) | {f"model.files.{name}" for name in Component.__args__}
+
+
+def page(name):
+    return (DOCS / name).read_text(encoding="utf-8")
+
+
+def keys_named(text):
+    found = re.findall(rf"`((?:{'|'.join(Recipe.model_fields)})\.[\w.]+)[`:]", text)
+    return {key.replace(".N.", ".") for key in found if not key.endswith((".py", ".json"))}
+
+
+def test_the_reference_is_up_to_date():
+    render = runpy.run_path(str(DOCS / "generate_reference.py"))["render"]
+    is_current = page("recipe.md") == render(page("recipe.md"))
+    assert is_current, "docs/recipe.md is stale. Run: python docs/generate_reference.py"
+
+
+def test_the_reference_has_every_key_with_its_facts():
+    text = page("recipe.md")
+    assert keys_named(text) >= {key for key, _ in schema_keys(Recipe) if "." in key}
+    assert "| `lora.rank` | integer ≥ 1 | `32` | refused | Rank of the adapters. |" in text
+    assert "| `data.sources.N.buckets.N.frames` | integer ≥ 1 | required | noticed |" in text
+
+
+def test_the_references_examples_load(tmp_path):
+    recipe, command = (re.search(rf"```{kind}\n(.*?)```", page("recipe.md"), re.DOTALL)[1] for kind in ("yaml", "bash"))
+    (tmp_path / "my.yaml").write_text(recipe, encoding="utf-8")
+    loaded = Recipe.load(tmp_path / "my.yaml", shlex.split(command)[4:])
+    assert (loaded.train.steps, loaded.lora) == (500, None)
+    assert [source.path for source in loaded.data.sources] == ["clips", "portraits"]
+
+
+@pytest.mark.parametrize("name", ["migrating.md", "recipe.md", "research.md", "windows.md"])
+def test_a_page_names_only_keys_and_values_that_exist(name):
+    text = page(name)
+    assert keys_named(text)
+    assert not keys_named(text) - KEYS
+    base = Recipe.model_validate({"output_dir": "run", "model": {"path": "model"}})
+    for key, value in re.findall(r"`([\w.]+): ([^`]+)`", text):
+        base.with_overrides([f"{key}={value}"])
