@@ -61,7 +61,7 @@ def sample_run(
     free_memory(device)
     model = SavedModel(recipe, family, device)
     pipeline = family.pipeline(model.denoisers, device, text=False)
-    pipeline.set_progress_bar_config(desc="Sampling", leave=False)
+    pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=None)
     rows = [f"step {step:,}" + " EMA" * ema for step in steps]
     grid = Grid(rows, [f"strength {label}" for label in labels], shot.size)
     # At strength 0 every step is the pretrained model, unless the family trains modules of its own.

@@ -53,7 +53,9 @@ class Sampler:
         try:
             self._pipeline = run.family.pipeline(run.unwrapped(), run.runtime.device, text=False)
             _pin_device(self._pipeline, run.runtime.device)
-            self._pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=not run.runtime.is_main)
+            # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
+            hidden = None if run.runtime.is_main else True
+            self._pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=hidden)
         except Exception as error:
             return self._describe(error)
         return None
