@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say_once(f"Error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        _say_once("Stopped. The same command goes on from what was saved.")
+        logging.getLogger("finetune").info("Stopped. The same command goes on from what was saved.")
         return STOPPED_STATUS
     return 0
 

@@ -54,6 +54,7 @@ class Loop:
             self.monitor.set_state("stopped")
 
     def close(self) -> None:
+        self.run.feed.close()
         self.saver.wait()
         self.monitor.close()
 

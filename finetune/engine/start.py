@@ -61,7 +61,30 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
     """A new run, or the one in `output_dir` at its last whole checkpoint."""
     recipe, family, runtime = join_launch(recipe, stack)
     drafts = [draft_denoiser(denoiser.name, recipe, family) for denoiser in family.denoisers]
-    folder, stored = _claim_folder(recipe, runtime, stack)
+    folder = RunFolder(recipe.output_dir.absolute())
+    runtime.require_shared(recipe.output_dir, "output_dir")
+    stack.callback(folder.release)
+    runtime.team.first(folder.claim)
+    stored = runtime.team.first(folder.stored_recipe)
+    try:
+        return _assemble(recipe, stored, family, runtime, drafts, folder, dataset, functions)
+    except (Exception, KeyboardInterrupt) as error:
+        # A start that fails must leave a run that exists exactly as it was.
+        if runtime.is_main and stored is None:
+            folder.write_status("failed" if isinstance(error, Exception) else "stopped", 0, str(error))
+        raise
+
+
+def _assemble(
+    recipe: Recipe,
+    stored: Recipe | None,
+    family: Family,
+    runtime: Runtime,
+    drafts: list[Draft],
+    folder: RunFolder,
+    dataset: Any,
+    functions: Functions,
+) -> Run:
     recipe = resolve_hardware(recipe, stored, precision=runtime.best_precision(), data_ranks=runtime.layout.data_ranks)
     changes = check_changes(stored, recipe) if stored else []
     found = survey_data(recipe, family, runtime, dataset)
@@ -94,8 +117,6 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
     drawer = Drawer(
         recipe=recipe, family=family, objective=objective, cache=cache, functions=functions, per_frame=per_frame
     )
-    feed = Feed(planner, drawer, executor)
-    stack.callback(feed.close)
     runtime.start_clock()
     return Run(
         recipe=recipe,
@@ -108,25 +129,8 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
         state=state,
         progress=progress,
         executor=executor,
-        feed=feed,
+        feed=Feed(planner, drawer, executor),
     )
-
-
-def _claim_folder(recipe: Recipe, runtime: Runtime, stack: ExitStack) -> tuple[RunFolder, Recipe | None]:
-    folder = RunFolder(recipe.output_dir.absolute())
-    runtime.require_shared(recipe.output_dir, "output_dir")
-    stack.callback(folder.release)
-    runtime.team.first(folder.claim)
-    stored = runtime.team.first(folder.stored_recipe)
-
-    def record_failure(kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            folder.write_status("failed" if isinstance(error, Exception) else "stopped", 0, str(error))
-
-    # A start that fails must leave a run that exists exactly as it was.
-    if runtime.is_main and stored is None:
-        stack.push(record_failure)
-    return folder, stored
 
 
 def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft], found: Survey) -> None:

@@ -109,13 +109,15 @@ class Trainer:
 
     def close(self) -> None:
         """Save any unsaved steps, and free the folder, the models and Accelerate's state."""
-        loop, self._loop = self._loop, None
-        if loop is None:
+        if self._loop is None:
             return
-        Trainer._open = None
-        with self._stack:
+        try:
             if not self._failed and self.completed_steps:
-                loop.saver.save()
+                with self._guarded() as loop:
+                    loop.saver.save()
+        finally:
+            self._loop = Trainer._open = None
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self
