@@ -11,12 +11,13 @@ import shutil
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from finetune.core.files import write_text
+from finetune.core.files import rename, write_text
 from finetune.core.team import Team
 from finetune.errors import UserError
 from finetune.parallel.storage import StoredTensors, start_writing
@@ -68,7 +69,7 @@ class Checkpoints:
             manifest = {"version": CHECKPOINT_VERSION, "progress": progress, "files": files}
             write_text(partial / MANIFEST, json.dumps(manifest | {"checksum": _text_checksum(manifest)}, indent=1))
             on_written(partial)
-            partial.rename(self.path(step))
+            rename(partial, self.path(step))
             self._rotate(keep, protected)
 
         def finish() -> None:
@@ -98,7 +99,9 @@ class Checkpoints:
         for step in self.steps()[:-keep] if keep else []:
             if step not in protected:
                 # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
-                shutil.rmtree(self.path(step).rename(self.folder / f".{step_name(step)}.removed"))
+                # Windows refuses while an export reads it; the next save tries again.
+                with suppress(PermissionError):
+                    shutil.rmtree(rename(self.path(step), self.folder / f".{step_name(step)}.removed"))
 
     def newest_whole(self, team: Team) -> int | None:
         """The step to resume from. Damaged checkpoints after it are named and moved aside."""
@@ -116,7 +119,7 @@ class Checkpoints:
     def _set_aside(self, damaged: Mapping[int, str], used: int) -> None:
         for step, problem in damaged.items():
             count = len(list(self.folder.glob(f"{step_name(step)}.damaged*")))
-            moved = self.path(step).rename(self.folder / f"{step_name(step)}.damaged{count or ''}")
+            moved = rename(self.path(step), self.folder / f"{step_name(step)}.damaged{count or ''}")
             log.warning("%s is damaged: %s. It is now %s; using step %d.", self.path(step), problem, moved.name, used)
 
     def _remove_leftovers(self) -> None:

@@ -1,6 +1,7 @@
 """The `finetune` command: arguments in, text and an exit status out."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -21,6 +22,8 @@ _GRACE_SECONDS = 20
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 for wrong input, 75 when stopped by a signal, and 1 for anything else."""
     show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows code page lacks most letters of a path
     if int(os.environ.get("RANK", 0)):
         logging.getLogger("finetune").setLevel(logging.ERROR)
     try:

@@ -24,7 +24,8 @@ def start_writing(tensors: Mapping[str, Tensor], folder: Path, team: Team) -> Ca
     The returned function waits for all ranks, and raises OSError on all of them if any failed.
     """
     group = team.group if isinstance(team, GroupTeam) else None
-    future: Any = dcp.async_save(dict(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None)
+    writer = _Writer(folder)
+    future: Any = dcp.async_save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
 
     def wait() -> None:
         with _as_os_error():
@@ -58,6 +59,11 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._reader.metadata.state_dict_metadata)
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """torch would pickle the folder's Path into the index, and Windows and Linux cannot read each other's."""
 
 
 class _Reader(dcp.FileSystemReader):

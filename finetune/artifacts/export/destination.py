@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from finetune.artifacts.export.manifest import MANIFEST_FILE, Manifest, file_sizes
+from finetune.core.files import rename
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -83,11 +84,11 @@ def _is_empty(folder: Path) -> bool:
 
 def _fill(new: Path, folder: Path) -> None:
     if not folder.exists():
-        new.rename(folder)
+        rename(new, folder)
         return
     # The user's own empty folder may be a mount point or the working directory, so it is kept.
     for child in sorted(new.iterdir(), key=lambda child: child.name == MANIFEST_FILE):
-        child.rename(folder / child.name)
+        rename(child, folder / child.name)
 
 
 def _flush(folder: Path) -> None:
@@ -109,9 +110,9 @@ def _set_aside(new: Path, folder: Path, name: str) -> None:
 
 
 def _swap(new: Path, folder: Path, aside: Path) -> None:
-    folder.rename(aside)
+    rename(folder, aside)
     try:
-        new.rename(folder)
+        rename(new, folder)
     except BaseException:
-        aside.rename(folder)
+        rename(aside, folder)
         raise

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from finetune.artifacts.export.lora import save_tensors
+from finetune.core.files import rename
 
 SHARD_BYTES = 2 * 10**9  # and so about the most that an export holds in memory
 
@@ -29,6 +30,6 @@ def save_shards(names: Iterable[str], value: Callable[[str], Tensor], home: Path
     save_tensors(shard, home / str(count))
     files = {number: f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)}
     for number, file in files.items():
-        (home / str(number)).rename(home / file)
+        rename(home / str(number), home / file)
     index = {"metadata": {"total_size": total}, "weight_map": {name: files[number] for name, number in numbers.items()}}
     (home / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
