@@ -65,7 +65,7 @@ class Cache:
         return self._entry("media", self.media_encoder, sample.pixel_key)
 
     def mask_entry(self, sample: Sample) -> Path:
-        return self._entry("masks", self.survey.geometry.time, self.survey.geometry.space, sample.mask_key)
+        return self._entry("masks", self.survey.geometry.latent_size(sample.bucket.size), sample.mask_key)
 
     def text_entry(self, caption: str) -> Path:
         return self._entry("text", self.text_encoder, caption)

@@ -35,5 +35,6 @@ def pool_mask(weights: np.ndarray, geometry: Geometry) -> np.ndarray:
     """The mean over the pixels of each latent cell, [1,F,H,W]. The VAE gives the first frame a latent frame alone."""
     frames, height, width = geometry.latent_size((weights.shape[0], weights.shape[1], weights.shape[2]))
     cells = weights.reshape(-1, height, geometry.space, width, geometry.space).mean((2, 4))
-    later = cells[1:].reshape(frames - 1, geometry.time, height, width).mean(1)
-    return np.concatenate([cells[:1], later])[None]
+    later = cells[1:].reshape(-1, geometry.time, height, width).mean(1)
+    # A model that patches in time may repeat the first latent frame to fill a patch.
+    return np.concatenate([cells[:1]] * (frames - len(later)) + [later])[None]

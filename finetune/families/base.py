@@ -180,6 +180,10 @@ class DiffusersFamily(Family):
                 parts[name] = self.load_component(name, device)
         return self.assemble(parts)
 
+    def call_frames(self, frames: int) -> int:
+        """The length to ask of the stock pipeline, so as to get at least `frames`."""
+        return frames
+
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         """The keyword arguments of the stock pipeline's call."""
         arguments: dict[str, Any] = {"num_frames": request.frames, "height": request.height, "width": request.width}

@@ -5,8 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
+from finetune.data.masks import pool_mask
 from finetune.data.store import Store
 from finetune.errors import TrainingError
+from finetune.families.cogvideox import PairedFrames
 from tests.data.kit import PoolingFamily, captions, counting, fill, look, numbers_in, pixels_of, reasons
 from tests.data.test_layouts import write_tar
 from tests.support.media import write_clip, write_frames, write_still
@@ -154,3 +156,9 @@ def test_bad_extras_cost_their_row_and_changed_ones_encode_nothing(tmp_path):
         second.media(sample)
     look(tmp_path, dataset=[good | {"pose": [[2, 2]] * 9}], extras=EXTRAS)
     assert (second.media(sample)["extras.pose"] == 2).all()
+
+
+def test_a_mask_covers_a_latent_whose_first_frame_is_repeated():
+    geometry = PairedFrames(channels=4, time=4, space=8, patch=(2, 2, 2), frame_step=8, fps=16, largest=(16, 16))
+    weights = np.repeat(np.float32([1, 0.5, 0]), [1, 4, 4])[:, None, None] * np.ones((16, 16), np.float32)
+    assert pool_mask(weights, geometry)[0, :, 0, 0].tolist() == [1, 1, 0.5, 0]

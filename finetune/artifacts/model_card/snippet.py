@@ -74,7 +74,7 @@ def _generate(recipe: Recipe, family: DiffusersFamily, prompt: str) -> str:
     if family.task == "i2v":
         arguments.append('image=load_image("first_frame.png")')
     for bucket in (recipe.data.buckets or [])[:1]:
-        size = {"num_frames": bucket.frames, "height": bucket.height, "width": bucket.width}
+        size = {"num_frames": family.call_frames(bucket.frames), "height": bucket.height, "width": bucket.width}
         arguments += [f"{name}={value}" for name, value in size.items() if name in takes]
     arguments += [f"{name}={value!r}" for name, value in family.call_settings().items()]
     call = f"pipe({', '.join(arguments)})"

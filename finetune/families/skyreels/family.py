@@ -82,11 +82,13 @@ class SkyReels(UMT5Text):
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         return super().call_arguments(pipeline, request) | {"prompt": None, "base_num_frames": request.frames}
 
-    def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
-        """The stock sampler takes whole blocks only, so it may make a few frames more than are kept."""
+    def call_frames(self, frames: int) -> int:
+        """The stock sampler takes whole blocks only."""
         time = self.geometry.time
-        latent_frames = ceil(((request.frames - 1) // time + 1) / self.block) * self.block
-        return super().generate(pipeline, replace(request, frames=(latent_frames - 1) * time + 1))[: request.frames]
+        return (ceil(((frames - 1) // time + 1) / self.block) * self.block - 1) * time + 1
+
+    def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
+        return super().generate(pipeline, replace(request, frames=self.call_frames(request.frames)))[: request.frames]
 
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
         return to_frames(wan_vae.decode(pipeline.vae, latents))
