@@ -1,9 +1,11 @@
 import pytest
 
 from finetune.artifacts.run_folder import RunFolder
+from finetune.cli import main
 from finetune.config.recipe import Recipe
 from finetune.demo import lesson
 from finetune.demo.folder import prepare
+from finetune.engine.trainer import Trainer
 from finetune.errors import UserError
 
 
@@ -64,3 +66,16 @@ def test_the_demo_of_another_release_is_refused(tmp_path):
     (tmp_path / "demo.json").write_text('{"version": 99}\n')
     with pytest.raises(UserError, match="another release"):
         prepare(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_stopped_demo_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    text = lesson.recipe_text(tmp_path / "clips").replace("steps: 800", "steps: 3").replace("holdout: 4", "holdout: 0")
+    monkeypatch.setattr(lesson, "recipe_text", lambda clips: text.partition("\nvalidation:")[0])
+    with Trainer(prepare(tmp_path)) as trainer:
+        first = trainer.step()
+    assert main(["demo", "--output", str(tmp_path)]) == 0
+    lines = list(RunFolder(tmp_path).metrics)
+    assert [line["step"] for line in lines] == [1, 2, 3]
+    assert lines[0]["seconds"] == first.seconds
+    assert (tmp_path / "after.mp4").is_file()
