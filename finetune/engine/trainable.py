@@ -47,7 +47,7 @@ def add_adapters(
         model.add_adapter(config)
     else:
         inject_adapter_in_model(config, model)
-    values = {}
+    values: dict[str, Tensor] = {}
     for name in targets:
         down, up = _first_values(linear[name], settings, start.get(name), generator(*seed, name))
         values |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}

@@ -1,5 +1,6 @@
 """The pages that name recipe keys agree with the schema."""
 
+import json
 import re
 import runpy
 import shlex
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from finetune import Recipe
+from finetune.cli import main
 from finetune.config.keys import schema_keys
 from finetune.config.model import Component
+from tests.support.media import write_clip, write_still
 
 DOCS = Path(__file__).parents[2] / "docs"
 KEYS = set(dict(schema_keys(Recipe))) | {f"model.files.{name}" for name in Component.__args__}
@@ -53,3 +56,21 @@ def test_a_page_names_only_keys_and_values_that_exist(name):
     base = Recipe.model_validate({"output_dir": "run", "model": {"path": "model"}})
     for key, value in re.findall(r"`([\w.]+): ([^`]+)`", text):
         base.with_overrides([f"{key}={value}"])
+
+
+def test_other_trainers_layouts_are_read_as_the_page_says(new_recipe, tmp_path, capsys):
+    write_still(tmp_path / "pipe/a.png", 64, 64, caption="with a mask")
+    write_still(tmp_path / "pipe/masks/a.jpg", 64, 64, seed=1)
+    row = {"video_path": str(write_clip(tmp_path / "musubi/b.mp4")), "caption": "from a row"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row), encoding="utf-8")
+    sources = [{"path": tmp_path / "pipe", "resolution": side} for side in (32, 64)] + [tmp_path / "rows.jsonl"]
+    recipe = new_recipe({"data.sources": sources, "data.resolution": 32, "data.frames": 9})
+    (tmp_path / "my.yaml").write_text(recipe.to_yaml(), encoding="utf-8")
+    capsys.readouterr()
+    assert main(["plan", "--recipe", str(tmp_path / "my.yaml"), "--json"]) == 0
+    samples = json.loads(capsys.readouterr().out)["samples"]
+    assert sorted((sample["caption"], sample["bucket"], sample["masked"]) for sample in samples) == [
+        ("from a row", [9, 32, 32], False),
+        ("with a mask", [1, 32, 32], True),
+        ("with a mask", [1, 64, 64], True),
+    ]

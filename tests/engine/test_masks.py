@@ -1,6 +1,7 @@
 """Masks and extra columns, from their files to the loss."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -18,14 +19,16 @@ WHITE, BLACK = np.full((32, 32), 255, np.uint8), np.zeros((32, 32), np.uint8)
 LEFT = np.hstack([WHITE[:, :16], BLACK[:, 16:]])  # the first two of four latent columns
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def masked(new_recipe, tmp_path_factory):
     """`masked(masks)` is a recipe for a clip of three latent frames under each mask: a still, a video or None."""
+    clips = [write_clip(tmp_path_factory.mktemp("clip") / "clip.mp4", seed=index) for index in range(4)]
 
     def recipe(masks, *overrides):
         folder = tmp_path_factory.mktemp("masked")
         for index, mask in enumerate(masks):
-            write_clip(folder / f"{index}.mp4", seed=index, caption=f"waves {index}")
+            shutil.copyfile(clips[index], folder / f"{index}.mp4")
+            (folder / f"{index}.txt").write_text(f"waves {index}", encoding="utf-8")
             if mask is not None and mask.ndim == 2:
                 Image.fromarray(mask).save(folder / f"{index}.mask.png")
             elif mask is not None:
