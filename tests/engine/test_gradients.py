@@ -9,6 +9,7 @@ from finetune import Trainer
 from tests.support.runs import (
     FULL,
     LORA,
+    WELL_CONDITIONED,
     assert_same_run,
     assert_same_tensors,
     observe,
@@ -97,6 +98,7 @@ def count_feed_forwards(trainer, facts):
 @pytest.mark.slow
 def test_a_compiled_model_trains_the_same_and_exports(new_recipe):
     one_shape = {"data.buckets": [{"frames": 1, "height": 32, "width": 32}], "train.batches_per_step": 1}
+    one_shape |= WELL_CONDITIONED
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     expected, recipe = observe(new_recipe(one_shape), 2), new_recipe(one_shape, {"train.compile": True})

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from finetune.parallel.shards import local
 from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
-from tests.support.runs import FULL, LORA, assert_same_run, observe
+from tests.support.runs import FULL, LORA, WELL_CONDITIONED, assert_same_run, observe
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,7 @@ METHODS = {
     "full": FULL,
     "last-block": FULL | {"model.trainable": ["blocks.3"]},
     "per-frame": FULL | {"objective.frames_per_timestep": 1, "objective.first_frame": 0.5},
+    "conditioned": WELL_CONDITIONED,
     "dropout": LORA | {"lora.dropout": 0.3},
 }
 BOTH = ("lora", "full")
@@ -57,7 +58,7 @@ MORE_CASES = {
     "context-recompute": (2, FSDP2, CONTEXT | RECOMPUTE, BOTH, 3),
     "tensor-recompute": (2, FSDP2, TENSOR | RECOMPUTE, ("full",), 3),
     "pipeline-recompute": (4, FSDP2, PIPELINE | RECOMPUTE | {"parallel.cpu_offload": True}, BOTH, 3),
-    "fsdp-compiled": (2, FSDP2, {"train.compile": True, "train.activation_checkpointing": "full"}, ("lora",), 2),
+    "fsdp-compiled": (2, FSDP2, {"train.compile": True, "train.activation_checkpointing": "full"}, ("conditioned",), 2),
 }
 ALL_CASES = CASES | MORE_CASES
 # Five micro-batches divide among none of these rank counts, so every case runs fillers.

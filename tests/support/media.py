@@ -32,8 +32,9 @@ def write_frames(path, pixels, *, fps=16, times=None, codec=None, pix_fmt=None, 
     rate = Fraction(fps).limit_denominator(1001)
     clock = 1 / rate if times is None else Fraction(1, 1000)
     with av.open(str(path), "w", options={"fflags": "+bitexact"}) as container:
-        # With mbtree, x264 can give other pixels for the same frames.
-        quality = {"crf": "10", "preset": "veryfast", "mbtree": "0"} if codec == "libx264" else {}
+        # x264's vector code can give unlike bytes for equal frames, and the order of samples follows their bytes.
+        x264 = {"crf": "10", "preset": "veryfast", "x264-params": "cpu-independent=1"}
+        quality = x264 if codec == "libx264" else {}
         stream = container.add_stream(codec, rate=rate, options=quality | (options or {}))
         stream.width, stream.height = frames[0].width, frames[0].height
         stream.pix_fmt = pix_fmt or ("yuv444p" if stream.width % 2 or stream.height % 2 else "yuv420p")

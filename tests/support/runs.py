@@ -21,6 +21,9 @@ MIXED_BUCKETS = [
 ]
 LORA = {"lora": {"rank": 4, "alpha": 12}}
 FULL = {"lora": None}
+# For comparing unlike kernels. A random model's text keys are nearly equal, so the gradients of cross-attention's q and
+# k are small differences of large terms: eager torch's own two attention kernels disagree on them by 1e-3.
+WELL_CONDITIONED = {"lora.targets": ["attn1.to_[qkv]", "attn2.to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]}
 
 
 def write_mixed_clips(folder):
