@@ -20,8 +20,8 @@ def run(args: Namespace) -> None:
             print(f"{title}:")
             for name, path in group.items():
                 print(f"  {name:<{width}}  {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
-    elif path := files.get(args.name.removesuffix(".yaml")):
-        print(path.read_text(encoding="utf-8"), end="")
+    elif chosen := files.get(args.name.removesuffix(".yaml")):
+        print(chosen.read_text(encoding="utf-8"), end="")
     else:
         nearest = difflib.get_close_matches(args.name, files, n=1, cutoff=0.0)[0]
         raise UserError(f"Nothing bundled is called {args.name}. Did you mean {nearest}?")

@@ -45,7 +45,9 @@ def block_wrapper(settings: TrainSettings, device: torch.device) -> Callable[[nn
 
 
 def _recomputed(forward: Callable[..., Any], *, keep_attention: bool) -> Callable[..., Any]:
-    options = {"context_fn": partial(create_selective_checkpoint_contexts, _keep_attention)} if keep_attention else {}
+    options: dict[str, Any] = {}
+    if keep_attention:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _keep_attention)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

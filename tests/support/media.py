@@ -33,9 +33,11 @@ def write_frames(path, pixels, *, fps=16, times=None, codec=None, pix_fmt=None, 
     clock = 1 / rate if times is None else Fraction(1, 1000)
     with av.open(str(path), "w", options={"fflags": "+bitexact"}) as container:
         # x264's vector code can give unlike bytes for equal frames, and the order of samples follows their bytes.
-        x264 = {"crf": "10", "preset": "veryfast", "x264-params": "cpu-independent=1"}
-        quality = x264 if codec == "libx264" else {}
-        stream = container.add_stream(codec, rate=rate, options=quality | (options or {}))
+        options = dict(options or {})
+        if codec == "libx264":
+            parameters = ":".join(filter(None, ["cpu-independent=1", options.pop("x264-params", None)]))
+            options = {"crf": "10", "preset": "veryfast", "x264-params": parameters} | options
+        stream = container.add_stream(codec, rate=rate, options=options)
         stream.width, stream.height = frames[0].width, frames[0].height
         stream.pix_fmt = pix_fmt or ("yuv444p" if stream.width % 2 or stream.height % 2 else "yuv420p")
         stream.codec_context.time_base, stream.codec_context.thread_count = clock, 1
