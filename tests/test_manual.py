@@ -1,0 +1,80 @@
+"""The README's and the first run's commands, as written. A tiny model stands in the released one's place."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from finetune.cli import main
+from tests.support.launches import ACCELERATE, ROOT
+from tests.support.media import write_clip, write_still
+from tests.support.ranks import free_port
+from tests.support.runs import status
+
+SMALL = ["data.resolution=32", "data.frames=5", "checkpoint.every=1", "validation.steps=2"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page, program):
+    lines = "".join(blocks(page, "bash")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith(f"{program} ")]
+
+
+@pytest.fixture
+def clone(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("finetune", "accelerate_configs"):
+        Path(name).symlink_to(ROOT / name)
+    # A folder of that name goes before the Hub, for diffusers too.
+    Path("Wan-AI").mkdir()
+    Path("Wan-AI/Wan2.1-T2V-1.3B-Diffusers").symlink_to(tiny_model())
+    write_clip(Path("my_clips/beach.mp4"), caption="a wave breaks on a beach")
+    write_clip(Path("my_clips/cliff.mp4"), seed=1, caption="a cliff")
+    write_still(Path("my_clips/portrait.jpg"), seed=2, caption="a portrait")
+
+
+@pytest.mark.slow
+def test_the_readme(clone):
+    # CI runs `make test` itself, and tests/demo runs the demo.
+    assert commands("README.md", "make") == [["demo"], ["test"]]
+    for command in commands("README.md", "finetune"):
+        assert main([*command, *SMALL, "train.steps=1"]) == 0
+    [(_, *launch)] = commands("README.md", "accelerate")
+    subprocess.run([*ACCELERATE, f"--main_process_port={free_port()}", *launch, *SMALL, "train.steps=2"], check=True)
+    assert status("outputs/wan21-t2v-1.3b-lora") == {"version": 1, "state": "done", "step": 2}
+
+    [snippet], names = blocks("README.md", "python"), {}
+    exec(snippet, names)
+    assert len(names["pipe"].get_active_adapters()) == 1
+
+
+@pytest.mark.slow
+def test_the_first_run(clone):
+    Path("my.yaml").write_text(blocks("docs/first-run.md", "yaml")[0])
+    for command in commands("docs/first-run.md", "finetune"):
+        command = [{"1000": "1", "2000": "2"}.get(word, word) for word in command]
+        assert main(command + [*SMALL, "train.steps=2"] * ("--recipe" in command)) == 0
+    assert len(list(Path("previews").glob("*.png"))) == 3
+    assert list(Path("outputs/my-lora/samples").glob("*/grid.mp4"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
