@@ -12,6 +12,8 @@ from finetune.core.files import atomic_file
 
 # Players guess the colours of an untagged file from its size, and guess differently.
 _TAGS = "colormatrix=bt709:colorprim=bt709:transfer=iec61966-2-1:fullrange=off"
+# With x264's CPU-specific shortcuts, equal frames can give unequal files, even within one process.
+_OPTIONS = {"crf": "16", "x264-params": f"{_TAGS}:cpu-independent=1"}
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 
 
@@ -31,7 +33,7 @@ def write_video(path: Path | str, frames: ArrayLike, fps: float) -> None:
         av.open(str(partial.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "16", "x264-params": _TAGS})
+        stream = container.add_stream("libx264", rate=rate, options=dict(_OPTIONS))
         stream.height, stream.width = pixels.shape[1] + padding[0][1], pixels.shape[2] + padding[1][1]
         stream.pix_fmt = "yuv420p"
         for picture in pixels:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from finetune.artifacts.video import write_video
+from finetune.demo.shapes import Scene
 
 COLOURS = np.array([(230, 30, 30), (30, 200, 60), (40, 60, 220), (0, 0, 0), (255, 255, 255)], np.uint8)
 
@@ -40,6 +41,16 @@ def test_frames_are_timed_at_the_rate(tmp_path, fps):
     write_video(tmp_path / "a.mp4", flat_frames(16, 16), fps)
     with av.open(str(tmp_path / "a.mp4")) as container:
         assert [frame.time for frame in container.decode(video=0)] == pytest.approx(np.arange(5) / fps)
+
+
+def test_equal_frames_give_equal_files_whatever_was_written_before(tmp_path):
+    clip = Scene("red", "ring", "left").draw(np.random.default_rng(0))
+    rng, files = np.random.default_rng(0), set()
+    for index in range(12):
+        write_video(tmp_path / "other.mp4", rng.integers(0, 256, (5, 16 * (index % 5 + 2), 80, 3), np.uint8), 8)
+        write_video(tmp_path / "a.mp4", clip, 8)
+        files.add((tmp_path / "a.mp4").read_bytes())
+    assert len(files) == 1
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
