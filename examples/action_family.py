@@ -53,8 +53,8 @@ class ActionTransformer(WanTransformer3DModel):
 class ActionWan(Wan):
     name = "action-wan"
 
-    def check(self, recipe: finetune.Recipe) -> None:
-        super().check(recipe)
+    def configure(self, recipe: finetune.Recipe) -> None:
+        super().configure(recipe)
         if recipe.data.extras.get("actions") != "per_frame":
             raise finetune.UserError("This family needs actions. Set `data.extras: {actions: per_frame}`.")
 

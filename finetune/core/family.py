@@ -76,7 +76,7 @@ class Family(ABC):
         """Recipe values that suit this model, as a nested mapping. They fill the keys that a recipe leaves unset."""
         return {}
 
-    def check(self, recipe: Recipe) -> None:
+    def configure(self, recipe: Recipe) -> None:
         """Meet the resolved recipe, before any denoiser is built. Raise a UserError if this model cannot train it.
 
         A family whose forward pass depends on other keys than `model`, such as `data.fps`, keeps them here.

@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 
 from finetune.artifacts.checkpoint import Checkpoints, step_name
-from finetune.artifacts.export.run import _choose_step
-from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.export.run import choose_step, open_run
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
-from finetune.config.recipe import Recipe
 from finetune.core.family import Family, SampleRequest
 from finetune.core.files import write_text
 from finetune.core.geometry import Size
@@ -25,7 +23,6 @@ from finetune.engine.sampling import free_memory
 from finetune.engine.saved_model import SavedModel, SavedStep
 from finetune.engine.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
 from finetune.errors import UserError
-from finetune.families import load_family
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +43,12 @@ def sample_run(
 
     What `prompt` leaves unset comes from the run's `validation` keys. The run may still be training.
     """
-    recipe, family = _open(run)
+    recipe, family = open_run(run)
     shot = plan_shot(prompt, recipe.validation, usual_size(recipe, family.geometry, _trained_sizes(run)))
     check_shot(shot, recipe, family, "--{}".format)
     checkpoints = Checkpoints(run / "checkpoints").steps()
-    steps = list(dict.fromkeys(_choose_step(run, step, checkpoints, ema) for step in steps or [None]))  # type: ignore[list-item]
+    wanted: Sequence[int | None] = steps or [None]
+    steps = list(dict.fromkeys(choose_step(run, step, checkpoints, ema) for step in wanted))
     labels = {f"{strength + 0.0:g}": strength for strength in strengths or [1.0]}
     names = {(step, label): f"{step_name(step)}-strength-{label}.mp4" for step, label in product(steps, labels)}
     saved = {step: SavedStep(recipe, family, step, ema) for step in steps}
@@ -80,15 +78,6 @@ def sample_run(
     settings = {"version": SETTINGS_VERSION, **asdict(shot), "ema": ema, "videos": videos}
     write_text(folder / _SETTINGS, json.dumps(settings, indent=1) + "\n")
     return folder / _GRID
-
-
-def _open(run: Path) -> tuple[Recipe, Family]:
-    if RunFolder(run).status() is None or not (run / "recipe.yaml").is_file():
-        raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
-    recipe = Recipe.load(run / "recipe.yaml", {"output_dir": run})
-    family = load_family(recipe.model)
-    family.check(recipe)
-    return recipe, family
 
 
 def _trained_sizes(run: Path) -> list[Size]:

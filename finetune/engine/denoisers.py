@@ -54,7 +54,7 @@ def draft_denoiser(name: str, recipe: Recipe, family: Family) -> Draft:
 def load_denoiser(draft: Draft, recipe: Recipe, family: Family, runtime: Runtime) -> nn.Module:
     """This rank's part of the denoiser, ready to call."""
     dtype = DTYPES[recipe.train.precision]
-    _set_dtypes(draft.model, dtype)
+    set_dtypes(draft.model, dtype)
     weights = _StartingWeights(family.weights(draft.name), draft.new_values)
     _check_weights(draft, weights)
     wrap_block = block_wrapper(recipe.train, runtime.device)
@@ -79,7 +79,7 @@ def _check_added(attribute: str, module: nn.Module, model: nn.Module, recipe: Re
         )
 
 
-def _set_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
+def set_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
     """What trains is fp32, or small updates would round away. The rest is as a stock load in `dtype` leaves it."""
     precise = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     for name, parameter in model.named_parameters():

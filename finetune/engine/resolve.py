@@ -21,7 +21,7 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
         defaults["lora"] = {"alpha": recipe.lora.rank, "targets": list(family.lora_targets)}
     recipe = recipe.with_defaults(defaults).with_overrides(_absolute_paths(recipe))
     _check_objective(recipe, family)
-    family.check(recipe)
+    family.configure(recipe)
     return recipe, family
 
 

@@ -1,7 +1,7 @@
 """A run's model at any saved step and strength, loaded from its folder alone."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from finetune.artifacts.export.lora import Trained, beside_adapters, home_of
 from finetune.artifacts.lora_import import Adapters
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
-from finetune.engine.denoisers import DTYPES
+from finetune.engine.denoisers import DTYPES, set_dtypes
 from finetune.errors import UserError
 from finetune.parallel.loading import load_weights
 
@@ -89,10 +89,8 @@ def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> Trained:
 
 def _load_denoiser(family: Family, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
     with init_empty_weights(include_buffers=False):
-        model = family.build_denoiser(name)
-    precise: Iterable[str] = getattr(model, "_keep_in_fp32_modules", None) or ()
-    for key, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(dtype if set(precise).isdisjoint(key.split(".")) else torch.float32)
+        model = family.build_denoiser(name).requires_grad_(False)
+    set_dtypes(model, dtype)
     load_weights(model, family.weights(name), device)
     for attribute, module in family.added_modules(name).items():
         model.add_module(attribute, module.to(device))

@@ -32,9 +32,7 @@ def check_trackers(recipe: Recipe) -> None:
     """Refuse, before weights load, a tracker that could not start."""
     for name in recipe.logging.trackers:
         if find_spec(name) is None:
-            raise UserError(
-                f"`logging.trackers` has {name}, which is not installed. Run `pip install 'reeltune[{name}]'`."
-            )
+            raise UserError(f"`logging.trackers` has {name}, which is not installed. Run `pip install {name}`.")
     if "wandb" in recipe.logging.trackers:
         import wandb
 

@@ -123,7 +123,7 @@ def test_a_skipped_update_is_counted_and_not_averaged():
 def test_a_missing_package_is_refused_before_weights_load(new_recipe, monkeypatch, name):
     monkeypatch.setattr(trackers, "find_spec", lambda name: None)
     monkeypatch.setattr(start, "fill_cache", lambda *_: pytest.fail("The encoders were loaded."))
-    with pytest.raises(UserError, match=rf"pip install 'reeltune\[{name}\]'"):
+    with pytest.raises(UserError, match=f"pip install {name}"):
         Trainer(new_recipe({"logging.trackers": [name]}))
 
 

@@ -52,7 +52,7 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     recipe = recipe.with_overrides({"model.path": folder})
     family = load_family(recipe.model)
     recipe = recipe.with_defaults(family.defaults())
-    family.check(recipe)
+    family.configure(recipe)
 
     objective, geometry = recipe.objective, family.geometry
     assert family.takes_first_frame or not objective.first_frame

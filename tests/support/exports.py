@@ -15,7 +15,7 @@ def setup(model, run, overrides=()):
     recipe = recipe.with_overrides(overrides)
     family = load_family(recipe.model)
     recipe = recipe.with_defaults(family.defaults())
-    family.check(recipe)
+    family.configure(recipe)
     return recipe, family
 
 

@@ -29,7 +29,7 @@ class Variant:
         recipe = recipe.with_overrides(self.overrides)
         self.family = load_family(recipe.model)
         self.recipe = recipe.with_defaults(self.family.defaults())
-        self.family.check(self.recipe)
+        self.family.configure(self.recipe)
         self.objective = build_objective(self.recipe.objective, self.family.process)
 
     @cached_property

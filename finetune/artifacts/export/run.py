@@ -9,6 +9,7 @@ from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
+from finetune.core.family import Family
 from finetune.errors import UserError
 from finetune.families import load_family
 
@@ -17,14 +18,9 @@ def export_run(
     run: Path, output: Path | None = None, *, step: int | None = None, format: Format = "diffusers", ema: bool = False
 ) -> Path:
     """Export `step`, or the latest, to `output` or the run's `export` folder. The run may still be training."""
-    if RunFolder(run).status() is None or not (run / "recipe.yaml").is_file():
-        raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
-    # The folder may have been moved since it was trained.
-    recipe = Recipe.load(run / "recipe.yaml", {"output_dir": run})
+    recipe, family = open_run(run)
     checkpoints = Checkpoints(run / "checkpoints")
-    step = _choose_step(run, step, checkpoints.steps(), ema)
-    family = load_family(recipe.model)
-    family.check(recipe)
+    step = choose_step(run, step, checkpoints.steps(), ema)
     snapshot = run / "snapshots" / step_name(step)
     if step in checkpoints.steps():
         if problem := damage(checkpoints.path(step)):
@@ -38,7 +34,18 @@ def export_run(
     return write_export(output or run / "export", recipe, family, trained, step=step, format=format, ema=ema)
 
 
-def _choose_step(run: Path, wanted: int | None, checkpoints: list[int], ema: bool) -> int:
+def open_run(run: Path) -> tuple[Recipe, Family]:
+    if RunFolder(run).status() is None or not (run / "recipe.yaml").is_file():
+        raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
+    # The folder may have been moved since it was trained.
+    recipe = Recipe.load(run / "recipe.yaml", {"output_dir": run})
+    family = load_family(recipe.model)
+    family.configure(recipe)
+    return recipe, family
+
+
+def choose_step(run: Path, wanted: int | None, checkpoints: list[int], ema: bool) -> int:
+    """`wanted`, or the latest, if the run still has it in a checkpoint or a snapshot."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("snapshots/step-*"))
     snapshots = {int(name[1]) for name in names if name}
     steps = sorted({*checkpoints, *(() if ema else snapshots)})

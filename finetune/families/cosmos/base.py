@@ -58,7 +58,7 @@ class Cosmos(DiffusersFamily):
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"objective": {"first_frame": float(self.task == "i2v")}}
 
-    def check(self, recipe: Recipe) -> None:
+    def configure(self, recipe: Recipe) -> None:
         self.fps = recipe.data.fps or self.fps
         if self.task == "i2v":
             require_first_frame(recipe)

@@ -42,7 +42,7 @@ class SkyReels(UMT5Text):
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"objective": {"timesteps": "uniform", "weighting": "bell"}}
 
-    def check(self, recipe: Recipe) -> None:
+    def configure(self, recipe: Recipe) -> None:
         """In the stock pipeline, a block is both the unit of the mask and the frames that share a noise level."""
         chunks = recipe.objective.chunks
         self.fps = recipe.data.fps or self.fps

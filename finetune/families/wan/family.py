@@ -63,7 +63,7 @@ class Wan(UMT5Text):
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"objective": {"first_frame": float(self.ti2v and self.task == "i2v")}}
 
-    def check(self, recipe: Recipe) -> None:
+    def configure(self, recipe: Recipe) -> None:
         if self.ti2v and self.task == "i2v":
             require_first_frame(recipe)
 
