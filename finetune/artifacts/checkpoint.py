@@ -50,15 +50,11 @@ class Checkpoints:
         tensors: Mapping[str, Tensor],
         progress: Mapping[str, Any],
         team: Team,
-        *,
-        keep: int | None,
-        protected: Collection[int] = (),
-        on_written: Callable[[Path], None] = lambda folder: None,
+        then: Callable[[], None],
     ) -> None:
         """Copy the tensors, then write them while training goes on. All ranks call this, and later `wait`.
 
-        `team` must be used for nothing else meanwhile. Rank 0 calls `on_written` just before the checkpoint appears,
-        and then removes all but the `keep` newest and the `protected` steps.
+        `team` must be used for nothing else meanwhile. Once the checkpoint has its name, rank 0 calls `then`.
         """
         assert self._pending is None
         partial = self.folder / f".{step_name(step)}.partial"
@@ -68,9 +64,7 @@ class Checkpoints:
         def publish(files: dict[str, Any]) -> None:
             manifest = {"version": CHECKPOINT_VERSION, "progress": progress, "files": files}
             write_text(partial / MANIFEST, json.dumps(manifest | {"checksum": _text_checksum(manifest)}, indent=1))
-            on_written(partial)
             rename(partial, self.path(step))
-            self._rotate(keep, protected)
 
         def finish() -> None:
             try:
@@ -80,6 +74,8 @@ class Checkpoints:
             finally:
                 if team.rank == 0:
                     shutil.rmtree(partial, ignore_errors=True)
+            if team.rank == 0:
+                then()
 
         thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending = thread.submit(finish)
@@ -95,12 +91,13 @@ class Checkpoints:
         if pending is not None:
             pending.result()
 
-    def _rotate(self, keep: int | None, protected: Collection[int]) -> None:
+    def rotate(self, keep: int | None, protected: Collection[int]) -> None:
+        """Remove all but the `keep` newest and the `protected` steps."""
         for step in self.steps()[:-keep] if keep else []:
             if step not in protected:
                 # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
-                # Windows refuses while an export reads it; the next save tries again.
-                with suppress(PermissionError):
+                # Windows and NFS refuse while an export reads it; the next save tries again.
+                with suppress(OSError):
                     shutil.rmtree(rename(self.path(step), self.folder / f".{step_name(step)}.removed"))
 
     def newest_whole(self, team: Team) -> int | None:
@@ -124,7 +121,7 @@ class Checkpoints:
 
     def _remove_leftovers(self) -> None:
         for leftover in self.folder.glob(".step-*"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def read_progress(path: Path) -> dict[str, Any]:

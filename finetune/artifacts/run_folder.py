@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,6 +72,14 @@ class RunFolder:
             raise UserError(f"{self.path} holds a run without its recipe.yaml. Restore that, or use a new folder.")
         return Recipe.load(self.path / "recipe.yaml") if trained else None
 
+    def refuse_restart(self) -> None:
+        """A run with no checkpoint starts again, unless it shows that it once had one."""
+        if (self.status() or {}).get("state") == "done" or any(self.path.glob("snapshots/step-*")):
+            raise UserError(
+                f"{self.path} holds a run whose checkpoints are gone, and starting again would erase its record. "
+                "Restore `checkpoints`, or choose another `output_dir`."
+            )
+
     def write_recipe(self, recipe: Recipe, step: int) -> None:
         """A recipe that trained the steps so far is kept beside the new one."""
         path, text = self.path / "recipe.yaml", recipe.to_yaml()
@@ -95,9 +104,9 @@ class Journal:
 
     def sync(self) -> None:
         """Make the lines as durable as the checkpoint that is about to follow them."""
-        if self.path.exists():
-            with self.path.open("ab") as file:
-                os.fsync(file.fileno())
+        # A full disk is for the checkpoint to report, on all ranks.
+        with suppress(OSError), self.path.open("ab") as file:
+            os.fsync(file.fileno())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self.path.exists():

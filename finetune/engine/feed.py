@@ -30,7 +30,7 @@ class Feed:
     def work(self, plan: UpdatePlan, *, level: float | None = None) -> Groups:
         """This rank's share of any plan."""
         runtime, chunks = self._executor.runtime, self._drawer.recipe.objective.chunks
-        shares = share_out(plan.slots, chunks, runtime.layout.data_ranks, by_shape=self._executor.groups_by_shape)
+        shares = share_out(plan.slots, chunks, runtime.layout.data_ranks, runtime.layout.group_size)
         groups = self._drawer.items(plan, shares[runtime.layout.data_rank(runtime.rank)], level=level)
         if runtime.device.type not in ("cuda", "xpu"):
             return groups

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from finetune.engine.determinism import seed_libraries
@@ -10,7 +12,7 @@ from finetune.engine.monitor import Monitor
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
 from finetune.engine.saving import Saver
-from finetune.engine.update import Updater
+from finetune.engine.update import NotFinite, Updater
 from finetune.engine.validation import Validator
 from finetune.errors import STOPPED_STATUS, TrainingError
 from finetune.parallel.executor import Abandoned
@@ -60,10 +62,13 @@ class Loop:
 
     def _step(self) -> StepReport:
         run, started = self.run, time.perf_counter()
+        if run.state.torn:
+            raise TrainingError("An error cut the last optimizer step short. Build a new Trainer; it resumes.")
         if run.recipe.train.deterministic:
             seed_libraries(run.recipe.seed, run.progress.step)
-        plan, work = run.feed.next(run.progress)
-        report = self.updater.run(plan, work, self.interrupts.requested)
+        with self._rescuing():
+            plan, work = run.feed.next(run.progress)
+            report = self.updater.run(plan, work, self.interrupts.requested)
         seconds = run.runtime.update_team.first(lambda: time.perf_counter() - started)
         tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in plan.slots)
         report = replace(report, seconds=seconds, tokens_per_second=tokens / seconds)
@@ -74,6 +79,21 @@ class Loop:
                 "No checkpoint holds any of them. Check those files, lower `optimizer.lr`, or use bf16."
             )
         return report
+
+    @contextmanager
+    def _rescuing(self) -> Iterator[None]:
+        """Save the steps before an update that fails, such as for lack of memory, if all ranks are here to do it."""
+        try:
+            yield
+        except Abandoned:
+            raise
+        except Exception as error:
+            run = self.run
+            together = run.runtime.layout.processes == 1 or isinstance(error, NotFinite)
+            if together and run.progress.step and not run.progress.skips and not run.state.torn:
+                with suppress(Exception):
+                    self.saver.save()
+            raise
 
     def _validate(self) -> None:
         if line := self.validator.validate_if_due(self.interrupts.requested):

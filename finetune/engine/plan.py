@@ -96,17 +96,17 @@ def windows(frames: int, chunks: ChunkSettings | None) -> list[Window]:
 
 
 def share_out(
-    slots: Iterable[Slot], chunks: ChunkSettings | None, ranks: int, *, by_shape: bool = False
+    slots: Iterable[Slot], chunks: ChunkSettings | None, ranks: int, group_size: int = 1
 ) -> list[list[list[Pass]]]:
     """For each data rank, its groups of passes. All ranks get groups of the same lengths, with fillers where need be.
 
-    Passes are dealt in rounds from the largest down, since sharded ranks wait for each other in every pass. Each
-    round is a group; with `by_shape`, all the rounds of one shape are.
+    Passes are dealt in rounds from the largest down, since sharded ranks wait for each other in every pass. A
+    group holds up to `group_size` rounds. If that is above 1, all its passes have one shape, on all ranks.
     """
     passes = [Pass(slot, window) for slot in slots for window in windows(slot.size[0], chunks)]
     piles: dict[tuple[int, ...], list[Pass]] = {}
     for one in sorted(passes, key=lambda one: -prod(one.shape) * prod(one.shape[1:])):
-        piles.setdefault(one.shape if by_shape else (), []).append(one)
+        piles.setdefault(one.shape if group_size > 1 else (), []).append(one)
     shares: list[list[list[Pass]]] = [[] for _ in range(ranks)]
     for pile in piles.values():
         pile += [replace(pile[-1], filler=True)] * (-len(pile) % ranks)
@@ -116,5 +116,5 @@ def share_out(
         ]
         for rank, share in enumerate(shares):
             own = [dealt[rank] for dealt in rounds]
-            share += [own] if by_shape else [[one] for one in own]
+            share += [own[start : start + group_size] for start in range(0, len(own), group_size)]
     return shares

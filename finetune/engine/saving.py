@@ -24,6 +24,8 @@ class Saver:
         self._step = max(run.runtime.team.first(self._checkpoints.steps), default=None)
         self._time = time.monotonic()
         self._failure: Exception | None = None
+        if run.runtime.is_main and self._step is not None and not self._snapshot_path(self._step).exists():
+            self._snapshot(self._step)  # the run was killed between the two
 
     def save_if_due(self) -> bool:
         """Begin a save in the background. Returns whether one was due."""
@@ -73,22 +75,29 @@ class Saver:
         self.wait()
         step = self._progress.step
         self._step, self._time, self._failure = step, time.monotonic(), None
-
-        def snapshot(checkpoint: Path) -> None:
+        best = self._best() if self._runtime.is_main else []
+        if self._runtime.is_main:
             self._folder.metrics.sync()
-            if self._recipe.lora:
-                target = self._folder.path / "snapshots" / step_name(step)
-                write_snapshot(target, self._recipe, self._family, trained_weights(checkpoint), step=step)
+
+        def then() -> None:
+            self._snapshot(step)
+            self._checkpoints.rotate(self._recipe.checkpoint.keep, best)
 
         self._checkpoints.start_saving(
-            step,
-            self._state.tensors(),
-            asdict(self._progress),
-            self._runtime.save_team,
-            keep=self._recipe.checkpoint.keep,
-            protected=self._best() if self._runtime.is_main else (),
-            on_written=snapshot,
+            step, self._state.tensors(), asdict(self._progress), self._runtime.save_team, then
         )
+
+    def _snapshot(self, step: int) -> None:
+        """Its failure, whatever the library calls a full disk, must not cost the checkpoint or the run."""
+        if self._recipe.lora:
+            try:
+                trained = trained_weights(self._checkpoints.path(step))
+                write_snapshot(self._snapshot_path(step), self._recipe, self._family, trained, step=step)
+            except Exception as error:
+                log.warning("Step %d is saved, but has no snapshot: %s. `finetune export` can make one.", step, error)
+
+    def _snapshot_path(self, step: int) -> Path:
+        return self._folder.path / "snapshots" / step_name(step)
 
     def _best(self) -> list[int]:
         """The checkpoint with the lowest held-out loss, if there is one."""

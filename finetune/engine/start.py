@@ -94,6 +94,8 @@ def _assemble(
     _check(recipe, family, runtime, drafts, found)
     checkpoints = Checkpoints(folder.path / "checkpoints")
     resumed = checkpoints.newest_whole(runtime.team)
+    if stored and resumed is None:
+        runtime.team.first(folder.refuse_restart)
 
     cache = fill_cache(recipe, family, runtime, found)
     # Like lengths share an update, so that frame sync has less to even out.

@@ -32,6 +32,7 @@ class TrainingState:
         self.optimizer = runtime.accelerator.prepare_optimizer(
             _adamw(list(self.parameters.values()), recipe), device_placement=False
         )
+        self.torn = False  # an error came in the middle of an optimizer step
         self._decay = recipe.train.ema
         self.ema = {name: value.detach().clone() for name, value in self.parameters.items()} if self._decay else {}
 
@@ -42,10 +43,12 @@ class TrainingState:
         """Step with the gradients that are there, which are those of one denoiser."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+        self.torn = True
         self.optimizer.step()
         if self._decay:
             for name, parameter in self.of(denoiser).items():
                 local(self.ema[name]).lerp_(local(parameter), 1 - self._decay)
+        self.torn = False
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -85,7 +85,7 @@ def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, planne
     passes = []
     for step in range(20):
         plan = plan_update(step, planner.batches(step * count, count), family.denoisers[0], family.geometry)
-        shares = share_out(plan.slots, recipe.objective.chunks, layout.data_ranks, by_shape=layout.pipeline > 1)
+        shares = share_out(plan.slots, recipe.objective.chunks, layout.data_ranks, layout.group_size)
         passes += [one.filler for share in shares for group in share for one in group]
     if (idle := sum(passes) / len(passes)) >= _MANY_FILLERS:
         log.warning(

@@ -18,13 +18,17 @@ from finetune.parallel.norms import clip_grad_norm_, scale_gradients_, zero_nonf
 log = logging.getLogger(__name__)
 
 
+class NotFinite(TrainingError):
+    """`on_nonfinite: raise`. Every rank raises it, at the same point."""
+
+
 class Updater:
     def __init__(self, run: Run) -> None:
         self.recipe, self.state, self.progress = run.recipe, run.state, run.progress
         self.models, self.feed, self.executor, self.functions = run.models, run.feed, run.executor, run.functions
 
     def run(self, plan: UpdatePlan, work: Groups, stop: Callable[[], bool]) -> StepReport:
-        """Attempt the update and advance `progress`. If this raises, weights and progress are as they were."""
+        """Attempt the update and advance `progress`. If this raises, nothing changed unless the state is `torn`."""
         try:
             return self._run(plan, work, stop)
         finally:
@@ -51,7 +55,7 @@ class Updater:
         if not healthy and not overflow:
             fault = _describe_fault(plan, tally)
             if policy == "raise":
-                raise TrainingError(f"Step {plan.step}: {fault}. Remove it, or set `train.on_nonfinite: drop`.")
+                raise NotFinite(f"Step {plan.step}: {fault}. Remove it, or set `train.on_nonfinite: drop`.")
             if policy == "zero":
                 zeroed = zero_nonfinite_(self._parameters(plan), self.executor.runtime.pipeline_mesh)
                 norm = self._clip(plan).item()

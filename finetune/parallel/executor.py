@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from finetune.core.batch import Batch
 from finetune.core.family import Family
 from finetune.core.seeding import derive_seed
+from finetune.parallel.norms import scale_gradients_
 from finetune.parallel.runtime import Runtime
 from finetune.parallel.shards import reshard
 
@@ -38,19 +39,15 @@ class Abandoned(Exception):
 
 
 class Executor:
-    groups_by_shape = False  # whether each group's items must have one shape, on all ranks
-
     def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, *, lora: bool) -> None:
         self.runtime, self.family, self.dtype, self.lora = runtime, family, dtype, lora
         self._unfinished: set[nn.Module] = set()
 
     def train(self, model: nn.Module, groups: Groups, score: Score, stop: Callable[[], bool]) -> None:
-        """Add to the gradients that of the sum of `score` over the items of all data ranks.
+        """Leave on the parameters the gradient of the sum of `score` over the items of all data ranks.
 
         Backward always runs, even on a NaN: skipping it on one rank would hang or corrupt the others.
         """
-        layout = self.runtime.layout
-        averaged_over = layout.data_ranks * layout.context
         if model in self._unfinished:
             self._discard_hidden_gradients(model, groups[0])
         model.train()
@@ -60,11 +57,14 @@ class Executor:
                 if index and self.runtime.update_team.any(stop()):
                     raise Abandoned
                 with self._gradient_sync(model, last=index == len(groups) - 1):
-                    self._run(model, group, lambda prediction, item: score(prediction, item) * averaged_over)
+                    self._run(model, group, score)
         finally:
             model.eval()
             reshard(model)
         self._unfinished.remove(model)
+        # DDP and FSDP2 average over ranks. Undone here, in fp32: on the loss, it would change where fp16 overflows.
+        if (averaged_over := self.runtime.layout.data_ranks * self.runtime.layout.context) > 1:
+            scale_gradients_(model.parameters(), averaged_over)
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module, groups: Groups, score: Score) -> None:

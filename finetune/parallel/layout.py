@@ -60,6 +60,14 @@ class Layout:
         """How many different micro-batches run at once."""
         return self.replicas * self.shards
 
+    @property
+    def group_size(self) -> int:
+        """How many passes of one shape run together, at most.
+
+        Four for each stage keep a pipeline four fifths busy. More would cost memory: each has its own receive buffers.
+        """
+        return 4 * self.pipeline if self.pipeline > 1 else 1
+
     def data_rank(self, rank: int) -> int:
         return rank // (self.context * self.tensor) % self.data_ranks
 

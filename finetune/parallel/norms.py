@@ -47,6 +47,9 @@ def grad_norm(
         raise ValueError(f"norm_type must be above 0 or infinite, not {norm_type}.")
 
     def norms(shards: list[Tensor]) -> Iterable[Tensor]:
+        if shards[0].is_cpu:
+            # Torch adds up in one long fp32 sum there, which is 0.7% short on a layer of a 14B model.
+            return [torch.linalg.vector_norm(shard, order, dtype=torch.float64).float() for shard in shards]
         if foreach is False or any(shard.dtype == torch.float64 for shard in shards):
             return [torch.linalg.vector_norm(shard.float(), order) for shard in shards]
         return workarounds.norms_in_fp32(shards, order)

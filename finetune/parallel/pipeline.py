@@ -24,9 +24,7 @@ class _Opaque(nn.Module):
 
 
 class PipelineExecutor(Executor):
-    """Runs each group of items as one schedule. A schedule takes one shape, so an update has one for each."""
-
-    groups_by_shape = True
+    """Runs each group of items as one schedule. A schedule takes one shape, so an update has several."""
 
     def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, *, lora: bool) -> None:
         super().__init__(runtime, family, dtype, lora=lora)

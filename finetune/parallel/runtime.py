@@ -94,7 +94,8 @@ class Runtime:
         workarounds.forget_accelerator()
 
     def _team(self, name: str) -> Team:
-        return GroupTeam(_gloo_group(dist.group.WORLD, name)) if self.layout.processes > 1 else Team()
+        # For a world of one too: a save needs a CPU back end, and the default group may be NCCL alone.
+        return GroupTeam(_gloo_group(dist.group.WORLD, name)) if dist.is_initialized() else Team()
 
     def _build_meshes(self) -> None:
         layout = self.layout

@@ -40,8 +40,8 @@ def forget_accelerator() -> None:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """A mesh's groups keep the default timeout, whatever the world was given."""
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    """A mesh's groups keep the default timeout, whatever the world was given. The setter is public from torch 2.14."""
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def enable_ulysses(model: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh, device: torch.device) -> None:

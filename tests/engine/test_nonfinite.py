@@ -199,6 +199,19 @@ def test_a_streak_of_skips_stops_the_run_and_leaves_the_last_good_checkpoint(new
     assert status(recipe.output_dir)["state"] == "failed"
 
 
+def near_overflow(trainer, facts):
+    trainer._live.run.progress.loss_scale = 2.0**24
+
+
+@pytest.mark.slow
+def test_fp16_overflows_at_the_same_steps_on_two_ranks(new_recipe):
+    keys = {"train.precision": "fp16", "train.batches_per_step": 2}
+    expected = [report.loss_scale for report in observe(new_recipe(keys), 8, near_overflow).reports]
+    found = run_ranks(observe, 2, new_recipe(keys), 8, near_overflow)[0].reports
+    assert expected[0] > expected[-1] == expected[-2]
+    assert [report.loss_scale for report in found] == expected
+
+
 def test_fp16_overflow_lowers_the_scale_and_is_no_fault(new_recipe):
     recipe = new_recipe({"train.precision": "fp16", "train.max_skips": 1, "train.on_nonfinite": "raise"})
 

@@ -25,10 +25,10 @@ updates = st.lists(
 )
 
 
-@given(updates, chunkings, st.integers(1, 6), st.booleans())
-def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chunks, ranks, by_shape):
+@given(updates, chunkings, st.integers(1, 6), st.sampled_from([1, 2, 8]))
+def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chunks, ranks, group_size):
     plan = plan_update(1, batches, Denoiser(), GEOMETRY)
-    shares = share_out(plan.slots, chunks, ranks, by_shape=by_shape)
+    shares = share_out(plan.slots, chunks, ranks, group_size)
 
     assert len({tuple(map(len, share)) for share in shares}) == 1
     passes = [one for share in shares for group in share for one in group]
@@ -41,7 +41,8 @@ def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chu
     )
     lengths = [(batch.bucket.frames + 3) // 4 for batch in batches for _ in batch.samples]
     assert scored == {(position, frame): 1 for position, length in enumerate(lengths) for frame in range(length)}
-    if by_shape:
+    assert max(map(len, shares[0])) <= group_size
+    if group_size > 1:
         assert all(len({one.shape for group in groups for one in group}) == 1 for groups in zip(*shares, strict=True))
     else:
         assert sum(one.filler for one in passes) < ranks

@@ -194,6 +194,39 @@ def test_a_folder_with_someone_elses_files_is_refused(new_recipe):
     assert list(files_of(recipe.output_dir).values()) == [b"mine"]
 
 
+def test_a_run_whose_checkpoints_were_deleted_is_not_restarted(recipe):
+    shutil.rmtree(recipe.output_dir / "checkpoints")
+    before = files_of(recipe.output_dir)
+    with pytest.raises(UserError, match="checkpoints are gone"):
+        Trainer(recipe)
+    assert files_of(recipe.output_dir) == before
+
+
+@pytest.mark.parametrize(("place", "saved"), [("forward", [2, 4, 5]), ("optimizer", [2, 4])])
+def test_an_error_in_an_update_keeps_the_steps_before_it_unless_the_weights_are_torn(recipe, place, saved):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError), Trainer(recipe) as trainer:
+        trainer.step()
+        if place == "forward":
+            trainer.model.register_forward_hook(fail)
+        else:
+            state_of(trainer).optimizer.optimizer.register_step_post_hook(fail)
+        trainer.step()
+    assert (saved_steps(recipe), status(recipe.output_dir)["state"]) == (saved, "failed")
+
+
+def test_a_failed_snapshot_costs_no_checkpoint_and_is_made_on_resume(recipe, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("finetune.engine.saving.write_snapshot", lambda *_, **__: 1 / 0)
+        train(recipe, until=5)
+    assert saved_steps(recipe) == [2, 4, 5]
+    assert "has no snapshot" in caplog.text
+    Trainer(recipe)
+    assert (recipe.output_dir / "snapshots/step-000005/pytorch_lora_weights.safetensors").exists()
+
+
 def try_to_open(recipe):
     with pytest.raises(UserError, match="Another run is using"):
         Trainer(recipe)

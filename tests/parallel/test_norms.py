@@ -46,6 +46,12 @@ def test_norm_and_clipping_equal_plain_arithmetic(rows, order, foreach):
         torch.testing.assert_close(parameter.grad, gradient * min(1, LIMIT / (expected + 1e-6)))
 
 
+def test_a_large_gradient_on_the_cpu_loses_no_precision():
+    gradient = torch.randn(1536, 8960, generator=torch.Generator().manual_seed(0))
+    expected = gradient.double().square().sum().item() ** 0.5
+    assert grad_norm(with_gradient(gradient)).item() == pytest.approx(expected, rel=1e-6)
+
+
 def test_takes_one_tensor_and_counts_a_tied_one_once():
     parameter = with_gradient(torch.tensor([3.0, 4.0]))
     assert grad_norm(parameter) == grad_norm([parameter, parameter, nn.Parameter(torch.ones(2))]) == 5
