@@ -62,6 +62,8 @@ class Checkpoints:
         written = start_writing(tensors, partial, team)
 
         def publish(files: dict[str, Any]) -> None:
+            if None in files.values():
+                raise OSError(f"some rank cannot see what the others wrote in {partial}")
             manifest = {"version": CHECKPOINT_VERSION, "progress": progress, "files": files}
             write_text(partial / MANIFEST, json.dumps(manifest | {"checksum": _text_checksum(manifest)}, indent=1))
             rename(partial, self.path(step))

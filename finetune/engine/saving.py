@@ -75,8 +75,9 @@ class Saver:
         self.wait()
         step = self._progress.step
         self._step, self._time, self._failure = step, time.monotonic(), None
-        best = self._best() if self._runtime.is_main else []
+        best = []
         if self._runtime.is_main:
+            best = self._best()
             self._folder.metrics.sync()
 
         def then() -> None:
