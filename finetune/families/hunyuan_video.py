@@ -63,6 +63,7 @@ class HunyuanVideo(_Hunyuan):
     name = "hunyuan-video"
     pipelines: ClassVar = {"t2v": "HunyuanVideoPipeline"}
     text_length = 256
+    encoding_version = 3
     lora_targets = _DOUBLE_BLOCKS + _SINGLE_BLOCKS
 
     def encode_text(self, parts: Parts, caption: str) -> Tensors:

@@ -13,6 +13,8 @@ from finetune.errors import UserError
 from finetune.families.weights import SafetensorsWeights
 
 INDEX = "model_index.json"
+_TOKENIZER = "tokenizer.json"
+_FETCH_AGAIN = "Download it again; in a git clone, run `git lfs pull`."
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
 _WEIGHT_NAMES = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 _CONFIG_NAMES = ("config.json", "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json")
@@ -37,6 +39,9 @@ class ModelSource:
         self.components = tuple(
             name for name, entry in self.index.items() if isinstance(entry, list) and len(entry) == 2 and all(entry)
         )
+        # Tokenizers for which `index` names a better class than the stored file does.
+        self.misnamed = tuple(name for name in self.components if self._is_llama3_tokenizer(name))
+        self.index |= {name: ["transformers", "PreTrainedTokenizerFast"] for name in self.misnamed}
 
     def component_class(self, name: str) -> Any:
         if name not in self.components:
@@ -98,13 +103,18 @@ class ModelSource:
     def load(self, name: str, dtype: torch.dtype = torch.float32) -> Any:
         """The component as the stock pipeline would load it, on the CPU. A model comes frozen."""
         component, folder = self.component_class(name), self.component_folder(name)
-        try:
-            if not self.has_weights(name):
-                return component.from_pretrained(folder)
-            model = component.from_pretrained(folder, dtype=dtype, use_safetensors=True)
-        except OSError as error:
-            raise UserError(f"`model.path`: cannot read {folder} ({error}). Download it again.") from None
-        return model.eval().requires_grad_(False)
+        return _load_model(component, folder, dtype) if self.has_weights(name) else _load_weightless(component, folder)
+
+    def _is_llama3_tokenizer(self, name: str) -> bool:
+        """Llama's class in transformers 5 splits any vocabulary as Llama 2's, and so drops a byte-level one's spaces.
+
+        See https://github.com/huggingface/transformers/issues/45488.
+        """
+        file = self.folder / name / _TOKENIZER
+        if self.index[name][1] not in ("LlamaTokenizer", "LlamaTokenizerFast") or not file.is_file():
+            return False
+        splitter = _read_json(file).get("pre_tokenizer") or {}
+        return any(step.get("type") == "ByteLevel" for step in splitter.get("pretokenizers", [splitter]))
 
     def _open_hub(self) -> None:
         if self.folder.is_file():
@@ -132,11 +142,42 @@ class ModelSource:
             ) from None
 
 
+def _load_model(component: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """The libraries only warn of a weight that they leave random. They do not count a tied one as missing."""
+    try:
+        model, report = component.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except OSError as error:
+        raise UserError(f"`model.path`: cannot read {folder} ({error}). {_FETCH_AGAIN}") from None
+    if unfilled := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise UserError(
+            f"`model.path`: the weights in {folder} do not fit its config.json. Of those that a {component.__name__} "
+            f"needs, {len(unfilled)} are missing or of another shape, such as {unfilled[0]}. Download it again."
+        )
+    return model.eval().requires_grad_(False)
+
+
+def _load_weightless(component: Any, folder: Path) -> Any:
+    """A tokenizer, a scheduler or the like. Without its vocabulary, a tokenizer would load, and know no word."""
+    try:
+        loaded = component.from_pretrained(folder)
+    except ImportError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing narrower
+        raise UserError(f"`model.path`: cannot read {folder} ({error}). {_FETCH_AGAIN}") from None
+    vocabulary = [file for file in getattr(loaded, "vocab_files_names", {}).values() if file != _TOKENIZER]
+    missing = [file for file in vocabulary if not (folder / file).is_file()]
+    if missing and not (folder / _TOKENIZER).is_file():
+        raise UserError(f"`model.path`: {folder} has neither {_TOKENIZER} nor {missing[0]}. {_FETCH_AGAIN}")
+    return loaded
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise UserError(f"`model.path`: cannot read {path} ({error}). Download it again.") from None
+        raise UserError(f"`model.path`: cannot read {path} ({error}). {_FETCH_AGAIN}") from None
     if not isinstance(values, dict):
         raise UserError(f"`model.path`: {path} is not a JSON object. Download it again.")
     return values

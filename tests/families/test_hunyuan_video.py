@@ -1,13 +1,18 @@
+import json
+import shutil
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import LlamaTokenizerFast
 
+from finetune.artifacts.export import write_export
 from finetune.core.family import SampleRequest
 from finetune.families.base import to_frames
 from tests.families.oracle import follow
+from tests.support.exports import random_lora, setup
 from tests.support.variants import CAPTION, CPU
 
 BOTH = ("hunyuan-video", "hunyuan-video15")
@@ -72,3 +77,42 @@ def test_version_15_has_the_stock_output_and_gradients_without_square_masks(vari
         rows.append(attention.call_args.kwargs["attn_mask"].shape[2])
     torch.testing.assert_close(*results)
     assert rows == [1985 + 3 * 4 * 6, 1]
+
+
+SPACED = ["a", "Ġ", "c", "a", "t"]
+
+
+@pytest.fixture
+def as_released(tiny_model, tmp_path):
+    """The index names Llama's class, and the file has Llama 3's sequence of splitters."""
+    model = shutil.copytree(tiny_model("hunyuan-video"), tmp_path / "model")
+    index, tokens = model / "model_index.json", model / "tokenizer/tokenizer.json"
+    splitters = {"type": "Sequence", "pretokenizers": [json.loads(tokens.read_bytes())["pre_tokenizer"]]}
+    for file, change in (
+        (index, {"tokenizer": ["transformers", "LlamaTokenizerFast"]}),
+        (tokens, {"pre_tokenizer": splitters}),
+    ):
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | change), encoding="utf-8")
+    return model
+
+
+def test_the_tokenizer_workaround_is_still_needed(as_released):
+    """When this fails, transformers is fixed: remove `ModelSource.misnamed`, and its paragraph in docs/models.md."""
+    assert LlamaTokenizerFast.from_pretrained(as_released / "tokenizer").tokenize("a cat") != SPACED
+
+
+def test_captions_keep_their_spaces_whatever_class_the_index_names(as_released, variants, tmp_path):
+    _, family = setup(as_released, tmp_path)
+    assert family.tokenizer.tokenize("a cat") == SPACED
+    expected = variants("hunyuan-video").family.text_encoder(CPU)(CAPTION)
+    torch.testing.assert_close(family.text_encoder(CPU)(CAPTION), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "merged"}], ids=["lora", "merged"])
+def test_an_export_tokenizes_as_training_did(options, as_released, tmp_path, monkeypatch):
+    recipe, family = setup(as_released, tmp_path)
+    export = write_export(tmp_path / "export", recipe, family, random_lora(family), step=1, **options)
+    code = (export / "README.md").read_text(encoding="utf-8").partition("```python")[2].partition("pipe.to(")[0]
+    monkeypatch.chdir(export)
+    exec(code, variables := {})
+    assert variables["pipe"].tokenizer.tokenize("a cat") == SPACED

@@ -106,6 +106,68 @@ def test_a_damaged_model_is_a_message(copy, damage, message):
         load(copy).weights("transformer")
 
 
+def rewrite(folder, change):
+    (file,) = folder.glob("*.safetensors")
+    save_file(change({key: value.clone() for key, value in load_file(file).items()}), file, {"format": "pt"})
+
+
+@pytest.mark.parametrize("name", ["vae", "text_encoder"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: {f"other.{key}": value for key, value in weights.items()},
+        lambda weights: dict(sorted(weights.items())[1:]),
+        lambda weights: weights | {min(weights): torch.zeros(7)},
+    ],
+    ids=["renamed", "one missing", "one misshapen"],
+)
+def test_an_encoder_that_would_be_partly_random_is_refused(copy, name, change):
+    rewrite(copy / name, change)
+    with pytest.raises(UserError, match=rf"{name} do not fit.*such as \w+\.\w+"):
+        load(copy).load_component(name, CPU)
+
+
+@pytest.mark.parametrize("variant", ["wan21-t2v", "ltx-t2v"])
+def test_a_tied_weight_may_be_absent_and_an_unused_one_present(variant, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(variant), tmp_path / "model")
+    edit(model / "text_encoder/config.json", tie_word_embeddings=False)
+    spare = {"lm_head.weight": torch.ones(2, 2)}
+    rewrite(model / "text_encoder", lambda stored: {k: v for k, v in stored.items() if "embed_tok" not in k} | spare)
+    encoded, whole = (load(path).text_encoder(CPU)("a fox") for path in (model, tiny_model(variant)))
+    torch.testing.assert_close(encoded, whole, atol=0, rtol=0)
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 16837459\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "files"),
+    [
+        ("T5TokenizerFast", {}),
+        ("CLIPTokenizer", {}),
+        ("Qwen2TokenizerFast", {"vocab.json": '{"a": 0}'}),
+        ("LlamaTokenizerFast", {}),
+        ("T5TokenizerFast", {"tokenizer.json": POINTER}),
+        ("T5TokenizerFast", {"spiece.model": POINTER}),
+        ("LlamaTokenizerFast", {"tokenizer.json": POINTER}),
+    ],
+)
+def test_a_tokenizer_without_its_vocabulary_is_refused(copy, kind, files):
+    (copy / "tokenizer/tokenizer.json").unlink()
+    for name, text in (files | {"tokenizer_config.json": "{}"}).items():
+        (copy / "tokenizer" / name).write_text(text, encoding="utf-8")
+    edit(copy / "model_index.json", tokenizer=["transformers", kind])
+    with pytest.raises(UserError, match=r"(?s)tokenizer.*git lfs pull"):
+        load(copy).count_tokens("a fox")
+
+
+def test_a_tokenizer_of_bytes_needs_no_vocabulary(copy):
+    (copy / "tokenizer/tokenizer.json").unlink()
+    (copy / "tokenizer/tokenizer_config.json").write_text("{}", encoding="utf-8")
+    edit(copy / "model_index.json", tokenizer=["transformers", "ByT5Tokenizer"])
+    assert load(copy).count_tokens("fox") == 4
+
+
 def test_a_file_is_not_a_pipeline(copy):
     with pytest.raises(UserError, match="is a file"):
         load(copy / WEIGHTS)

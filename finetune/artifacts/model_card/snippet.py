@@ -28,6 +28,13 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
         'device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)',
         f"pipe = {pipeline}.from_pretrained({'export' if whole else _quoted(base)}, dtype={dtype})",
     ]
+    if source.misnamed and not whole:
+        imports += ["from transformers import PreTrainedTokenizerFast"]
+        lines += ["# Training used this class. In transformers 5, the model's own drops a prompt's spaces."]
+        lines += [
+            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({_quoted(base)}, subfolder="{name}")'
+            for name in source.misnamed
+        ]
     for denoiser in () if whole else family.denoisers:
         lines += _load_lora(family, denoiser, recipe.lora.rank if recipe.lora else 0)
     added = sorted(file.relative_to(folder).as_posix() for file in folder.rglob(ADDED_FILE))
