@@ -1,7 +1,8 @@
 """Filling the cache."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,6 +15,7 @@ from finetune.data.masks import mask_request, mask_weights, pool_mask
 from finetune.data.progress import progress
 from finetune.data.sample import Sample
 from finetune.data.surveying import ALONE, Survey
+from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Failures = dict[str, str]  # pixel or mask keys, and why they cannot be made
+_FREE_MEMORY = "Close other programs that use the device, or use one with more memory"
+_LOWER_BUCKET = "Lower `data.resolution` or `data.frames`, or that size in `data.buckets`"
 
 
 def build_cache(
@@ -119,17 +123,21 @@ class _Builder:
         import torch
 
         failures = {}
-        encode = self._family.media_encoder(self._device)
+        with _in_memory("loading the VAE", _FREE_MEMORY):
+            encode = self._family.media_encoder(self._device)
         with progress("Encoding clips", len(samples), self._team) as bar:
             for index, frames in decode([Request(sample.media, sample.cut) for sample in samples], self._workers):
+                sample = samples[index]
                 if isinstance(frames, str):
-                    failures[samples[index].pixel_key] = frames
+                    failures[sample.pixel_key] = frames
                 else:
                     pixels = (
                         torch.from_numpy(frames.pixels).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
                     )
                     numbers = {SOURCE_FRAMES: torch.from_numpy(frames.source_frames)}
-                    self._write(self.cache.media_entry(samples[index]), encode(pixels) | numbers)
+                    shape = "{} frames, height {}, width {}".format(*sample.bucket.size)
+                    with _in_memory(f"encoding {sample.path} in its bucket ({shape})", _LOWER_BUCKET):
+                        self._write(self.cache.media_entry(sample), encode(pixels) | numbers)
                 bar.update()
         return failures
 
@@ -149,8 +157,12 @@ class _Builder:
         return failures
 
     def _encode_text(self, captions: list[str]) -> Failures:
-        encode = self._family.text_encoder(self._device)
-        with progress("Encoding captions", len(captions), self._team) as bar:
+        with _in_memory("loading the text encoder", _FREE_MEMORY):
+            encode = self._family.text_encoder(self._device)
+        with (
+            _in_memory("encoding captions", _FREE_MEMORY),
+            progress("Encoding captions", len(captions), self._team) as bar,
+        ):
             for caption in captions:
                 self._write(self.cache.text_entry(caption), encode(caption))
                 bar.update()
@@ -159,6 +171,16 @@ class _Builder:
     def _write(self, entry: Path, tensors: "Tensors") -> None:
         write_entry(entry, tensors)
         self._whole.put(entry.stem, True, stamp_of(entry))
+
+
+@contextmanager
+def _in_memory(doing: str, remedy: str) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise TrainingError(f"Out of memory while {doing}. {remedy}. What is cached so far is kept.") from error
 
 
 def _by_file(samples: Iterable[Sample]) -> list[list[Sample]]:

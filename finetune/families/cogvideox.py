@@ -1,7 +1,7 @@
 """CogVideoX 2B, 5B and 1.5: text-to-video and image-to-video, by v-prediction."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -36,7 +36,7 @@ class PairedFrames(Geometry):
     def problem(self, size: Size) -> str | None:
         if size[1] > self.largest[0] or size[2] > self.largest[1]:
             return f"height must be at most {self.largest[0]}, and width at most {self.largest[1]}"
-        return super().problem(size)
+        return Geometry.problem(replace(self, max_side=None), size)
 
 
 class CogVideoX(DiffusersFamily):
@@ -65,6 +65,8 @@ class CogVideoX(DiffusersFamily):
             )
         self.process = Process(kind="v_prediction", alphas_cumprod=scheduler.alphas_cumprod.float())
         self.geometry = _geometry(vae, self.config, self.task)
+        # Version 1.5's frames have three times the area of 1.0's, and whole ones take about 45 GiB to encode.
+        self.tile_vae = bool(self.config["patch_size_t"])
 
     def defaults(self) -> dict[str, Any]:
         """The area and length of pretraining."""
@@ -126,7 +128,7 @@ class CogVideoX(DiffusersFamily):
 
     def pipeline(self, denoisers: Mapping[str, nn.Module], device: torch.device, *, text: bool = True) -> Any:
         pipeline = super().pipeline(denoisers, device, text=text)
-        # Only here: decoding whole frames would not fit beside a run, while encoding them does.
+        # Also for version 1.0, whose cache is made without tiles: a sample must fit beside a run.
         pipeline.vae.enable_tiling()
         return pipeline
 
@@ -143,7 +145,8 @@ def _geometry(vae: Mapping[str, Any], transformer: Mapping[str, Any], task: str)
         "min_frames": 2 * time + 1 if task == "i2v" else 1,
     }
     if transformer["patch_size_t"]:
-        return PairedFrames(**shape, fps=16, max_side=max(size), largest=size)
+        # Automatic buckets come upright too, so they keep to the table's shorter side. Explicit ones may fill it.
+        return PairedFrames(**shape, fps=16, max_side=min(size), largest=size)
     if transformer["use_learned_positional_embeddings"]:
         # At any other length the model silently swaps its learned positions for sines.
         frames = transformer["sample_frames"]

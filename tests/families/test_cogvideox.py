@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from finetune import UserError
 from finetune.core.family import SampleRequest
+from finetune.data.buckets import aspect_sizes
 from tests.support.variants import CPU, Variant
 
 
@@ -34,6 +35,17 @@ def test_version_15_stays_inside_its_table_of_positions(variants):
     geometry = variants("cogvideox15-t2v").family.geometry
     assert geometry.problem((9, 96, 80)) is None
     assert geometry.problem((9, 80, 96)) == "height must be at most 96, and width at most 80"
+    assert not any(geometry.problem((9, *size)) for size in aspect_sizes("1360x768", geometry))
+
+
+def test_version_15_encodes_large_frames_in_tiles(variants):
+    family = variants("cogvideox15-i2v").family
+    vae, seen = family.load_component("vae", CPU), []
+    vae.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[3:]))
+    media = family.encode_media({"vae": vae}, torch.zeros(1, 3, 1, 256, 368))
+    assert max(seen) == (240, 360)
+    assert media["mean"].shape[2:] == family.geometry.latent_size((1, 256, 368))
+    assert media["image_latents"].shape[3:] == media["mean"].shape[3:]
 
 
 def test_learned_positions_fix_the_size_and_the_length(variants):
