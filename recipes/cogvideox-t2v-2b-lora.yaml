@@ -5,8 +5,8 @@ model:
 lora:
   rank: 64
 data:
-  buckets:
-    - {frames: 49, height: 480, width: 720}
+  resolution: 720x480
+  frames: 49
 optimizer:
   lr: 1.0e-4
 train:

@@ -5,8 +5,8 @@ model:
 lora:
   rank: 64
 data:
-  buckets:
-    - {frames: 81, height: 768, width: 1360}
+  resolution: 1360x768
+  frames: 81
 optimizer:
   lr: 1.0e-4
 train:

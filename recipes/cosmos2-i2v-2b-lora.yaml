@@ -5,8 +5,8 @@ model:
 lora:
   rank: 32
 data:
-  buckets:
-    - {frames: 49, height: 704, width: 1280}
+  resolution: 1280x704
+  frames: 49
 optimizer:
   lr: 1.0e-4
 train:

@@ -7,8 +7,8 @@ model:
 lora:
   rank: 32
 data:
-  buckets:
-    - {frames: 49, height: 704, width: 1280}
+  resolution: 1280x704
+  frames: 49
 objective:
   first_frame: 0.5
 optimizer:

@@ -11,6 +11,7 @@ import torch
 
 from finetune import Recipe
 from finetune.config.bundled import bundled_recipes
+from finetune.data.buckets import choose_bucket, source_buckets
 from finetune.families import load_family
 from tests.support.tiny import VARIANTS
 
@@ -57,9 +58,12 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     objective, geometry = recipe.objective, family.geometry
     assert family.takes_first_frame or not objective.first_frame
     assert family.takes_frame_levels or not (objective.chunks or objective.frames_per_timestep)
-    sizes = [(bucket.frames, bucket.height, bucket.width) for bucket in recipe.data.buckets or []]
-    for size in sizes or [(recipe.data.frames, *(geometry.fixed_size or [recipe.data.resolution] * 2))]:
-        assert geometry.problem(size) is None
+    buckets = source_buckets(recipe.data, recipe.data, geometry, "data")
+    assert {bucket.size: problem for bucket in buckets if (problem := geometry.problem(bucket.size))} == {}
+    if recipe.lora:
+        assert recipe.data.buckets is None
+        portrait = choose_bucket(buckets, (recipe.data.frames, 1920, 1080), geometry)
+        assert geometry.fixed_size or portrait.height / portrait.width == pytest.approx(16 / 9, rel=0.05)
 
     for denoiser in family.denoisers:
         kinds, parameters = module_kinds(folder, denoiser.name)
