@@ -1,6 +1,6 @@
 """From a record and the facts of its files to its samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,6 +16,8 @@ from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
 _MAX_SECONDS_PER_FRAME = 60
+_END_SLACK = 0.25  # seconds; tools round an end, or take it from the sound
+_IF_ALREADY_CUT = 'if the times tell where it was cut from, set the source\'s `columns: {start: "", end: ""}`'
 _GREY_LEVELS = {"white": 255, "grey": 128, "black": 0}
 
 
@@ -26,6 +28,7 @@ class Item:
     samples: tuple[Sample, ...]
     repeats: int
     seconds: float  # of footage on offer
+    notices: tuple[str, ...] = ()
 
 
 class Cutter:
@@ -67,7 +70,7 @@ class Cutter:
                 available, bucket.frames, self._source.windows or self._data.windows or "first"
             )
         )
-        return Item(samples, self._source.repeats, seconds)
+        return Item(samples, self._source.repeats, seconds, tuple(_notices(record, probe)))
 
     def _captions(self, record: Record) -> tuple[str, ...]:
         if not record.captions and self._data.default_caption is None:
@@ -84,7 +87,21 @@ class Cutter:
                 "Take the stills out of `data.sources`, or train a text-to-video model."
             )
         if bucket.frames < least:
-            raise Unusable(f"it fills {available} frames at {self._fps:g} fps; this model and task need {least}")
+            remedy = f"; {_IF_ALREADY_CUT}" if _overruns(record, probe) else ""
+            raise Unusable(
+                f"it fills {available} frames at {self._fps:g} fps; this model and task need {least}{remedy}"
+            )
+
+
+def _notices(record: Record, probe: Probe) -> Iterator[str]:
+    if not record.captions:
+        yield "no caption was found, so `data.default_caption` is used"
+    if _overruns(record, probe):
+        yield f"`end` is past the end of the clip, and only what follows `start` is used; {_IF_ALREADY_CUT}"
+
+
+def _overruns(record: Record, probe: Probe) -> bool:
+    return probe.frames > 1 and (record.end or 0.0) > probe.duration + _END_SLACK
 
 
 def _span(record: Record, probe: Probe) -> tuple[float, float]:
@@ -95,7 +112,10 @@ def _span(record: Record, probe: Probe) -> tuple[float, float]:
         raise Unusable(f"its timestamps put {probe.frames} frames in {probe.duration:,.0f} s; encode it again")
     start, end = record.start or 0.0, probe.duration if record.end is None else record.end
     if start >= probe.duration:
-        raise Unusable(f"its start, {start:g} s, is past the end of the clip, {probe.duration:g} s; times are seconds")
+        raise Unusable(
+            f"its start, {start:g} s, is past the end of the clip, {probe.duration:g} s; times are seconds, and "
+            f"{_IF_ALREADY_CUT}"
+        )
     if end <= start:
         raise Unusable(f"its end, {end:g} s, is not after its start, {start:g} s")
     return start, min(end, probe.duration) - start

@@ -118,13 +118,18 @@ def survey(
     findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, team)
     shapes = usual_row_shapes(record for records, _ in listings for record in records)
     items, skipped = [], []
+    of_items: dict[str, list[str]] = {}
     for cutter, (records, _) in zip(cutters, listings, strict=True):
         for record in records:
             try:
                 items.append(cutter.cut(record, findings, shapes))
             except Unusable as reason:
                 skipped.append(Skipped(record.path, str(reason)))
-    notices = [line for _, noticed in listings for what, paths in noticed.items() for line in naming(paths, what)]
+                continue
+            for what in items[-1].notices:
+                of_items.setdefault(what, []).append(record.path)
+    noticings = [*(noticed for _, noticed in listings), of_items]
+    notices = [line for noticed in noticings for what, paths in noticed.items() for line in naming(paths, what)]
     found = Survey(recipe, geometry, items, skipped, notices)
     found = found.without(team.first(lambda: _remembered(items, Ledger(folder, FAILURES))))
     if check:

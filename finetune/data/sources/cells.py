@@ -1,4 +1,4 @@
-"""The values in a table's cells, as people and spreadsheets write them."""
+"""The names of a table's columns and the values in its cells, as people and spreadsheets write them."""
 
 import ast
 import io
@@ -6,6 +6,7 @@ import math
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,29 @@ from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import MAX_CAPTION, Extra, Unusable
 
 _MAX_ARRAY_BYTES = 1 << 30
+# In order of preference: where a row has a clip and an image, the image is its first frame or its thumbnail.
+_USUAL_NAMES = {
+    "media": "video_path file_name filename media_path video path file mp4 webm image_path image jpg png",
+    "caption": "caption prompt text cap captions prompts txt",
+    "start": "start start_time",
+    "end": "end end_time",
+    "mask": "mask mask_path",
+}
+
+
+@lru_cache(maxsize=4096)
+def plain(name: Any) -> str:
+    """A column's name without the differences that a spreadsheet user does not see as such."""
+    return re.sub(r"[\s_-]+", "", str(name).casefold())
+
+
+def column_names(context: Context) -> dict[str, list[str]]:
+    """For each role, the plain names that its column may have."""
+    chosen = context.source.columns.model_dump()
+    return {
+        role: [plain(name) for name in (usual.split() if chosen[role] is None else [chosen[role]]) if name]
+        for role, usual in _USUAL_NAMES.items()
+    }
 
 
 def is_empty(value: Any) -> bool:
@@ -93,7 +117,8 @@ def _array(value: Any, name: str, base: str, context: Context) -> np.ndarray:
     if isinstance(value, bytes):
         value = np.load(io.BytesIO(value), allow_pickle=False)
     elif _is_npy(value):
-        path = context.disk.resolve(str(value).strip(), base)
+        path, start = context.disk.resolve(str(value).strip(), base)
+        context.notice_if_outside(path, start, base)
         if not os.path.isfile(path) or os.path.getsize(path) > _MAX_ARRAY_BYTES:
             raise ValueError(f"{context.shown(path)} is missing, or over the limit of 1 GB")
         value = np.array(np.load(path, mmap_mode="r", allow_pickle=False))

@@ -6,7 +6,7 @@ from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.config.text import decode_text
 from finetune.data.media.facts import Location
-from finetune.data.sources.disk import Disk
+from finetune.data.sources.disk import Disk, outer_starts
 from finetune.data.sources.record import MAX_CAPTION, Unusable
 from finetune.data.store import Store
 from finetune.errors import UserError
@@ -26,6 +26,7 @@ class Context:
         self.store = Store(recipe.cache_dir)
         self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
         self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
+        self.captioned: set[str] = set()  # files that a table captions, which are then no masks
         self.has_splits = False
         typed = os.path.normpath(source.path)
         if os.path.isfile(root):
@@ -40,6 +41,10 @@ class Context:
 
     def notice(self, what: str, path: str) -> None:
         self.notices.setdefault(what, []).append(self.shown(path))
+
+    def notice_if_outside(self, path: str, start: str | None, base: str) -> None:
+        if start in outer_starts(base):
+            self.notice(f"not in {self.shown(base)}, so taken from {start}; check that these are the ones meant", path)
 
     def unpack(self, data: bytes) -> Location:
         return Location(self.store.path(self.store.put(data)))

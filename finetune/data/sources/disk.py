@@ -33,6 +33,11 @@ def is_leftover(name: str) -> bool:
     return name.startswith(".") or name.endswith(PREVIEW_ENDING) or name.lower() in _LEFTOVERS
 
 
+def outer_starts(base: str) -> list[str]:
+    """Some trainers start paths above a folder of annotations, or where they were launched."""
+    return [start for start in (os.path.dirname(base), os.getcwd()) if start != base]
+
+
 class Listing:
     """One folder, read once, without other tools' leftovers."""
 
@@ -93,22 +98,24 @@ class Disk:
         for subfolder in self.subfolders(folder):
             yield from self.media_under(subfolder)
 
-    def resolve(self, typed: str, base: str) -> str:
-        """The local file that a manifest in `base` means; if there is none, where it was expected."""
+    def starts(self, base: str) -> list[str]:
+        """Where the paths of a manifest in `base` may start, the likeliest first."""
+        return [base, *filter(None, map(self.listing(base).find, MEDIA_FOLDERS)), *outer_starts(base)]
+
+    def resolve(self, typed: str, base: str) -> tuple[str, str | None]:
+        """The file that a manifest in `base` means, and where its path starts: nowhere, if absolute or missing."""
         relative = os.path.expanduser(typed.replace("\\", "/")).removeprefix("./")
         expected = os.path.normpath(os.path.join(base, relative))
         if found := self._loosely(expected):
-            return found
+            return found, None if os.path.isabs(relative) else base
         top, slash, _ = relative.partition("/")
         if slash and self.listing(base).find(top):
-            return expected  # the folder is there, so the file is missing: a namesake elsewhere would be another clip
-        # Some trainers start paths in `videos/`; others above a folder of annotations, or where they were launched.
-        starts = [self.listing(base).find(name) for name in MEDIA_FOLDERS] + [
-            os.path.dirname(base),
-            os.getcwd(),
-        ] * bool(slash)
-        places = (self._loosely(os.path.normpath(os.path.join(start, relative))) for start in starts if start)
-        return next(filter(None, places), expected)
+            return expected, None  # the folder is there, so the file is missing: a namesake would be another clip
+        for start in self.starts(base)[1:]:
+            is_allowed = slash or start not in outer_starts(base)  # a bare name is too common to seek outside
+            if is_allowed and (found := self._loosely(os.path.normpath(os.path.join(start, relative)))):
+                return found, start
+        return expected, None
 
     def search(self, name: str, folder: str) -> str | None:
         """The only clip or still of this name or stem, anywhere under `folder`."""

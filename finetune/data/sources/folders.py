@@ -26,13 +26,56 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 class FolderReader:
     def __init__(self, context: Context) -> None:
         self._context, self._disk, self._sidecars = context, context.disk, Sidecars(context)
+        self._loose: list[Record] = []  # the clips and stills of the folders that have no manifest of a usual name
+        self._open: list[Listing] = []  # those folders, each before its subfolders
 
     def read(self, path: str) -> list[Record]:
-        records = self._folder(path) if os.path.isdir(path) else self._file(path)
-        if os.path.isdir(path) and not any(record.captions for record in records):
-            records = self._only_manifest(path, self._unusual_manifests(self._disk.listing(path))) or records
+        records = self._tree(path) if os.path.isdir(path) else self._file(path)
         masks = {record.mask for record in records if record.mask}
         return [record for record in records if record.location not in masks or record.captions]
+
+    def _tree(self, root: str) -> list[Record]:
+        records = self._folder(root)
+        if not any(record.captions for record in records + self._loose) and (
+            table := self._only_manifest(root, self._unusual_manifests(self._disk.listing(root)))
+        ):
+            return table
+        taken = {place for record in records for place in (record.location, record.mask)}
+        taken.update(record.mask for record in self._loose)
+        captioned = [record for record in self._loose if record.captions]
+        bare = {r.location.file: r for r in self._loose if r.location and not r.captions and r.location not in taken}
+        records += captioned
+        for listing in reversed(self._open):
+            records += self._captions_for(bare, listing, records) if bare else []
+        return records + list(bare.values())
+
+    def _captions_for(self, bare: dict[str, Record], listing: Listing, known: list[Record]) -> list[Record]:
+        """The new rows of a table of any name that captions some of `bare`. The files that it settles leave `bare`."""
+        found = {
+            name: rows
+            for name, rows in self._unusual_manifests(listing).items()
+            if any(row.captions and row.location and row.location.file in bare for row in rows)
+        }
+        if not (rows := self._agreed(listing.path, found)):
+            return []
+        for file in self._unlisted(listing.path, rows):
+            if bare.pop(file, None):
+                self._context.notice(f"not listed in {next(iter(found))}, so not used", file)
+        for place in (place for row in rows for place in (row.location, row.mask) if place):
+            bare.pop(place.file, None)
+        captioned = {record.location for record in known if record.captions}
+        return [row for row in rows if row.location not in captioned]
+
+    def _by_sidecars(self, files: list[str]) -> list[Record]:
+        records = []
+        for file in files:
+            if self._sidecars.is_thumbnail(record := self._sidecars.record(file)):
+                self._context.notice(
+                    "taken for a clip's thumbnail, so not used; give it its own name to train it", file
+                )
+            else:
+                records.append(record)
+        return records
 
     def _file(self, path: str) -> list[Record]:
         folder, name = os.path.split(path)
@@ -48,10 +91,16 @@ class FolderReader:
             return read_lists(*pair, self._context)
         if _is_parquet(path):
             return remembered([path], self._context, partial(read_parquet, path, self._context))
-        records, is_map = read_table(path, self._context)
-        return (
-            records + [self._sidecars.record(file) for file in self._unlisted(folder, records)] if is_map else records
-        )
+        try:
+            records, is_map = read_table(path, self._context)
+        except NotATable:
+            if name.lower() not in _CAPTION_LISTS:
+                raise
+            raise NotATable(
+                f"{self._context.shown(path)} does not say which file each caption is for. Put a videos.txt beside it "
+                "that names one file for each line."
+            ) from None
+        return records + self._by_sidecars(self._unlisted(folder, records)) if is_map else records
 
     def _folder(self, folder: str) -> list[Record]:
         listing = self._disk.listing(folder)
@@ -69,9 +118,9 @@ class FolderReader:
             self._context.notice("all subfolders are trained on; the source's `split: train` picks one", folder)
         if records := self._only_manifest(folder, self._manifests(listing)):
             return records
-        for name in listing.files:
-            if split_suffix(name)[1] in MEDIA_SUFFIXES:
-                records.append(self._sidecars.record(os.path.join(folder, name)))
+        self._open.append(listing)
+        media = [os.path.join(folder, name) for name in listing.files if split_suffix(name)[1] in MEDIA_SUFFIXES]
+        self._loose += self._by_sidecars(media)
         for name in self._shards(listing):
             records += self._if_data(os.path.join(folder, name))
         return records + [record for subfolder in self._disk.subfolders(folder) for record in self._folder(subfolder)]
@@ -90,7 +139,7 @@ class FolderReader:
         """Where nothing had a usual name: the tables of any name that list a file that exists."""
         found = {}
         for name, (stem, suffix) in zip(listing.files, map(split_suffix, listing.files), strict=True):
-            if suffix in _TABLE_SUFFIXES and not listing.media(stem):
+            if (suffix in _TABLE_SUFFIXES or name.lower() in _CAPTION_LISTS) and not listing.media(stem):
                 try:
                     records = self._file(path := os.path.join(listing.path, name))
                 except UserError as error:
@@ -101,14 +150,17 @@ class FolderReader:
                     found[name] = records
         return found
 
-    def _only_manifest(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:
+    def _agreed(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:
         """The records of the folder's manifest; none if it has none. Several must agree."""
         if len({frozenset(record[1:] for record in records) for records in found.values()}) > 1:
             raise UserError(
                 f"{self._context.shown(folder)} has manifests that differ: {', '.join(found)}. Name the one to use in "
                 "`data.sources`, in place of the folder."
             )
-        records = next(iter(found.values()), [])
+        return next(iter(found.values()), [])
+
+    def _only_manifest(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:
+        records = self._agreed(folder, found)
         for file in self._unlisted(folder, records) if records else ():
             self._context.notice(f"not listed in {next(iter(found))}, so not used", file)
         return records

@@ -32,7 +32,7 @@ def fetch(source: SourceSettings) -> Any:
                 folder = snapshot_download(source.path, repo_type="dataset", local_files_only=True)
             files = [name for _, _, names in os.walk(folder) for name in names] if folder else None
         suffixes = {split_suffix(name)[1] for name in files or ()}
-        if files is None or (".parquet" in suffixes and not suffixes & MEDIA_SUFFIXES):
+        if files is None or (".parquet" in suffixes and (source.subset or not suffixes & MEDIA_SUFFIXES)):
             return _load(source)
         return folder or snapshot_download(source.path, repo_type="dataset")
     except Exception as error:  # these libraries, and the HTTP client under them, share no base class

@@ -4,26 +4,18 @@ import io
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import is_empty, read_captions, read_extra, read_seconds
+from finetune.data.sources.cells import column_names, is_empty, plain, read_captions, read_extra, read_seconds
 from finetune.data.sources.context import Context
+from finetune.data.sources.disk import outer_starts
 from finetune.data.sources.record import Record, Unusable
 from finetune.data.sources.sidecars import Sidecars
 from finetune.errors import UserError
 
-# In order of preference: where a row has a clip and an image, the image is its first frame or its thumbnail.
-_USUAL_NAMES = {
-    "media": "video_path file_name filename media_path video path file mp4 webm image_path image jpg png",
-    "caption": "caption prompt text cap captions prompts txt",
-    "start": "start start_time",
-    "end": "end end_time",
-    "mask": "mask mask_path",
-}
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
@@ -35,21 +27,6 @@ class Row(NamedTuple):
     place: str  # such as "line 7"
     cells: Any  # a mapping from column names, if the row is well formed
     problem: str | None = None
-
-
-@lru_cache(maxsize=4096)
-def plain(name: Any) -> str:
-    """A column's name without the differences that a spreadsheet user does not see as such."""
-    return re.sub(r"[\s_-]+", "", str(name).casefold())
-
-
-def column_names(context: Context) -> dict[str, list[str]]:
-    """For each role, the plain names that its column may have."""
-    chosen = context.source.columns.model_dump()
-    return {
-        role: [plain(name) for name in (usual.split() if chosen[role] is None else [chosen[role]]) if name]
-        for role, usual in _USUAL_NAMES.items()
-    }
 
 
 def wanted_columns(available: Iterable[str], context: Context) -> list[str]:
@@ -68,18 +45,40 @@ class RowReader:
         self._roles, self._sidecars = column_names(context), Sidecars(context)
 
     def read(self, rows: Iterable[Row]) -> list[Record]:
-        records, columns = [], {}
+        found: list[tuple[Record, str | None]] = []
+        columns = {}
         for row in rows:
             if not isinstance(row.cells, Mapping):
-                records.append(Record(f"{self._origin}, {row.place}", problem="it is not a row of named columns"))
+                found.append((Record(f"{self._origin}, {row.place}", problem="it is not a row of named columns"), None))
                 continue
             columns.update(dict.fromkeys(row.cells))
             if not all(map(is_empty, row.cells.values())):
-                records.append(self._record(row, {plain(name): value for name, value in row.cells.items()}))
+                found.append(self._record(row, {plain(name): value for name, value in row.cells.items()}))
+        self._context.captioned.update(r.location.file for r, _ in found if r.location and r.captions)
+        used = {start for _, start in found}
+        shared = next((start for start in self._context.disk.starts(self._base) if start in used), None)
+        records = [self._settle(record, start, shared) for record, start in found]
         self._check_columns(list(map(str, columns)), records)
         return records
 
-    def _record(self, row: Row, cells: Mapping[str, Any]) -> Record:
+    def _settle(self, record: Record, start: str | None, shared: str | None) -> Record:
+        """What depends on the other rows: their paths share one start, and the files that they caption are no masks."""
+        if record.location is None:
+            return record
+        try:
+            if start and shared and start != shared:
+                raise Unusable(
+                    f"the paths of {self._origin} start at {self._context.shown(shared)}, where it is missing; if "
+                    "this namesake is the one meant, give its full path"
+                )
+            self._context.notice_if_outside(record.location.file, start, self._base)
+            return record if record.mask else record._replace(mask=self._sidecars.mask(record.location.file))
+        except Unusable as reason:
+            return Record(record.path, problem=str(reason))
+
+    def _record(self, row: Row, cells: Mapping[str, Any]) -> tuple[Record, str | None]:
+        """With the folder at which its path starts."""
+
         def cell(role: str) -> Any:
             return next((cells[name] for name in self._roles[role] if not is_empty(cells.get(name))), None)
 
@@ -87,21 +86,22 @@ class RowReader:
         try:
             if (media := cell("media")) is None:
                 raise Unusable("it names no file")
-            path, location = self._locate(media, path)
+            path, location, start = self._locate(media, path)
             if not os.path.exists(location.file):
                 # Hub datasets keep a file's old name in one column and its bytes in another.
                 inside = next((cells[name] for name in self._roles["media"] if _embedded(cells.get(name))), None)
-                path, location = self._locate(inside, f"{self._origin}, {row.place}") if inside else (path, location)
+                if inside:
+                    path, location, start = self._locate(inside, f"{self._origin}, {row.place}")
             if row.problem:
                 raise Unusable(row.problem)
             has_captions = any(name in cells for name in self._roles["caption"])
-            return Record(
+            record = Record(
                 path,
                 location,
                 read_captions(cell("caption")) if has_captions else self._sidecars.captions(location.file),
                 read_seconds(cell("start"), "start"),
                 read_seconds(cell("end"), "end"),
-                self._sidecars.mask(location.file) if cell("mask") is None else self._locate(cell("mask"), path)[1],
+                None if cell("mask") is None else self._mask(cell("mask"), start),
                 tuple(
                     read_extra(name, cells[plain(name)], self._base, self._context)
                     if plain(name) in cells
@@ -109,11 +109,19 @@ class RowReader:
                     for name in self._context.data.extras
                 ),
             )
+            return record, start
         except Unusable as reason:
-            return Record(path, problem=str(reason))
+            return Record(path, problem=str(reason)), None
 
-    def _locate(self, value: Any, place: str) -> tuple[str, Location]:
-        """What to call the media in a cell, and where it is."""
+    def _mask(self, value: Any, media_start: str | None) -> Location:
+        shown, location, start = self._locate(value, self._origin)
+        if media_start and start != media_start and start in outer_starts(self._base):
+            raise Unusable(f"its mask is missing; if the namesake {shown} is the one meant, give its full path")
+        self._context.notice_if_outside(location.file, start, self._base)
+        return location
+
+    def _locate(self, value: Any, place: str) -> tuple[str, Location, str | None]:
+        """What to call the media in a cell, where it is, and the folder at which its path starts."""
         name = value.get("path") if isinstance(value, Mapping) else None
         if _embedded(value):
             data = (
@@ -123,7 +131,7 @@ class RowReader:
                 if isinstance(value, Mapping)
                 else value
             )
-            return f"{place} ({name})" if name else place, self._context.unpack(data)
+            return f"{place} ({name})" if name else place, self._context.unpack(data), None
         value = name or value
         if not isinstance(value, str | os.PathLike):
             raise Unusable(f"it holds a {type(value).__name__} where a path or a file's bytes belong")
@@ -132,8 +140,8 @@ class RowReader:
             raise Unusable(f"{typed[:200]} is a URL, and only local files are read; download it")
         if len(typed) > 4096 or "\0" in typed:
             raise Unusable(f"{typed[:60]!r} is not a path")
-        file = self._context.disk.resolve(typed, self._base)
-        return self._context.shown(file), Location(file)
+        file, start = self._context.disk.resolve(typed, self._base)
+        return self._context.shown(file), Location(file), start
 
     def _check_columns(self, columns: list[str], records: list[Record]) -> None:
         have, listed = set(map(plain, columns)), ", ".join(name[:40] for name in columns[:20]) or "none"

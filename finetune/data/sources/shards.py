@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import read_captions, read_extra, read_seconds
+from finetune.data.sources.cells import column_names, plain, read_captions, read_extra, read_seconds
 from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_size, clean_caption
 from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, is_leftover, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Record, Unusable
-from finetune.data.sources.rows import column_names, plain
 from finetune.data.sources.sidecars import CAPTION_SUFFIXES
 from finetune.errors import UserError
 

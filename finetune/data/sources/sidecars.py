@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any
 
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import read_extra
+from finetune.data.sources.cells import column_names, is_empty, plain, read_captions, read_extra
 from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, clean_caption
-from finetune.data.sources.disk import MEDIA_FOLDERS, Listing, fold, split_suffix
+from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_FOLDERS, Listing, fold, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Extra, Record, Unusable
 from finetune.errors import UserError
@@ -21,6 +21,7 @@ _MASK_FOLDERS = ("masks",)
 class Sidecars:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._caption_keys = column_names(context)["caption"]
         self._companions = cache(self._find_companions)
 
     def record(self, path: str) -> Record:
@@ -35,10 +36,26 @@ class Sidecars:
             return Record(shown, Location(path), mask=mask, problem=str(reason))
 
     def captions(self, path: str) -> tuple[str, ...]:
-        """The whole file is one caption, however many lines it has."""
+        """A text file is one caption, however many lines it has. Without one, `clip.json` may hold it."""
         sidecar = self._find(path, CAPTION_SUFFIXES)
         caption = self._text(sidecar).strip() if sidecar else ""
-        return (clean_caption(caption),) if caption else ()
+        if caption:
+            return (clean_caption(caption),)
+        cells = {plain(name): value for name, value in self._json(path).items()}
+        return read_captions(next((cells[key] for key in self._caption_keys if not is_empty(cells.get(key))), None))
+
+    def is_thumbnail(self, record: Record) -> bool:
+        """Whether it is a still that has a clip's stem, and no caption other than the clip's."""
+        if record.location is None or _is_clip(path := record.location.file):
+            return False
+        listing, (folder, name) = self._context.disk.listing, os.path.split(path)
+        stem = split_suffix(name)[0]
+        if clips := list(filter(_is_clip, listing(folder).media(stem))):
+            return not record.captions or any(self.record(clip).captions == record.captions for clip in clips)
+        # `images/a.jpg` and `videos/a.mp4` both find `captions/a.txt`.
+        sidecar = self._find(path, CAPTION_SUFFIXES)
+        clips = [clip for other in self._companions(folder, ("videos", "video", "clips")) for clip in other.media(stem)]
+        return bool(sidecar) and any(_is_clip(c) and self._find(c, CAPTION_SUFFIXES) == sidecar for c in clips)
 
     def mask(self, path: str) -> Location | None:
         folder, name = os.path.split(path)
@@ -46,21 +63,26 @@ class Sidecars:
         found = [mask for ending in MASK_ENDINGS for mask in beside.media(stem + ending)]
         found += [mask for other in self._companions(folder, _MASK_FOLDERS) for mask in other.media(stem)]
         # With a caption of its own, `face_mask.png` is a picture of a face mask.
-        found = [mask for mask in found if not self._find(mask, CAPTION_SUFFIXES)]
+        found = [mask for mask in found if not self._is_captioned(mask)]
         if len(found) > 1:
             raise Unusable(f"it has several masks ({', '.join(map(self._context.shown, found))}); keep one")
         return Location(found[0]) if found else None
 
     def extra(self, path: str, name: str) -> Extra:
         """From `clip.NAME.npy`, or from the key NAME of `clip.json`."""
-        value: Any = self._find(path, (f".{name}.npy",))
-        if value is None and (sidecar := self._find(path, (".json",))):
-            try:
-                values = parse_json(self._text(sidecar), self._context.shown(sidecar))
-            except UserError as error:
-                raise Unusable(str(error)) from None
-            value = values[0][1].get(name) if values and isinstance(values[0][1], dict) else None
+        value = self._find(path, (f".{name}.npy",)) or self._json(path).get(name)
         return read_extra(name, value, os.path.dirname(path), self._context)
+
+    def _is_captioned(self, path: str) -> bool:
+        return bool(path in self._context.captioned or self._find(path, CAPTION_SUFFIXES) or self.captions(path))
+
+    def _json(self, path: str) -> dict[str, Any]:
+        sidecar = self._find(path, (".json",))
+        try:
+            values = parse_json(self._text(sidecar), self._context.shown(sidecar)) if sidecar else []
+        except UserError as error:
+            raise Unusable(str(error)) from None
+        return values[0][1] if values and isinstance(values[0][1], dict) else {}
 
     def _text(self, sidecar: str) -> str:
         try:
@@ -88,3 +110,7 @@ class Sidecars:
                 found += [os.path.join(twin, below) for name in names if (twin := listing(above).find(name))]
             below = os.path.join(part, below)
         return [listing(os.path.normpath(path)) for path in found if path]
+
+
+def _is_clip(path: str) -> bool:
+    return split_suffix(path)[1] in CLIP_SUFFIXES

@@ -9,11 +9,12 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import Any
 
+from finetune.data.sources.cells import column_names, plain
 from finetune.data.sources.context import Context
 from finetune.data.sources.disk import MEDIA_SUFFIXES, split_suffix
 from finetune.data.sources.json_text import MAX_LINE, check_line, parse_json
 from finetune.data.sources.record import Record
-from finetune.data.sources.rows import NotATable, Row, RowReader, column_names, no_media_column, plain, wanted_columns
+from finetune.data.sources.rows import NotATable, Row, RowReader, no_media_column, wanted_columns
 from finetune.errors import UserError
 
 _SEPARATORS = ",;\t|"
