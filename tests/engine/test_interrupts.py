@@ -69,13 +69,13 @@ def test_a_signal_to_one_rank_abandons_the_update_on_all_and_nothing_leaks(new_r
 
 
 def test_ctrl_c_in_a_single_step_saves_and_raises(new_recipe):
-    trainer = Trainer(new_recipe())
+    trainer, handler = Trainer(new_recipe()), signal.getsignal(signal.SIGINT)
     trainer.step()
     signal_in_step(trainer, 2, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         trainer.step()
     assert status(trainer.recipe.output_dir) == {"version": 1, "state": "stopped", "step": 1}
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert trainer.step().step == 2
 
 
