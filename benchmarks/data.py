@@ -111,6 +111,10 @@ def plan(source):
 
 
 def cost_of_planning(folder):
+    """Of a first plan: nothing is remembered of the files, but the operating system has them all in memory."""
+    shutil.rmtree(f"{folder}.run", ignore_errors=True)
+    for file in folder.glob("*/*"):
+        file.read_bytes()
     kept = []
     with watching_memory() as memory:
         seconds = seconds_of(lambda: kept.append(plan(folder)))
@@ -142,7 +146,8 @@ def report(what, first, second, unit, target):
 
 def measure(home, quick):
     few, many = (500, 5_000) if quick else (10_000, 100_000)
-    small, large = (fresh(cost_of_planning, write_stills(home / str(count), count)) for count in (few, many))
+    folders = [write_stills(home / str(count), count) for count in (few, many)]
+    small, large = np.median([[fresh(cost_of_planning, folder) for folder in folders] for _ in range(3)], axis=0)
     report(f"Planning time, {many:,} / {few:,} samples", large[0], small[0], "s", "<= 12")
     report(f"Planning memory, {many:,} / {few:,} samples", large[1] / 1e6, small[1] / 1e6, "MB", "<= 12")
 

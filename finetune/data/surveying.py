@@ -1,6 +1,8 @@
 """What a recipe would train on. It loads no weights."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -98,6 +100,18 @@ class Survey:
         return set(sorted(digests, key=lambda digest: key_of(self.recipe.seed, digest))[: self.recipe.data.holdout])
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Records live on, so the garbage collector would only walk them again and again, at a cost above linear."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_seldom()
 def survey(
     recipe: Recipe, geometry: Geometry, *, team: Team = ALONE, dataset: Any = None, check: bool = True
 ) -> Survey:
