@@ -6,6 +6,7 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.core.words import counted
 from finetune.config.recipe import Recipe
 from finetune.data import Sample, survey
 from finetune.data.cache import remember_failures
@@ -90,7 +91,7 @@ class Plan:
             "Footage": offered and f"{_time(used)} of {_time(offered)} used ({used / offered:.0%}){more}",
             "Epoch": self._epoch(),
             "Updates": len(denoisers) > 1 and ", ".join(shares),
-            "Held out": self.survey.holdout and f"{len(self.survey.holdout):,} samples",
+            "Held out": self.survey.holdout and counted(len(self.survey.holdout), "sample"),
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
             "Cache": f"about {_size(self._space.needed)} in {self._recipe.cache_dir}; {_size(self._space.free)} free",
             "Previews": self._preview_folder and self._preview_folder.absolute(),
@@ -104,7 +105,7 @@ class Plan:
         steps = f"{batches / per_step:,.1f}".removesuffix(".0")
         caveat = f"\n{'':<10}(on one process: `train.batches_per_step` is auto, so it grows with the data ranks)"
         return (
-            f"{len(self.survey.samples):,} samples in {steps} steps of {per_step} micro-batch{'es' * (per_step > 1)}; "
+            f"{counted(len(self.survey.samples), 'sample')} in {steps} steps of {counted(per_step, 'micro-batch')}; "
             f"{train.steps:,} steps are {train.steps * per_step / batches:,.1f} epochs{caveat * is_auto}"
         )
 

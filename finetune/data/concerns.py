@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from finetune.core.words import counted
 from finetune.config.data import DataSettings
 from finetune.core.geometry import Geometry
 from finetune.data.sample import Sample
@@ -13,7 +14,7 @@ def naming(paths: Iterable[str], what: str) -> list[str]:
     """One line about some files, naming the first few; none if there are no files."""
     names = list(dict.fromkeys(paths))
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    count = f"{len(names):,} file{'s' * (len(names) > 1)}"
+    count = counted(len(names), "file")
     return [f"{count}: {what} ({', '.join(names[:3])}{more})"] if names else []
 
 

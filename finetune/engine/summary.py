@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from math import ceil
 from typing import Any
 
+from finetune.core.words import counted
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Planner, Survey
@@ -41,21 +42,15 @@ def summarize(
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in survey.skipped],
     }
     batches = int(train.batches_per_step)
+    per_update = len(survey.samples) / planner.batches_per_epoch * batches
     method = f"LoRA of rank {recipe.lora.rank}, alpha {recipe.lora.alpha:g}" if recipe.lora else "full finetune"
     rows = [
         ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
         ("Layout", f"{summary['layout']}, {train.precision}"),
         ("Blocks", _blocks(recipe, runtime)),
         ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({method})"),
-        *(
-            ("Bucket", "{frames} x {height} x {width}: {samples} samples, batch size {batch_size}".format(**bucket))
-            for bucket in summary["buckets"]
-        ),
-        (
-            "Update",
-            f"{batches} micro-batch{'es' * (batches > 1)}, "
-            f"{len(survey.samples) / planner.batches_per_epoch * batches:.3g} samples on average",
-        ),
+        *(("Bucket", _bucket(**bucket)) for bucket in summary["buckets"]),
+        ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
         ("Steps", f"{train.steps:,}, {ceil(planner.batches_per_epoch / batches):,} to an epoch"),
         ("Output", str(recipe.output_dir)),
     ]
@@ -64,6 +59,10 @@ def summarize(
         warn_about_data(survey, family)
         _warn_about_fillers(recipe, family, runtime, planner)
     return summary
+
+
+def _bucket(frames: int, height: int, width: int, batch_size: int, samples: int, tokens: int) -> str:
+    return f"{frames} x {height} x {width}: {counted(samples, 'sample')}, batch size {batch_size}, {tokens:,} tokens"
 
 
 def _blocks(recipe: Recipe, runtime: Runtime) -> str:

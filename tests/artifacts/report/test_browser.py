@@ -63,7 +63,9 @@ def test_every_chart_draws_its_curves_inside_its_frame(opened):
 
 def test_pointing_at_a_chart_reads_out_the_value(opened):
     held_out = chart(opened.page, "Held-out loss")
+    assert not held_out.locator(".cursor").is_visible()
     held_out.locator("svg").hover()
+    assert held_out.locator(".cursor").is_visible()
     assert held_out.locator(".where").inner_text() == "step 150"
     assert held_out.locator(".legend b").inner_text() == "0.3"
     opened.page.mouse.move(0, 0)
