@@ -1,7 +1,22 @@
 """Finetune video diffusion models: a recipe defines one run, and hardware changes only its speed."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from finetune.config.recipe import Recipe as Recipe
+    from finetune.core.batch import Batch as Batch
+    from finetune.core.geometry import Geometry as Geometry
+    from finetune.core.objective import Process as Process
+    from finetune.core.timesteps import expand_token_timesteps as expand_token_timesteps
+    from finetune.engine.trainer import Trainer as Trainer
+    from finetune.engine.trainer import fit as fit
+    from finetune.errors import TrainingError as TrainingError
+    from finetune.errors import UserError as UserError
+    from finetune.families import Family as Family
+    from finetune.parallel.frames import synchronize_frames as synchronize_frames
+    from finetune.parallel.norms import clip_grad_norm_ as clip_grad_norm_
+    from finetune.parallel.norms import grad_norm as grad_norm
 
 __version__ = "0.1.0"
 

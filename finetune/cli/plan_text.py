@@ -6,8 +6,8 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.core.words import counted
 from finetune.config.recipe import Recipe
+from finetune.core.words import counted
 from finetune.data import Sample, survey
 from finetune.data.cache import remember_failures
 from finetune.data.concerns import checks

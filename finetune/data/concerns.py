@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from finetune.core.words import counted
 from finetune.config.data import DataSettings
 from finetune.core.geometry import Geometry
+from finetune.core.words import counted
 from finetune.data.sample import Sample
 
 _UPSCALE, _HEAVY_CROP, _SLOW = 1.1, 0.75, 0.97

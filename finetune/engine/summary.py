@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from math import ceil
 from typing import Any
 
-from finetune.core.words import counted
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
+from finetune.core.words import counted
 from finetune.data import Planner, Survey
 from finetune.data.outlook import cut_captions
 from finetune.engine.blocks import checkpointing_mode, compiles

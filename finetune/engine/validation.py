@@ -15,9 +15,9 @@ from finetune.data import Survey
 from finetune.engine.held_out import held_out_losses
 from finetune.engine.plan import windows
 from finetune.engine.run import Run
-from finetune.engine.sampling import Sampler
-from finetune.engine.shots import Shot, check_shot, plan_shot, usual_size
 from finetune.engine.trackers import check_trackers
+from finetune.engine.videos.sampling import Sampler
+from finetune.engine.videos.shots import Shot, check_shot, plan_shot, usual_size
 from finetune.errors import UserError
 from finetune.parallel.checks import check_layout
 from finetune.parallel.runtime import Runtime

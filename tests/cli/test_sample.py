@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from finetune import Trainer
 from finetune.cli import main
-from finetune.engine import compare, sampling
-from finetune.engine.grid import Grid
+from finetune.engine.videos import compare, sampling
+from finetune.engine.videos.grid import Grid
 from finetune.families.base import DiffusersFamily
 from tests.support.media import write_still
 from tests.support.runs import FULL

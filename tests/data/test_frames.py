@@ -272,7 +272,7 @@ def test_bad_files_are_each_skipped_with_their_reason(tmp_path, monkeypatch):
         "empty.mp4": (b"", "empty"),
         "noise.mp4": (np.random.default_rng(0).bytes(5000), "cannot be decoded"),
         "cut.mp4": ((folder / "good.mp4").read_bytes()[:900], "cannot be decoded"),
-        "cut.png": (b"\x89PNG\r\n\x1a\n", "cannot be decoded"),
+        "torn.png": (b"\x89PNG\r\n\x1a\n", "cannot be decoded"),
         "pointer.mp4": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         "phone.heic": (b"\0\0\0\x18ftypheic" + bytes(40), "export it as JPEG"),
         "playlist.mp4": (b"ffconcat version 1.0\nfile good.mp4\n", "cannot be decoded"),

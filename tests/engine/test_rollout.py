@@ -7,10 +7,10 @@ import torch
 
 from finetune import Trainer, UserError
 from finetune.core.family import SampleRequest
-from finetune.engine import rollout
 from finetune.engine.plan import windows
-from finetune.engine.rollout import Rollout, generate
-from finetune.engine.shots import Shot, check_shot
+from finetune.engine.videos import rollout
+from finetune.engine.videos.rollout import Rollout, generate
+from finetune.engine.videos.shots import Shot, check_shot
 from tests.support.variants import CAPTION, CPU, Variant
 from tests.support.videos import read_video, validations
 

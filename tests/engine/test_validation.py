@@ -17,9 +17,10 @@ from finetune import Recipe, Trainer, UserError
 from finetune.config.changes import check_changes
 from finetune.config.monitoring import PromptSettings, SampleSettings
 from finetune.core.geometry import Geometry
-from finetune.engine import sampling, start
+from finetune.engine import start
 from finetune.engine.feed import Feed
-from finetune.engine.shots import plan_shot, read_image, usual_size
+from finetune.engine.videos import sampling
+from finetune.engine.videos.shots import plan_shot, read_image, usual_size
 from finetune.families.base import DiffusersFamily
 from tests.support.media import pattern, write_clip, write_still
 from tests.support.runs import assert_same_run, observe, randomize_adapters, status

@@ -12,7 +12,7 @@ from PIL import Image
 
 from finetune import Trainer, UserError
 from finetune.core.family import SampleRequest
-from finetune.engine.rollout import generate
+from finetune.engine.videos.rollout import generate
 from tests.support.tiny.cosmos import StandInChecker, checker_installed
 from tests.support.variants import CPU, Variant
 

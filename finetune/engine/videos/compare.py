@@ -17,11 +17,11 @@ from finetune.config.monitoring import PromptSettings
 from finetune.core.family import Family, SampleRequest
 from finetune.core.files import write_text
 from finetune.core.geometry import Size
-from finetune.engine.grid import Grid
-from finetune.engine.rollout import generate
-from finetune.engine.sampling import free_memory
-from finetune.engine.saved_model import SavedModel, SavedStep
-from finetune.engine.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
+from finetune.engine.videos.grid import Grid
+from finetune.engine.videos.rollout import generate
+from finetune.engine.videos.sampling import free_memory
+from finetune.engine.videos.saved_model import SavedModel, SavedStep
+from finetune.engine.videos.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)

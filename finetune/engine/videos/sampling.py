@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from finetune.artifacts.video import write_video
-from finetune.engine.rollout import generate
 from finetune.engine.run import Run
-from finetune.engine.shots import Shot, frame_rate
+from finetune.engine.videos.rollout import generate
+from finetune.engine.videos.shots import Shot, frame_rate
 from finetune.errors import UserError
 from finetune.parallel.executor import Abandoned
 from finetune.parallel.lockstep import Deserted, Lockstep

@@ -1,0 +1,1 @@
+"""Generating videos, from the live models or from a saved step."""
