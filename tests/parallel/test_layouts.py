@@ -3,10 +3,12 @@
 from functools import cache
 
 import pytest
+import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune.parallel.shards import local
+from tests.support.media import write_clip
 from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
 from tests.support.runs import FULL, LORA, WELL_CONDITIONED, assert_same_run, observe
 
@@ -74,7 +76,8 @@ def look_inside(trainer, facts):
     weight = blocks[0].ffn.net[2].weight
     facts["held"] = local(weight).numel() / weight.numel()
     facts["heads"] = blocks[0].attn1.heads
-    tokens = facts["tokens"] = set()
+    tokens, seeds = facts["tokens"], facts["seeds"] = set(), []
+    blocks[0].register_forward_pre_hook(lambda *_: seeds.append(torch.initial_seed()))
     if trainer.recipe.train.compile is not True:
         blocks[-1].ffn.register_forward_pre_hook(lambda _, inputs: tokens.add(inputs[0].shape[1]))
 
@@ -137,3 +140,21 @@ def test_layout_gives_the_run_of_one_process(name, method, launched, one_process
         assert facts["heads"] == 4 // tensor
     if "train.compile" not in keys:
         assert set().union(*(r.facts["tokens"] for r in ranks)) == {n // context for n in expected.facts["tokens"]}
+
+
+def test_buckets_of_one_two_and_seven_clips_on_three_ranks_train_each_clip_once_per_epoch(new_recipe, tmp_path):
+    sizes = [(32, 32)] + [(64, 32)] * 2 + [(32, 64)] * 7
+    clips = [write_clip(tmp_path / f"{n}.mp4", 5, *size, seed=n, caption="waves") for n, size in enumerate(sizes)]
+    buckets = [{"frames": 5, "height": height, "width": width, "batch_size": 2} for height, width in sorted(set(sizes))]
+    # Six micro-batches to an epoch, so two updates.
+    recipe = new_recipe({"data.sources": [str(tmp_path)], "data.buckets": buckets, "train.batches_per_step": "auto"})
+    reports = run_ranks(observe, 3, recipe, 4, env=FSDP2)[0].reports
+    for first, second in (reports[:2], reports[2:]):
+        assert sorted(first.samples + second.samples) == sorted(map(str, clips))
+
+
+@pytest.mark.parametrize(("name", "alike"), [("tensor-2", True), ("pipeline-2", False), ("context-2", False)])
+def test_dropout_agrees_inside_a_tensor_group_and_differs_between_stages_and_tokens(launched, name, alike):
+    first, second = (rank.facts["seeds"] for rank in launched(name, "full"))
+    assert len(set(first)) == len(first) == 15
+    assert first == second if alike else set(first).isdisjoint(second)
