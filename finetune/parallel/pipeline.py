@@ -28,8 +28,8 @@ class PipelineExecutor(Executor):
 
     def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, *, lora: bool) -> None:
         super().__init__(runtime, family, dtype, lora=lora)
-        assert runtime.pipeline_mesh is not None
-        self._group = runtime.pipeline_mesh.get_group()
+        assert runtime.stage_group is not None
+        self._group = runtime.stage_group
         self._stage, self._stages = self._group.rank(), self._group.size()
         self._specs: dict[tuple[Any, ...], _Specs] = {}
 

@@ -44,6 +44,7 @@ class Runtime:
         self.team, self.update_team, self.save_team = (self._team(name) for name in ("patient", "update", "save"))
         self.mesh: DeviceMesh | None = None
         self.context_mesh: DeviceMesh | None = None
+        self.stage_group: dist.ProcessGroup | None = None  # for what travels between pipeline stages
         if launch.fsdp:
             self._build_meshes()
         self._set_timeouts(_PATIENCE)
@@ -103,6 +104,8 @@ class Runtime:
         sizes = (layout.pipeline, layout.replicas, layout.shards * layout.context, layout.tensor)
         self.mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("pp", "dp_replicate", "dp_shard_cp", "tp"))
         workarounds.adopt_mesh(self.accelerator, self.mesh)
+        if layout.pipeline > 1:
+            self.stage_group = _stage_group(dist.group.WORLD, layout.pipeline, self.settings.timeout_seconds)
         if layout.context > 1:
             sizes = (layout.pipeline * layout.data_ranks, 1, layout.context, layout.tensor)
             self.context_mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("outer", "ring", "ulysses", "inner"))
@@ -162,6 +165,13 @@ def _gloo_group(world: object, name: str) -> dist.ProcessGroup:
 @cache
 def _mesh(world: object, device_type: str, sizes: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
     return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+
+
+@cache
+def _stage_group(world: object, stages: int, seconds: float) -> dist.ProcessGroup:
+    """The ranks of the mesh's `pp` group. Gloo's sends and receives keep the timeout that their group was made with."""
+    pipelines = torch.arange(dist.get_world_size()).view(stages, -1).T.tolist()
+    return dist.new_subgroups_by_enumeration(pipelines, timeout=timedelta(seconds=seconds))[0]
 
 
 def _appears(path: Path) -> bool:
