@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
+from finetune.artifacts.run_folder import step_name
 from finetune.core.files import rename, write_text
 from finetune.core.team import Team
 from finetune.errors import UserError
@@ -26,10 +27,6 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "checkpoint.json"
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:06d}"
 
 
 class Checkpoints:

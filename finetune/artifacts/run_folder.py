@@ -20,6 +20,10 @@ State = Literal["running", "stopped", "failed", "done"]
 _OURS = ("recipe.yaml", "metrics.jsonl", "checkpoints", "snapshots", "export", "samples", "report.html")
 
 
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
 class RunFolder:
     """Only rank 0 writes here."""
 
@@ -83,7 +87,7 @@ class RunFolder:
     def write_recipe(self, recipe: Recipe, step: int) -> None:
         """A recipe that trained the steps so far is kept beside the new one."""
         path, text = self.path / "recipe.yaml", recipe.to_yaml()
-        earlier = self.path / f"recipe.until-step-{step:06d}.yaml"
+        earlier = self.path / f"recipe.until-{step_name(step)}.yaml"
         if step and not earlier.exists() and (old := path.read_text(encoding="utf-8")) != text:
             write_text(earlier, old)
         write_text(path, text)

@@ -9,12 +9,13 @@ from finetune.data import Planner
 from finetune.engine.draws import Drawer
 from finetune.engine.plan import UpdatePlan, plan_update, share_out, whose_turn
 from finetune.engine.progress import Progress
-from finetune.parallel.executor import Executor, Groups, WorkItem
+from finetune.parallel.executor import Groups, WorkItem
+from finetune.parallel.runtime import Runtime
 
 
 class Feed:
-    def __init__(self, planner: Planner, drawer: Drawer, executor: Executor) -> None:
-        self._planner, self._drawer, self._executor = planner, drawer, executor
+    def __init__(self, planner: Planner, drawer: Drawer, runtime: Runtime) -> None:
+        self._planner, self._drawer, self._runtime = planner, drawer, runtime
         self.batches_per_step = int(drawer.recipe.train.batches_per_step)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
         self._ahead: dict[tuple[int, int, int], Future[tuple[UpdatePlan, Groups]]] = {}
@@ -29,7 +30,7 @@ class Feed:
 
     def work(self, plan: UpdatePlan, *, level: float | None = None) -> Groups:
         """This rank's share of any plan."""
-        runtime, chunks = self._executor.runtime, self._drawer.recipe.objective.chunks
+        runtime, chunks = self._runtime, self._drawer.recipe.objective.chunks
         shares = share_out(plan.slots, chunks, runtime.layout.data_ranks, runtime.layout.group_size)
         groups = self._drawer.items(plan, shares[runtime.layout.data_rank(runtime.rank)], level=level)
         if runtime.device.type not in ("cuda", "xpu"):

@@ -5,8 +5,9 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from finetune.artifacts.checkpoint import Checkpoints, step_name, trained_weights
+from finetune.artifacts.checkpoint import Checkpoints, trained_weights
 from finetune.artifacts.export import Format, write_export, write_snapshot
+from finetune.artifacts.run_folder import step_name
 from finetune.engine.run import Run
 from finetune.errors import TrainingError
 

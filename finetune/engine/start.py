@@ -131,7 +131,7 @@ def _assemble(
         state=state,
         progress=progress,
         executor=executor,
-        feed=Feed(planner, drawer, executor),
+        feed=Feed(planner, drawer, runtime),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from finetune import __version__
+from finetune.artifacts.run_folder import step_name
 from finetune.errors import UserError
 
 Format = Literal["diffusers", "comfyui", "merged"]
@@ -45,7 +46,7 @@ class Manifest(BaseModel):
     @property
     def label(self) -> str:
         """The step, format and choice of weights, as part of a folder's name."""
-        return f"step-{self.step:06d}" + f"-{self.format}" * (self.format != "diffusers") + "-ema" * self.ema
+        return step_name(self.step) + f"-{self.format}" * (self.format != "diffusers") + "-ema" * self.ema
 
 
 def file_sizes(folder: Path) -> dict[str, int]:

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from finetune.artifacts.checkpoint import Checkpoints, damage, step_name, trained_weights
+from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
 from finetune.artifacts.export.lora import read_snapshot
 from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
-from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.run_folder import RunFolder, step_name
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.errors import UserError

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 from finetune.artifacts.report.history import History, Sample, Validation
+from finetune.artifacts.run_folder import step_name
 
 MAX_COLUMNS = 40
 MAX_ROWS = 100
@@ -49,7 +50,7 @@ def gallery(history: History) -> Gallery:
 
 def snapshot_url(folder: Path, step: int) -> str | None:
     """The LoRA file of a step, or its folder where it has several."""
-    snapshot = folder / "snapshots" / f"step-{step:06d}"
+    snapshot = folder / "snapshots" / step_name(step)
     if not snapshot.is_dir():
         return None
     files = list(snapshot.glob("*.safetensors"))

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from finetune.artifacts.checkpoint import Checkpoints, step_name
+from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.export.run import choose_step, open_run
+from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
 from finetune.core.family import Family, SampleRequest

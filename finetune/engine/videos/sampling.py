@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
 from finetune.engine.run import Run
 from finetune.engine.videos.rollout import generate
@@ -111,7 +112,7 @@ class Sampler:
             write_video(run.folder.path / self._file(index), frames, frame_rate(run.recipe, run.family))
 
     def _file(self, index: int) -> str:
-        return f"samples/step-{self._run.progress.step:06d}/prompt-{index:02d}.mp4"
+        return f"samples/{step_name(self._run.progress.step)}/prompt-{index:02d}.mp4"
 
     def _describe(self, error: Exception) -> str:
         runtime = self._run.runtime

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from finetune.artifacts.checkpoint import Checkpoints, damage, step_name, trained_weights
+from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
 from finetune.artifacts.export import read_snapshot, write_snapshot
 from finetune.artifacts.export.check import load_stock
 from finetune.artifacts.export.lora import Trained, beside_adapters, home_of
 from finetune.artifacts.lora_import import Adapters
+from finetune.artifacts.run_folder import step_name
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.engine.denoisers import DTYPES, set_dtypes
