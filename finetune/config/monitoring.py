@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from finetune.config.data import MAX_SIDE
 from finetune.config.model import PathText
@@ -50,6 +50,7 @@ class ValidationSettings(SampleSettings):
 class LoggingSettings(Section):
     trackers: list[Literal["tensorboard", "wandb"]] = _free([], "Where metrics and videos go, besides the folder.")
     every: int = _free(1, "Steps between logs to the trackers, over which losses and norms are averaged.", ge=1)
+    profile: list[PositiveInt] = _free([], "Steps of which to write a `torch.profiler` trace, such as [10].")
 
     @field_validator("trackers", mode="before")
     @classmethod

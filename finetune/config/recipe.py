@@ -10,6 +10,7 @@ from pydantic import ValidationError, field_validator, model_validator
 from finetune.config import layers
 from finetune.config.data import DataSettings
 from finetune.config.keys import explain
+from finetune.config.memory import MemorySettings
 from finetune.config.model import LoraSettings, ModelSettings
 from finetune.config.monitoring import LoggingSettings, ValidationSettings
 from finetune.config.objective import ObjectiveSettings
@@ -33,6 +34,7 @@ class Recipe(Section):
     optimizer: OptimizerSettings = key(OptimizerSettings(), "The optimizer and its schedule.")
     train: TrainSettings = key(TrainSettings(), "The loop.")
     parallel: ParallelSettings = key(ParallelSettings(), "How processes share the model.")
+    memory: MemorySettings = key(MemorySettings(), "Ways to train in less memory.")
     checkpoint: CheckpointSettings = key(CheckpointSettings(), "When the run is saved.")
     validation: ValidationSettings = key(ValidationSettings(), "The held-out loss and sample videos.")
     logging: LoggingSettings = key(LoggingSettings(), "Where metrics go, besides the run's folder.")

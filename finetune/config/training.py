@@ -13,7 +13,9 @@ BATCH_FORMS = (("batches_per_step",), ("gradient_accumulation_steps",))
 
 
 class OptimizerSettings(Section):
-    name: Literal["adamw"] = key("adamw", "The optimizer.", on_resume="refused")
+    name: Literal["adamw", "adamw8bit"] = key(
+        "adamw", "`adamw8bit` keeps AdamW's two moments in 8 bits.", on_resume="refused"
+    )
     lr: float | None = key(None, "Peak learning rate. Default: 1e-4 for a LoRA, 1e-5 for a full finetune.", ge=0)
     betas: tuple[Beta, Beta] = key((0.9, 0.999), "Decay of Adam's two moments.")
     eps: float = key(1e-8, "Added to Adam's denominator.", gt=0)
@@ -55,11 +57,15 @@ class TrainSettings(Section):
     max_skips: int = key(10, "This many skipped updates in a row stop the run.", on_resume="free", ge=1)
     activation_checkpointing: Literal["auto", "none", "attention", "full"] = key(
         "auto",
-        "`full` recomputes each block; `attention` keeps attention outputs. `auto` is `full`, or `none` on a CPU.",
+        "`full` recomputes each block; `attention` keeps attention outputs. `auto`: per bucket, the fastest that fits.",
         on_resume="free",
     )
     compile: bool | Literal["auto"] = key(
         "auto", "Compile each block. `auto` does so on a GPU with Triton, from 500 steps up.", on_resume="free"
+    )
+    tuning: bool = key(True, "Reach the same gradients with less work. `false` runs stock code.", on_resume="free")
+    attention_backend: str | None = key(
+        None, "One of diffusers' attention back ends, such as `flash`. Default: torch's own choice.", on_resume="free"
     )
     deterministic: bool = key(False, "Use deterministic kernels, so that a repeat is bit-equal.", on_resume="free")
     ema: float | None = key(None, "Decay of a moving average of the trained weights.", gt=0, lt=1)

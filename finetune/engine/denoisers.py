@@ -11,7 +11,6 @@ from finetune.artifacts.lora_import import read_lora
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family, Weights
 from finetune.core.seeding import derive_seed
-from finetune.engine.blocks import block_wrapper
 from finetune.engine.trainable import add_adapters, stored_name, unfreeze
 from finetune.errors import UserError
 from finetune.parallel.prepare import prepare_model
@@ -57,8 +56,7 @@ def load_denoiser(draft: Draft, recipe: Recipe, family: Family, runtime: Runtime
     set_dtypes(draft.model, dtype)
     weights = _StartingWeights(family.weights(draft.name), draft.new_values)
     _check_weights(draft, weights)
-    wrap_block = block_wrapper(recipe.train, runtime.device)
-    return prepare_model(draft.model, weights, family, runtime, dtype=dtype, wrap_block=wrap_block)
+    return prepare_model(draft.model, weights, family, runtime, dtype=dtype)
 
 
 def _check_added(attribute: str, module: nn.Module, model: nn.Module, recipe: Recipe, family: Family) -> None:

@@ -10,7 +10,7 @@ from finetune.config.changes import check_changes
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Cache, Planner, Survey, build_cache, survey
-from finetune.engine.blocks import compiles
+from finetune.engine.blocks import block_wrapper, compiles
 from finetune.engine.custom import Functions
 from finetune.engine.denoisers import DTYPES, Draft, draft_denoiser, load_denoiser
 from finetune.engine.determinism import deterministic_kernels
@@ -102,6 +102,9 @@ def _assemble(
     group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
     planner = Planner(cache.survey.samples, recipe.seed, group)
     summary = summarize(recipe, family, runtime, drafts, cache.survey, planner)
+    for draft in drafts:
+        for block in family.blocks(draft.model):
+            block_wrapper(recipe.train, runtime.device)(block)
     models = {draft.name: load_denoiser(draft, recipe, family, runtime) for draft in drafts}
     state, progress = TrainingState(models, recipe, runtime), Progress()
     if resumed is not None:

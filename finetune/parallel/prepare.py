@@ -1,7 +1,5 @@
 """From a stock model on the meta device to one that is split, sharded and loaded for this rank."""
 
-from collections.abc import Callable
-
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -18,23 +16,15 @@ from finetune.parallel.tensor import split_tensors
 
 
 def prepare_model(
-    model: nn.Module,
-    weights: Weights,
-    family: Family,
-    runtime: Runtime,
-    *,
-    dtype: torch.dtype,
-    wrap_block: Callable[[nn.Module], None],
+    model: nn.Module, weights: Weights, family: Family, runtime: Runtime, *, dtype: torch.dtype
 ) -> nn.Module:
-    """The module to call. Parameter names stay as they are; `wrap_block` may replace a block's `forward`.
+    """The module to call. Parameter names stay as they are.
 
     The order matters. From the inside out: split layers, recomputation and compilation, split tokens, sharding.
     """
     layout, mesh = runtime.layout, runtime.mesh
     tensor, context = family.tensor_split(model), family.context_split(model)
     pipeline, classes = family.pipeline_split(model), wrapped_classes(runtime.settings.wrap, family, model)
-    for block in family.blocks(model):
-        wrap_block(block)
     if layout.pipeline > 1 and pipeline:
         cut_stage(model, pipeline, layout.stage(runtime.rank), layout.pipeline)
     if layout.tensor > 1 and tensor and mesh:

@@ -1,0 +1,1 @@
+"""Training in less memory, and knowing beforehand how much it takes."""
