@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from finetune.engine.determinism import seed_libraries
 from finetune.engine.interrupts import Interrupts
+from finetune.engine.memory.exhaustion import explaining_exhaustion
 from finetune.engine.monitor import Monitor
+from finetune.engine.profiling import traced
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
 from finetune.engine.saving import Saver
@@ -66,7 +68,7 @@ class Loop:
             raise TrainingError("An error cut the last optimizer step short. Build a new Trainer; it resumes.")
         if run.recipe.train.deterministic:
             seed_libraries(run.recipe.seed, run.progress.step)
-        with self._rescuing():
+        with explaining_exhaustion(run), self._rescuing(), traced(run, run.progress.step + 1):
             plan, work = run.feed.next(run.progress)
             report = self.updater.run(plan, work, self.interrupts.requested)
         seconds = run.runtime.update_team.first(lambda: time.perf_counter() - started)

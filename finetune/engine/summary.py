@@ -11,8 +11,8 @@ from finetune.core.family import Family
 from finetune.core.words import counted
 from finetune.data import Planner, Survey
 from finetune.data.outlook import cut_captions
-from finetune.engine.blocks import checkpointing_mode, compiles
 from finetune.engine.denoisers import Draft
+from finetune.engine.memory.choice import Modes
 from finetune.engine.plan import plan_update, share_out
 from finetune.parallel.runtime import Runtime
 
@@ -23,11 +23,20 @@ _FILES_SHOWN = 10
 
 
 def summarize(
-    recipe: Recipe, family: Family, runtime: Runtime, drafts: Iterable[Draft], survey: Survey, planner: Planner
+    recipe: Recipe,
+    family: Family,
+    runtime: Runtime,
+    drafts: Iterable[Draft],
+    survey: Survey,
+    planner: Planner,
+    *,
+    modes: Modes | None = None,
+    blocks: str = "",
 ) -> dict[str, Any]:
     """Log the summary, and return it for `summary.json`."""
     geometry, train = family.geometry, recipe.train
     counts = Counter(sample.bucket for sample in survey.samples)
+    buckets = sorted(counts, key=lambda bucket: bucket.size, reverse=True)
     summary: dict[str, Any] = {
         "layout": f"{runtime.layout}, {runtime.device.type}",
         "precision": train.precision,
@@ -35,9 +44,9 @@ def summarize(
         "total_parameters": sum(draft.count() for draft in drafts),
         "buckets": [
             dict(zip(("frames", "height", "width"), bucket.size, strict=True))
-            | {"batch_size": bucket.batch_size, "samples": count}
+            | {"batch_size": bucket.batch_size, "samples": counts[bucket]}
             | {"tokens": geometry.tokens(geometry.latent_size(bucket.size))}
-            for bucket, count in sorted(counts.items(), key=lambda item: item[0].size, reverse=True)
+            for bucket in buckets
         ],
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in survey.skipped],
     }
@@ -47,9 +56,12 @@ def summarize(
     rows = [
         ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
         ("Layout", f"{summary['layout']}, {train.precision}"),
-        ("Blocks", _blocks(recipe, runtime)),
+        ("Blocks", blocks),
         ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({method})"),
-        *(("Bucket", _bucket(**bucket)) for bucket in summary["buckets"]),
+        *(
+            ("Bucket", _bucket(**facts) + (f"; {modes.describe(bucket)}" if modes else ""))
+            for bucket, facts in zip(buckets, summary["buckets"], strict=True)
+        ),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
         ("Steps", f"{train.steps:,}, {ceil(planner.batches_per_epoch / batches):,} to an epoch"),
         ("Output", str(recipe.output_dir)),
@@ -63,11 +75,6 @@ def summarize(
 
 def _bucket(frames: int, height: int, width: int, batch_size: int, samples: int, tokens: int) -> str:
     return f"{frames} x {height} x {width}: {counted(samples, 'sample')}, batch size {batch_size}, {tokens:,} tokens"
-
-
-def _blocks(recipe: Recipe, runtime: Runtime) -> str:
-    compiled = "compiled" if compiles(recipe.train, runtime.device) else "not compiled"
-    return f"activation checkpointing {checkpointing_mode(recipe.train, runtime.device)}, {compiled}"
 
 
 def warn_about_data(survey: Survey, family: Family) -> None:
