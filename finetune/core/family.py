@@ -14,6 +14,7 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry
 from finetune.core.objective import Process
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
+from finetune.core.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Family(ABC):
     lora_targets: tuple[str, ...]  # globs of module names
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
+    masks_self_attention = False  # which rules some attention kernels out
 
     def defaults(self) -> dict[str, Any]:
         """Recipe values that suit this model, as a nested mapping. They fill the keys that a recipe leaves unset."""
@@ -106,6 +108,10 @@ class Family(ABC):
     def restore_text(self, stored: Tensors) -> Tensors:
         """Cached text as conditions of one sample. Every caption must come out with the same shapes."""
         return stored
+
+    def text_tokens(self, stored: Tensors) -> int | None:
+        """How many tokens of cached text come before its padding. Only a `tuning` needs to know."""
+        return None
 
     @abstractmethod
     def tokens_cut(self, caption: str) -> int:
@@ -144,6 +150,9 @@ class Family(ABC):
     @abstractmethod
     def unpack(self, output: Any, batch: Batch) -> Tensor:
         """What the denoiser returned, as a prediction of `batch.target`."""
+
+    def tuning(self, model: nn.Module) -> Tuning | None:
+        return None
 
     def context_split(self, model: nn.Module) -> ContextSplit | None:
         return None

@@ -38,6 +38,7 @@ class Drawn:
     context_levels: Tensor  # [F]: for the chunk that starts at each frame
     conditions: Tensors
     extras: Tensors
+    text_tokens: int | None
 
 
 def levels_per_frame(recipe: Recipe, family: Family, functions: Functions, frames: int) -> bool:
@@ -63,7 +64,13 @@ class Drawer:
         for slot in {one.slot for group in groups for one in group}:
             pairs = zip(slot.samples, slot.positions, strict=True)
             drawn[slot] = [self._draw(plan, sample, position, level) for sample, position in pairs]
-        return [[self._item(plan, one, drawn[one.slot]) for one in group] for group in groups]
+        items = []
+        for group in groups:
+            # A group's passes must have one shape, so its longest caption counts for all.
+            lengths = [sample.text_tokens for one in group for sample in drawn[one.slot]]
+            text_tokens = max((length for length in lengths if length is not None), default=None)
+            items.append([self._item(plan, one, drawn[one.slot], text_tokens) for one in group])
+        return items
 
     def _draw(self, plan: UpdatePlan, sample: Sample, position: int, level: float | None) -> Drawn:
         source = partial(generator, self.recipe.seed, plan.step, position)
@@ -83,6 +90,7 @@ class Drawer:
         given[0] = frames > 1 and chance("first frame") < settings.first_frame
         levels = self._levels(plan, mean, source) if level is None else torch.full((frames,), level)
         context_noise = settings.chunks.context_noise if settings.chunks else 0.0
+        text = self.cache.text(caption)
         return Drawn(
             clean=mean + std * torch.randn(mean.shape, generator=source("posterior")),
             noise=torch.randn(mean.shape, generator=source("noise")),
@@ -90,8 +98,9 @@ class Drawer:
             given=given,
             mask=mask * ~given[:, None, None],
             context_levels=context_noise * torch.rand(frames, generator=source("context")),
-            conditions=stored | self.family.restore_text(self.cache.text(caption)),
+            conditions=stored | self.family.restore_text(text),
             extras=extras,
+            text_tokens=self.family.text_tokens(text),
         )
 
     def _levels(self, plan: UpdatePlan, latent: Tensor, source: Callable[[str], torch.Generator]) -> Tensor:
@@ -113,7 +122,7 @@ class Drawer:
             raise UserError("The custom `noise_levels` returns now one level and now one per frame. Keep to one.")
         return levels.expand(frames)
 
-    def _item(self, plan: UpdatePlan, one: Pass, samples: list[Drawn]) -> WorkItem:
+    def _item(self, plan: UpdatePlan, one: Pass, samples: list[Drawn], text_tokens: int | None) -> WorkItem:
         start, scored, stop = one.window
 
         def stacked(name: str, dim: int = 1) -> Tensor:
@@ -154,6 +163,7 @@ class Drawer:
             weights=mask * weights[:, None, :, None, None],
             positions=() if one.filler else one.slot.positions,
             seed=derive_seed(self.recipe.seed, plan.step, one.slot.positions[0], scored, "dropout"),
+            text_tokens=text_tokens,
         )
 
 

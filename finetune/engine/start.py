@@ -2,6 +2,8 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 from finetune.artifacts.checkpoint import Checkpoints, read_progress
@@ -10,16 +12,20 @@ from finetune.config.changes import check_changes
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Cache, Planner, Survey, build_cache, survey
-from finetune.engine.blocks import block_wrapper, compiles
 from finetune.engine.custom import Functions
 from finetune.engine.denoisers import DTYPES, Draft, draft_denoiser, load_denoiser
 from finetune.engine.determinism import deterministic_kernels
 from finetune.engine.draws import Drawer, levels_per_frame
 from finetune.engine.feed import Feed
+from finetune.engine.memory.adamw8bit import check_optimizer
+from finetune.engine.memory.choice import checkpointing_modes
 from finetune.engine.plan import windows
 from finetune.engine.progress import Progress
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.run import Run
+from finetune.engine.speed.attention import check_backend
+from finetune.engine.speed.compiling import compiles
+from finetune.engine.speed.passes import Passes
 from finetune.engine.state import TrainingState
 from finetune.engine.summary import summarize
 from finetune.engine.validation import check_validation, validation_prompts
@@ -101,11 +107,14 @@ def _assemble(
     # Like lengths share an update, so that frame sync has less to even out.
     group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
     planner = Planner(cache.survey.samples, recipe.seed, group)
-    summary = summarize(recipe, family, runtime, drafts, cache.survey, planner)
-    for draft in drafts:
-        for block in family.blocks(draft.model):
-            block_wrapper(recipe.train, runtime.device)(block)
-    models = {draft.name: load_denoiser(draft, recipe, family, runtime) for draft in drafts}
+    modes = checkpointing_modes(recipe, family, runtime, cache.survey, cache)
+    compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], cache.survey))
+    passes = Passes(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
+    summary = summarize(recipe, family, runtime, drafts, cache.survey, planner, modes=modes, blocks=str(passes))
+    models = {
+        draft.name: passes.prepare(draft.model, runtime.device, partial(load_denoiser, draft, recipe, family, runtime))
+        for draft in drafts
+    }
     state, progress = TrainingState(models, recipe, runtime), Progress()
     if resumed is not None:
         runtime.team.each(lambda: state.restore(checkpoints.path(resumed)))
@@ -118,7 +127,7 @@ def _assemble(
     runtime.team.first(lambda: _open_folder(folder, recipe, progress.step, summary))
 
     kind = PipelineExecutor if runtime.layout.pipeline > 1 else Executor
-    executor = kind(runtime, family, DTYPES[recipe.train.precision], lora=recipe.lora is not None)
+    executor = kind(runtime, family, DTYPES[recipe.train.precision], passes.running, lora=recipe.lora is not None)
     drawer = Drawer(
         recipe=recipe, family=family, objective=objective, cache=cache, functions=functions, per_frame=per_frame
     )
@@ -151,8 +160,22 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft]
     for draft in drafts:
         check_layout(runtime.layout, family, draft.model, lora=recipe.lora is not None, tokens=tokens)
         wrapped_classes(recipe.parallel.wrap, family, draft.model)
-    compiles(recipe.train, runtime.device)
+    compiles(recipe.train, runtime.device, work=0)
+    if backend := recipe.train.attention_backend:
+        dtype = DTYPES[recipe.train.precision]
+        check_backend(backend, drafts[0].model, runtime.device, dtype, masked=family.masks_self_attention)
+    check_optimizer(recipe, runtime.layout)
     check_validation(recipe, family, runtime, drafts[0].model, found)
+
+
+def _mean_work(family: Family, draft: Draft, found: Survey) -> float:
+    """Roughly, a micro-batch's FLOP: two for each parameter and token, forward and again backward."""
+    geometry, buckets = family.geometry, {sample.bucket for sample in found.samples}
+    return 4 * draft.count() * fmean(b.batch_size * geometry.tokens(geometry.latent_size(b.size)) for b in buckets)
+
+
+def _many_shapes(recipe: Recipe, found: Survey) -> bool:
+    return recipe.objective.chunks is not None or len({sample.bucket for sample in found.samples}) > 1
 
 
 def _notice_changes(changes: list[str], progress: Progress, functions: Functions, stream: str, plan: Planner) -> None:

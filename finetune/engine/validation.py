@@ -6,7 +6,6 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-import torch
 from torch import nn
 
 from finetune.config.recipe import Recipe
@@ -68,8 +67,7 @@ class Validator:
         due = step % run.recipe.validation.every == 0 or step == run.recipe.train.steps
         if not due or step == self._last or not (run.cache.survey.holdout or self._shots):
             return None
-        # New shapes and modes would use up the compiler's budget of graphs, which training needs.
-        with run.state.averaged(), torch.compiler.set_stance("force_eager"):
+        with run.state.averaged():
             by_level = held_out_losses(run, stop) if run.cache.survey.holdout else {}
             samples = Sampler(run, self._shots, stop).sample() if self._shots else []
         self._last = step

@@ -14,8 +14,10 @@ from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
 from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
+from finetune.core.tuning import Arguments, Slack, Tuning
 from finetune.families.base import DiffusersFamily, Parts
 from finetune.families.parts import encoders
+from finetune.families.parts.shortcuts import trimmed
 from finetune.families.source import ModelSource
 
 _DOUBLE_BLOCKS = (
@@ -39,6 +41,7 @@ class _Hunyuan(DiffusersFamily):
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
     tile_vae = True  # These VAEs attend over all of their input, with a dense mask.
     encoding_version = 2
+    masks_self_attention = True
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
@@ -57,6 +60,13 @@ class _Hunyuan(DiffusersFamily):
 
     def text_bytes(self, caption: str) -> int:
         return 2 * min(self.count_tokens(caption), self.text_length) * self.text_width
+
+    def text_tokens(self, stored: Tensors) -> int:
+        return max(len(value) for name, value in stored.items() if name.startswith("prompt_embeds"))
+
+    def tuning(self, model: Any) -> Tuning:
+        """Text shares every block's layers and attention with the video, so its padding costs as much as pixels."""
+        return Tuning(shorten=_trim_text, embedders=(model.context_embedder,))
 
 
 class HunyuanVideo(_Hunyuan):
@@ -192,6 +202,10 @@ class MaskedKeys(HunyuanVideoAttnProcessor2_0):
     ) -> tuple[Tensor, Tensor]:
         keys = F.pad(attention_mask.bool(), (hidden_states.shape[1], 0), value=True)[:, None, None]
         return super().__call__(attn, hidden_states, encoder_hidden_states, keys, image_rotary_emb)
+
+
+def _trim_text(arguments: Arguments, slack: Slack) -> Arguments:
+    return trimmed(arguments, slack, *(name for name in arguments if name.startswith("encoder_")))
 
 
 def _padded(embeds: Tensor, length: int) -> tuple[Tensor, Tensor]:

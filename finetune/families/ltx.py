@@ -13,9 +13,10 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
 from finetune.core.splits import ContextSplit
+from finetune.core.tuning import Tuning
 from finetune.errors import UserError
 from finetune.families.base import DiffusersFamily, Parts, to_frames
-from finetune.families.parts import flow
+from finetune.families.parts import flow, ltx_tuning
 from finetune.families.parts.first_frame import require_first_frame
 from finetune.families.parts.schedule import scheduler_shift
 from finetune.families.source import ModelSource
@@ -75,6 +76,10 @@ class LTX(DiffusersFamily):
         )
         return {"prompt_embeds": embeds, "prompt_attention_mask": mask}
 
+    def text_tokens(self, stored: Tensors) -> int:
+        used = stored["prompt_attention_mask"].nonzero()
+        return int(used[-1]) + 1 if len(used) else self.text_length
+
     def build_denoiser(self, name: str) -> nn.Module:
         model: Any = super().build_denoiser(name)
         for block in model.transformer_blocks:
@@ -99,6 +104,9 @@ class LTX(DiffusersFamily):
 
     def unpack(self, output: Any, batch: Batch) -> Tensor:
         return output[0].transpose(1, 2).unflatten(2, batch.noisy.shape[2:])
+
+    def tuning(self, model: nn.Module) -> Tuning:
+        return ltx_tuning.tuning(model)
 
     def context_split(self, model: Any) -> ContextSplit:
         """The stock plan, but per-token timesteps are split with their tokens, and the text is not split."""

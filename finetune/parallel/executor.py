@@ -1,7 +1,7 @@
 """Running one rank's share of an update: forward and backward for each work item."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ class WorkItem:
     weights: Tensor  # [B,1,F,H,W]: a sample's loss is the sum of its weighted errors, over all its chunks
     positions: tuple[int, ...]  # its samples' places in the update; a filler has none
     seed: int  # for dropout inside the model
+    text_tokens: int | None = None  # of the longest caption, where the family knows
 
     def to(self, device: torch.device) -> "WorkItem":
         weights = self.weights.to(device, non_blocking=self.weights.is_pinned())
@@ -32,6 +33,7 @@ class WorkItem:
 
 Groups = list[list[WorkItem]]  # every data rank has the same number of groups, of the same lengths
 Score = Callable[[Tensor, WorkItem], Tensor]  # from a prediction to the scalar to differentiate
+Around = Callable[[WorkItem, dict[str, Any]], AbstractContextManager[None]]  # a forward pass, given its arguments
 
 
 class Abandoned(Exception):
@@ -39,8 +41,10 @@ class Abandoned(Exception):
 
 
 class Executor:
-    def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, *, lora: bool) -> None:
+    def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, around: Around, *, lora: bool) -> None:
         self.runtime, self.family, self.dtype, self.lora = runtime, family, dtype, lora
+        self.current: WorkItem | None = None  # the last item that was begun
+        self._around = around
         self._unfinished: set[nn.Module] = set()
 
     def train(self, model: nn.Module, groups: Groups, score: Score, stop: Callable[[], bool]) -> None:
@@ -75,6 +79,7 @@ class Executor:
 
     def _run(self, model: nn.Module, group: list[WorkItem], score: Score) -> None:
         for item in group:
+            self.current = item
             item = item.to(self.runtime.device)
             loss = score(self.family.unpack(self._call(model, item), item.batch), item)
             if torch.is_grad_enabled():
@@ -84,7 +89,9 @@ class Executor:
         # Stages and context ranks hold different values and draw apart. Tensor ranks hold the same, and must agree.
         layout, rank = self.runtime.layout, self.runtime.rank
         torch.manual_seed(derive_seed(item.seed, layout.stage(rank), layout.context_rank(rank)))
-        return model(*carried, **self.family.pack(item.batch, self.dtype), **options)
+        arguments = self.family.pack(item.batch, self.dtype)
+        with self._around(item, arguments):
+            return model(*carried, **arguments, **options)
 
     @contextmanager
     def _gradient_sync(self, model: Any, *, last: bool) -> Iterator[None]:

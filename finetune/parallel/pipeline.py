@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from finetune.core.family import Family
-from finetune.parallel.executor import Executor, Score, WorkItem
+from finetune.parallel.executor import Around, Executor, Score, WorkItem
 from finetune.parallel.runtime import Runtime
 
 _Specs = list[tuple[torch.Size, torch.dtype]]
@@ -26,14 +26,15 @@ class _Opaque(nn.Module):
 class PipelineExecutor(Executor):
     """Runs each group of items as one schedule. A schedule takes one shape, so an update has several."""
 
-    def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, *, lora: bool) -> None:
-        super().__init__(runtime, family, dtype, lora=lora)
+    def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, around: Around, *, lora: bool) -> None:
+        super().__init__(runtime, family, dtype, around, lora=lora)
         assert runtime.stage_group is not None
         self._group = runtime.stage_group
         self._stage, self._stages = self._group.rank(), self._group.size()
         self._specs: dict[tuple[Any, ...], _Specs] = {}
 
     def _run(self, model: nn.Module, group: list[WorkItem], score: Score) -> None:
+        self.current = group[0]
         items = [item.to(self.runtime.device) for item in group]
         first, last = self._stage == 0, self._stage == self._stages - 1
         indices = torch.arange(len(items))  # the schedule deals these out, and each stage looks its item up
@@ -68,7 +69,7 @@ class PipelineExecutor(Executor):
 
     def _carried(self, model: nn.Module, item: WorkItem) -> _Specs:
         """The shapes that travel between stages. The first stage finds them, once for each shape of item."""
-        key = (model, item.batch.noisy.shape, item.batch.per_frame)
+        key = (model, item.batch.noisy.shape, item.batch.per_frame, item.text_tokens, model.training)
         if key not in self._specs:
             specs: list[Any] = [None]
             if self._stage == 0:

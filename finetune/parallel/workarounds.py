@@ -65,6 +65,16 @@ def local_part(tensor: DTensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a forward hook is on the module or inside it. Torch has no public way to ask."""
+    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+
+
+def edits(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. Torch has no public name for it."""
+    return tensor._version
+
+
 def norms_in_fp32(tensors: list[Tensor], order: float) -> tuple[Tensor, ...]:
     """Each tensor's norm, in one kernel. `get_total_norm` would keep fp16, and overflow at 65,504."""
     return torch._foreach_norm(tensors, order, dtype=torch.float32)

@@ -52,3 +52,5 @@ def test_torchs_norm_still_overflows_in_fp16():
 def test_torch_still_has_no_public_names_for_these():
     assert not hasattr(torch.distributed.tensor, "compute_local_shape_and_global_offset")
     assert not hasattr(torch, "foreach_mul_")
+    assert not hasattr(torch.Tensor, "version")
+    assert not hasattr(torch.nn.Module, "forward_hooks")

@@ -27,6 +27,9 @@ class UMT5Text(DiffusersFamily):
         embeds = stored["prompt_embeds"]
         return {"prompt_embeds": F.pad(embeds, (0, 0, 0, self.text_length - len(embeds)))}
 
+    def text_tokens(self, stored: Tensors) -> int:
+        return len(stored["prompt_embeds"])
+
     def text_settings(self) -> dict[str, Any]:
         return super().text_settings() | {"ftfy": version("ftfy") if is_ftfy_available() else None}
 

@@ -30,7 +30,7 @@ class SkyReels(UMT5Text):
         "blocks.*.ffn.net.*proj",
         "blocks.*.ffn.net.2",
     )
-    takes_frame_levels = takes_first_frame = True
+    takes_frame_levels = takes_first_frame = masks_self_attention = True
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)

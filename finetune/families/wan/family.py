@@ -12,13 +12,14 @@ from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.family import Denoiser
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
+from finetune.core.tuning import Tuning
 from finetune.errors import UserError
 from finetune.families.base import Parts, to_frames
 from finetune.families.parts import flow, wan_vae
 from finetune.families.parts.first_frame import require_first_frame
 from finetune.families.parts.umt5 import UMT5Text
 from finetune.families.source import ModelSource
-from finetune.families.wan import splits
+from finetune.families.wan import splits, tuning
 
 
 class Wan(UMT5Text):
@@ -100,6 +101,9 @@ class Wan(UMT5Text):
         if self.clip:
             arguments["encoder_hidden_states_image"] = batch.conditions["image_embeds"].to(dtype)
         return arguments
+
+    def tuning(self, model: nn.Module) -> Tuning:
+        return tuning.tuning(model)
 
     def context_split(self, model: nn.Module) -> ContextSplit:
         return splits.context_split(model)

@@ -1,0 +1,100 @@
+"""Calling a denoiser the fast way: tuned, recomputed as its bucket needs, and compiled block by block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.config.recipe import Recipe
+from finetune.core.batch import Batch
+from finetune.core.family import Family
+from finetune.core.tuning import Arguments, Slack, Tuning
+from finetune.engine.memory.offload import offload_activations
+from finetune.engine.speed.attention import set_backend
+from finetune.engine.speed.compiling import compiled
+from finetune.engine.speed.recompute import call_recomputed
+from finetune.engine.speed.tuning import has_own_tuning, shortened, text_length, tune
+from finetune.parallel import workarounds
+from finetune.parallel.executor import WorkItem
+
+
+class Passes:
+    """Wraps models from the inside out, and tells its wrappers about the pass that is running.
+
+    Hooks on a model stay outside of all this, and see the stock arguments.
+    """
+
+    def __init__(
+        self, recipe: Recipe, family: Family, modes: Callable[[Batch], str], *, compiles: bool, many_shapes: bool
+    ) -> None:
+        self._recipe, self._family, self._modes, self._compiles = recipe, family, modes, compiles
+        # One function for all blocks, so that they share its graphs.
+        self._call_block = compiled(call_recomputed, many_shapes=many_shapes) if compiles else call_recomputed
+        self._mode = "full"
+        self._item: WorkItem | None = None
+        self._packed: dict[str, tuple[int, int]] = {}
+
+    def __str__(self) -> str:
+        tuned = "tuned" if has_own_tuning(self._family) else f"stock, as {self._family.name} has no tuning of its own"
+        return f"{tuned if self._recipe.train.tuning else 'stock'}; {'compiled' if self._compiles else 'not compiled'}"
+
+    def prepare(self, model: nn.Module, device: torch.device, load: Callable[[], nn.Module]) -> nn.Module:
+        """`load` splits, shards and fills `model`, and returns the module to call."""
+        tuning, blocks = tune(model, self._family, self._recipe), self._family.blocks(model)
+        for block in blocks:
+            block.forward = partial(self._block, block, block.forward)
+        if self._recipe.memory.offload_activations:
+            offload_activations(blocks, device)
+        prepared = load()
+        if self._recipe.train.attention_backend:
+            set_backend(self._recipe.train.attention_backend, model)
+        if tuning:
+            model.forward = update_wrapper(partial(self._model, model, tuning, model.forward), model.forward)
+        return prepared
+
+    @contextmanager
+    def running(self, item: WorkItem, arguments: Arguments) -> Iterator[None]:
+        self._item, self._packed = item, _identities(arguments)
+        if torch.is_grad_enabled():
+            self._mode = self._modes(item.batch)
+        try:
+            yield
+        finally:
+            self._item = None
+
+    def _block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        # Only training is compiled. Anything else would use up graphs on shapes that never come back.
+        call = self._call_block if block.training else call_recomputed
+        return call(forward, self._mode, *args, **kwargs)
+
+    def _model(self, model: nn.Module, tuning: Tuning, forward: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
+        if self._item and model.training and not self._meddled_with(tuning, given):
+            given = shortened(tuning, given, self._slack(self._item))
+        return forward(*args, **given)
+
+    def _meddled_with(self, tuning: Tuning, arguments: Arguments) -> bool:
+        """What a hook has changed may no longer be redundant."""
+        # Only the first stage has the embedders, and the stages must agree.
+        hooked = self._recipe.parallel.pipeline == 1 and any(map(workarounds.has_hooks, tuning.embedders))
+        return hooked or _identities(arguments) != self._packed
+
+    def _slack(self, item: WorkItem) -> Slack:
+        geometry, lora = self._family.geometry, self._recipe.lora
+        frames, height, width = item.batch.noisy.shape[2:]
+        tokens = geometry.tokens((frames, height, width))
+        # A context rank's share may end inside a frame, and the groups must not cross that edge.
+        span = gcd(tokens * geometry.patch[0] // frames, tokens // self._recipe.parallel.context)
+        # Dropout makes padding tokens differ.
+        keep = item.text_tokens is None or (lora is not None and lora.dropout > 0)
+        return Slack(text=None if keep else text_length(item.text_tokens or 0), span=span)
+
+
+def _identities(arguments: Arguments) -> dict[str, tuple[int, int]]:
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    return {name: (id(value), workarounds.edits(value)) for name, value in tensors.items()}

@@ -1,0 +1,69 @@
+"""Putting faster stand-ins into a model. They run only in training mode, so sampling is the stock model's."""
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.core.tuning import Arguments, Slack, Tuning
+
+_SHORTEST_TEXT = 64
+
+
+def tune(model: nn.Module, family: Family, recipe: Recipe) -> Tuning | None:
+    """Returns what `shortened` needs, if the family has a tuning. Call it before anything else wraps a `forward`."""
+    if not recipe.train.tuning:
+        return None
+    for module in model.modules():
+        if type(module) is LoraLinear:
+            _stand_in(module, _adapted)
+    tuning = family.tuning(model) if has_own_tuning(family) else None
+    if tuning is None:
+        return None
+    for module, forward in tuning.parts.items():
+        _stand_in(module, forward)
+    stock, tuned = model.forward, partial(tuning.forward, model) if tuning.forward else model.forward
+
+    def either(*args: Any, shortened: bool = False, **kwargs: Any) -> Any:
+        return (tuned if shortened else stock)(*args, **kwargs)
+
+    model.forward = update_wrapper(either, stock)
+    return tuning
+
+
+def has_own_tuning(family: Family) -> bool:
+    """A subclass from outside may pack other arguments or add modules, and so inherits no tuning."""
+    kind = type(family)
+    return kind.__module__.startswith("finetune.families.") or "tuning" in vars(kind)
+
+
+def shortened(tuning: Tuning, arguments: Arguments, slack: Slack) -> Arguments:
+    """The arguments with which a tuned model takes its shortcuts."""
+    return tuning.shorten(arguments, slack) | {"shortened": True}
+
+
+def text_length(tokens: int) -> int:
+    """Powers of two, so that few lengths occur. Two tokens stay spare, to stand for the padding."""
+    return max(_SHORTEST_TEXT, 1 << (tokens + 1).bit_length())
+
+
+def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> None:
+    module.forward = partial(_in_training, forward, module)
+
+
+def _in_training(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return (forward if module.training else type(module).forward)(module, *args, **kwargs)
+
+
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """peft copies the input to fp32, only for autocast to copy it back, and scales the wide output, not the narrow."""
+    plain = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
+    if not plain or not (inputs.dtype == torch.float32 or torch.is_autocast_enabled(inputs.device.type)):
+        return LoraLinear.forward(layer, inputs)
+    narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs))
+    return layer.lora_B["default"](narrow * layer.scaling["default"]) + layer.base_layer(inputs)
