@@ -1,6 +1,7 @@
 """A run's denoisers: drafted on the meta device, where every check is free, and only then loaded."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,15 +9,20 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from finetune.artifacts.lora_import import read_lora
+from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family, Weights
 from finetune.core.seeding import derive_seed
+from finetune.engine.memory.quantize import quantize_blocks
+from finetune.engine.memory.streaming import streamed_blocks
 from finetune.engine.trainable import add_adapters, stored_name, unfreeze
 from finetune.errors import UserError
+from finetune.parallel.loading import load_weights
 from finetune.parallel.prepare import prepare_model
 from finetune.parallel.runtime import Runtime
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_EXPERTS = ("transformer", "transformer_2")
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,42 @@ def load_denoiser(draft: Draft, recipe: Recipe, family: Family, runtime: Runtime
     set_dtypes(draft.model, dtype)
     weights = _StartingWeights(family.weights(draft.name), draft.new_values)
     _check_weights(draft, weights)
-    return prepare_model(draft.model, weights, family, runtime, dtype=dtype)
+    with _storing(draft.model, weights, recipe, family, runtime.device) as stored:
+        return prepare_model(draft.model, stored, family, runtime, dtype=dtype)
+
+
+def load_pretrained(name: str, recipe: Recipe, family: Family, device: torch.device) -> nn.Module:
+    """A whole denoiser with no adapters, for sampling. It is stored and computes as in training."""
+    dtype = DTYPES[recipe.train.precision]
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        model = family.build_denoiser(name).eval().requires_grad_(False)
+    set_dtypes(model, dtype)
+    with _storing(model, family.weights(name), recipe, family, device) as stored:
+        load_weights(model, stored, device)
+    if dtype != torch.float32:
+        model.forward = torch.autocast(device.type, dtype)(model.forward)
+    return model
+
+
+def with_other_experts(
+    models: Mapping[str, nn.Module], recipe: Recipe, family: Family, device: torch.device
+) -> dict[str, nn.Module]:
+    """The denoisers to build a pipeline around. Left to itself, it would load an untrained expert whole."""
+    if not (recipe.memory.quantize or recipe.memory.stream_blocks):
+        return dict(models)
+    others = [name for name in _EXPERTS if name in stock(family).source.components and name not in models]
+    return {**models, **{name: load_pretrained(name, recipe, family, device) for name in others}}
+
+
+@contextmanager
+def _storing(
+    model: nn.Module, weights: Weights, recipe: Recipe, family: Family, device: torch.device
+) -> Iterator[Weights]:
+    """Apply `memory.quantize` and `memory.stream_blocks` to a meta model, which is loaded from what this yields."""
+    if recipe.memory.quantize:
+        weights = quantize_blocks(model, weights, family, recipe.memory.quantize, device)
+    with streamed_blocks(model, weights, family, device) if recipe.memory.stream_blocks else nullcontext():
+        yield weights
 
 
 def _check_added(attribute: str, module: nn.Module, model: nn.Module, recipe: Recipe, family: Family) -> None:

@@ -11,6 +11,7 @@ from finetune.artifacts.export import Format
 from finetune.config.recipe import Recipe
 from finetune.engine.console import show_messages
 from finetune.engine.custom import Functions, LevelsFunction, LossFunction
+from finetune.engine.denoisers import with_other_experts
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
 from finetune.engine.report import StepReport
@@ -100,7 +101,8 @@ class Trainer:
         run = self._live.run
         if run.runtime.layout.pipeline > 1:
             raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `export`, and load that.")
-        return run.family.pipeline(run.unwrapped(), run.runtime.device)
+        denoisers = with_other_experts(run.unwrapped(), run.recipe, run.family, run.runtime.device)
+        return run.family.pipeline(denoisers, run.runtime.device)
 
     def export(self, output: str | Path | None = None, *, format: Format = "diffusers", ema: bool = False) -> Path:
         """Save the current step and export it, by default to `export` in the run's folder."""

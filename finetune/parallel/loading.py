@@ -17,7 +17,8 @@ def load_weights(model: nn.Module, weights: Weights, device: torch.device, *, of
     model.to_empty(device="cpu" if offload else device)
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(device))
+        placed = torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
+        setattr(model.get_submodule(owner), attribute, placed)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if (shard := local(tensor)).numel():
             shard.copy_(weights.read(name, workarounds.local_part(tensor) if isinstance(tensor, DTensor) else ()))

@@ -18,6 +18,8 @@ from finetune.config.monitoring import PromptSettings
 from finetune.core.family import Family, SampleRequest
 from finetune.core.files import write_text
 from finetune.core.geometry import Size
+from finetune.engine.denoisers import with_other_experts
+from finetune.engine.memory.checks import check_library
 from finetune.engine.videos.grid import Grid
 from finetune.engine.videos.rollout import generate
 from finetune.engine.videos.sampling import free_memory
@@ -45,6 +47,7 @@ def sample_run(
     What `prompt` leaves unset comes from the run's `validation` keys. The run may still be training.
     """
     recipe, family = open_run(run)
+    check_library(recipe.memory.quantize)
     shot = plan_shot(prompt, recipe.validation, usual_size(recipe, family.geometry, _trained_sizes(run)))
     check_shot(shot, recipe, family, "--{}".format)
     checkpoints = Checkpoints(run / "checkpoints").steps()
@@ -59,7 +62,7 @@ def sample_run(
     request = _encode(shot, family, device)
     free_memory(device)
     model = SavedModel(recipe, family, device)
-    pipeline = family.pipeline(model.denoisers, device, text=False)
+    pipeline = family.pipeline(with_other_experts(model.denoisers, recipe, family, device), device, text=False)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=None)
     rows = [f"step {step:,}" + " EMA" * ema for step in steps]
     grid = Grid(rows, [f"strength {label}" for label in labels], shot.size)

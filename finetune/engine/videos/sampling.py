@@ -11,6 +11,7 @@ from torch import nn
 
 from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
+from finetune.engine.denoisers import with_other_experts
 from finetune.engine.run import Run
 from finetune.engine.videos.rollout import generate
 from finetune.engine.videos.shots import Shot, frame_rate
@@ -52,7 +53,8 @@ class Sampler:
     def _load(self) -> str | None:
         run = self._run
         try:
-            self._pipeline = run.family.pipeline(run.unwrapped(), run.runtime.device, text=False)
+            denoisers = with_other_experts(run.unwrapped(), run.recipe, run.family, run.runtime.device)
+            self._pipeline = run.family.pipeline(denoisers, run.runtime.device, text=False)
             _pin_device(self._pipeline, run.runtime.device)
             # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
             hidden = None if run.runtime.is_main else True

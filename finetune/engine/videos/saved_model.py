@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
@@ -20,9 +19,8 @@ from finetune.artifacts.lora_import import Adapters
 from finetune.artifacts.run_folder import step_name
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
-from finetune.engine.denoisers import DTYPES, set_dtypes
+from finetune.engine.denoisers import load_pretrained
 from finetune.errors import UserError
-from finetune.parallel.loading import load_weights
 
 
 class SavedStep:
@@ -55,8 +53,7 @@ class SavedModel:
 
     def __init__(self, recipe: Recipe, family: Family, device: torch.device) -> None:
         self._family, self._device = family, device
-        dtype = DTYPES[recipe.train.precision]
-        self.denoisers = {one.name: _load_denoiser(family, one.name, device, dtype) for one in family.denoisers}
+        self.denoisers = {one.name: _load_denoiser(one.name, recipe, family, device) for one in family.denoisers}
 
     @contextmanager
     def at(self, saved: SavedStep, strength: float) -> Iterator[None]:
@@ -88,15 +85,10 @@ def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> Trained:
     return trained_weights(path, ema)
 
 
-def _load_denoiser(family: Family, name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    with init_empty_weights(include_buffers=False):
-        model = family.build_denoiser(name).requires_grad_(False)
-    set_dtypes(model, dtype)
-    load_weights(model, family.weights(name), device)
+def _load_denoiser(name: str, recipe: Recipe, family: Family, device: torch.device) -> nn.Module:
+    model = load_pretrained(name, recipe, family, device)
     for attribute, module in family.added_modules(name).items():
         model.add_module(attribute, module.to(device))
-    if dtype != torch.float32:
-        model.forward = torch.autocast(device.type, dtype)(model.forward)
     return model.eval().requires_grad_(False)
 
 

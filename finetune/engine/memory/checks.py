@@ -1,0 +1,33 @@
+"""Refusing a way to store the frozen weights that cannot work, and naming the nearest that can."""
+
+from importlib.util import find_spec
+
+from finetune.config.recipe import Recipe
+from finetune.errors import UserError
+from finetune.parallel.layout import Layout
+
+_OFFLOAD = "`parallel.cpu_offload: true`"
+
+
+def check_weight_options(recipe: Recipe, layout: Layout) -> None:
+    memory = recipe.memory
+    if recipe.lora is None and (memory.quantize or memory.stream_blocks):
+        key = "`memory.quantize`" if memory.quantize else "`memory.stream_blocks`"
+        raise UserError(
+            f"{key} is for a LoRA's frozen weights, and a full finetune updates its weights. Remove it, and "
+            f"either shard with accelerate_configs/fsdp2.yaml and {_OFFLOAD}, or train a LoRA."
+        )
+    if memory.stream_blocks and layout.fsdp:
+        raise UserError(
+            f"`memory.stream_blocks` cannot work with {layout}, which moves each block's weights itself. "
+            f"The nearest setting is {_OFFLOAD} in its place. Or start with accelerate_configs/ddp.yaml."
+        )
+    check_library(memory.quantize)
+
+
+def check_library(quantize: str | None) -> None:
+    if quantize == "nf4" and find_spec("bitsandbytes") is None:
+        raise UserError(
+            "`memory.quantize: nf4` needs bitsandbytes. Run `pip install 'reeltune[low-memory]'`, "
+            "or choose fp8 or int8, which need nothing."
+        )

@@ -1,0 +1,71 @@
+"""Denoisers stored as the `memory` keys ask, with no run around them."""
+
+import shutil
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils.checkpoint import checkpoint
+
+from finetune import Recipe
+from finetune.core.seeding import generator
+from finetune.engine.denoisers import draft_denoiser, load_denoiser
+from finetune.engine.memory.quantize_formats import decode, encode
+from finetune.engine.resolve import resolve
+from finetune.parallel.launch import Launch
+from finetune.parallel.runtime import Runtime
+
+KINDS = ("fp8", "int8", "nf4")
+STREAM = {"memory.stream_blocks": True}
+
+
+def lora_denoiser(folder, *overrides, wrap=None):
+    """The `model`, with non-zero adapters, its `blocks` and its `family`. `wrap` replaces each block's forward."""
+    values = {"output_dir": "unused", "model": {"path": folder}, "lora": {"rank": 4}, "train": {"precision": "fp32"}}
+    merged = {key: value for layer in overrides for key, value in layer.items()}
+    recipe, family = resolve(Recipe.model_validate(values).with_overrides(merged))
+    draft = draft_denoiser(family.denoisers[0].name, recipe, family)
+    blocks = family.blocks(draft.model)
+    for block in blocks if wrap else ():
+        block.forward = wrap(block.forward)
+    runtime = Runtime(Launch.from_environment(), recipe.parallel)
+    model = load_denoiser(draft, recipe, family, runtime)
+    runtime.close()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.detach().copy_(0.05 * torch.randn(parameter.shape, generator=generator(name)))
+    return SimpleNamespace(model=model, blocks=blocks, family=family)
+
+
+def recomputed(forward):
+    return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def wan_output(model, side=4):
+    device = model.patch_embedding.weight.device
+    latents = torch.randn(1, model.config.in_channels, 2, side, side, generator=generator("latents"))
+    text = torch.randn(1, 6, model.config.text_dim, generator=generator("text"))
+    return model(latents.to(device), torch.tensor([500.0], device=device), text.to(device)).sample
+
+
+def gradients(model, output=wan_output):
+    model.zero_grad()
+    output(model).float().square().mean().backward()
+    return {name: value.grad.cpu() for name, value in model.named_parameters() if value.grad is not None}
+
+
+def assert_equal_tensors(found, expected):
+    assert any(tensor.any() for tensor in expected.values())
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def rounded_copy(folder, copy, kind):
+    """A stock Wan pipeline in fp32, whose blocks' matrices have only values that `kind` can store."""
+    shutil.copytree(folder, copy)
+    for file in copy.glob("transformer*/*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        for name, tensor in tensors.items():
+            if name.startswith("blocks.") and tensor.ndim == 2:
+                tensors[name] = decode(kind, *encode(kind, tensor), tensor.shape, torch.float32)
+        save_file(tensors, file, {"format": "pt"})
+    return copy
