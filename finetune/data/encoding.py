@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Failures = dict[str, str]  # pixel or mask keys, and why they cannot be made
 _FREE_MEMORY = "Close other programs that use the device, or use one with more memory"
-_LOWER_BUCKET = "Lower `data.resolution` or `data.frames`, or that size in `data.buckets`"
+_LOWER_BUCKET = "Lower `data.resolution` or `data.frames`, or that size in `data.buckets`, or set `memory.tile_vae`"
 
 
 def build_cache(

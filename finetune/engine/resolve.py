@@ -8,6 +8,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.errors import UserError
 from finetune.families import load_family
+from finetune.families.base import configure_family
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
         defaults["lora"] = {"alpha": recipe.lora.rank, "targets": list(family.lora_targets)}
     recipe = recipe.with_defaults(defaults).with_overrides(_absolute_paths(recipe))
     _check_objective(recipe, family)
-    family.configure(recipe)
+    configure_family(family, recipe)
     return recipe, family
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.config.recipe import Recipe
+from finetune.engine.memory.adamw8bit import AdamW8bit
 from finetune.engine.trainable import stored_name
 from finetune.errors import UserError
 from finetune.parallel.runtime import Runtime
@@ -30,7 +31,7 @@ class TrainingState:
             if parameter.requires_grad
         }
         self.optimizer = runtime.accelerator.prepare_optimizer(
-            _adamw(list(self.parameters.values()), recipe), device_placement=False
+            _optimizer(list(self.parameters.values()), recipe), device_placement=False
         )
         self.torn = False  # an error came in the middle of an optimizer step
         self._decay = recipe.train.ema
@@ -90,6 +91,12 @@ class TrainingState:
     def _reshard(self) -> None:
         for model in self._models.values():
             reshard(model)
+
+
+def _optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+    if recipe.optimizer.name == "adamw8bit":
+        return AdamW8bit(parameters, recipe.optimizer)
+    return _adamw(parameters, recipe)
 
 
 def _adamw(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.AdamW:

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
+from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.family import EncoderIdentity, Family, SampleRequest, Weights
 from finetune.core.objective import Process
 from finetune.errors import UserError
 from finetune.families.parts.schedule import scheduler_shift
 from finetune.families.source import ModelSource
+from finetune.families.tiling import can_tile, enable_tiling
 
 Parts = Mapping[str, Any]  # loaded components, under their names in the pipeline
 
@@ -73,7 +75,7 @@ class DiffusersFamily(Family):
     def load_component(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
         component = self.source.load(name, dtype or self.component_dtype(name))
         if name == "vae" and self.tile_vae:
-            component.enable_tiling()
+            enable_tiling(component)
         return component.to(device) if isinstance(component, nn.Module) else component
 
     def load_parts(self, names: Iterable[str], device: torch.device) -> dict[str, Any]:
@@ -205,6 +207,18 @@ class DiffusersFamily(Family):
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
         video = pipeline(**self.call_arguments(pipeline, request), output_type="pt", return_dict=False)[0][0]
         return to_frames(video if video.ndim == 4 else video[None])
+
+
+def configure_family(family: DiffusersFamily, recipe: Recipe) -> None:
+    """Show a family its recipe. What holds for all families is done here, since `configure` is theirs to replace."""
+    family.configure(recipe)
+    if recipe.memory.tile_vae and not can_tile(vae := family.source.component_class("vae")):
+        raise UserError(
+            f"`memory.tile_vae`: this {family.name} model's VAE, {vae.__name__}, cannot work in tiles. Remove the key, "
+            "and lower `data.resolution` or `data.frames` if the VAE does not fit."
+        )
+    if recipe.memory.tile_vae is not None:
+        family.tile_vae = recipe.memory.tile_vae
 
 
 def to_frames(video: Tensor) -> Tensor:

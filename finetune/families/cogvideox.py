@@ -11,6 +11,7 @@ from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_regi
 from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
+from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.core.objective import Process
@@ -67,12 +68,16 @@ class CogVideoX(DiffusersFamily):
         self.geometry = _geometry(vae, self.config, self.task)
         # Version 1.5's frames have three times the area of 1.0's, and whole ones take about 45 GiB to encode.
         self.tile_vae = bool(self.config["patch_size_t"])
+        self._tile_samples = True
 
     def defaults(self) -> dict[str, Any]:
         """The area and length of pretraining."""
         frames, resolution = (81, "1360x768") if self.config["patch_size_t"] else (49, "720x480")
         data = {"fps": self.geometry.fps, "resolution": resolution, "frames": self.geometry.max_frames or frames}
         return {"data": data, "objective": {"timesteps": "uniform"}}
+
+    def configure(self, recipe: Recipe) -> None:
+        self._tile_samples = recipe.memory.tile_vae is not False
 
     def encode_media(self, parts: Parts, pixels: Tensor) -> Tensors:
         vae = parts["vae"]
@@ -129,7 +134,8 @@ class CogVideoX(DiffusersFamily):
     def pipeline(self, denoisers: Mapping[str, nn.Module], device: torch.device, *, text: bool = True) -> Any:
         pipeline = super().pipeline(denoisers, device, text=text)
         # Also for version 1.0, whose cache is made without tiles: a sample must fit beside a run.
-        pipeline.vae.enable_tiling()
+        if self._tile_samples:
+            pipeline.vae.enable_tiling()
         return pipeline
 
 
