@@ -1,4 +1,4 @@
-"""Show what a recipe would train on, without loading weights."""
+"""Show what a recipe would train on, and in how much memory, without loading weights."""
 
 import json
 import sys
@@ -7,22 +7,30 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from finetune.cli.arguments import add_recipe_arguments, load_recipe
+from finetune.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the tables")
     parser.add_argument("--preview", type=Path, metavar="DIR", help="write each sample's frames there, as a PNG")
+    parser.add_argument("--processes", type=int, metavar="N", help="estimate memory for FSDP2 on this many GPUs")
+    parser.add_argument("--ddp", action="store_true", help="with --processes: for DDP in place of FSDP2")
+    parser.add_argument("--no-memory", action="store_true", help="leave out the memory estimate, which takes seconds")
 
 
 def run(args: Namespace) -> None:
     recipe = load_recipe(args)
+    if args.processes is not None and args.processes < 1:
+        raise UserError(f"--processes is {args.processes}. Give the number of GPUs, 1 or more.")
     # Whatever a library prints must stay out of the JSON.
     with redirect_stdout(sys.stderr):
         from finetune.cli.plan_text import Plan
         from finetune.engine.resolve import resolve
 
         plan = Plan(*resolve(recipe), preview=args.preview)
+        if not args.no_memory:
+            plan.add_memory(args.processes, ddp=args.ddp)
         text = json.dumps(plan.as_json(), indent=2) if args.json else plan.as_text()
     # A Windows console cannot show every file name.
     encoding = sys.stdout.encoding or "utf-8"

@@ -6,6 +6,7 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
 from finetune.config.recipe import Recipe
 from finetune.core.words import counted
 from finetune.data import Sample, survey
@@ -32,6 +33,10 @@ class Plan:
         self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
         self._checks = checks(recipe.data, family.geometry)
         self._space = cache_space(self.survey, family)
+        self._memory: Estimate | None = None
+
+    def add_memory(self, processes: int | None, *, ddp: bool) -> None:
+        self._memory = estimate_memory(self._recipe, self._family, self.survey, processes, ddp=ddp)
 
     def as_json(self) -> dict[str, Any]:
         repeats = Counter(map(id, self.survey.samples))
@@ -41,10 +46,11 @@ class Plan:
             "holdout": [self._described(sample) for sample in self.survey.holdout],
             "skipped": [skipped._asdict() for skipped in self.survey.skipped],
             "warnings": self._warnings(),
+            "memory": self._memory,
         }
 
     def as_text(self) -> str:
-        parts = [self._buckets(), self._sources(), self._facts()] if self.survey.samples else []
+        parts = [self._buckets(), self._sources(), self._facts(), self._memory_text()] if self.survey.samples else []
         parts.append(_listed(f"Skipped ({len(self.survey.skipped):,})", map(": ".join, self.survey.skipped)))
         parts.append(_listed("Warnings", self._warnings()))
         return "\n\n".join(filter(None, parts))
@@ -97,6 +103,14 @@ class Plan:
             "Previews": self._preview_folder and self._preview_folder.absolute(),
         }
         return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
+
+    def _memory_text(self) -> str:
+        if self._memory is None:
+            return ""
+        if "unavailable" in self._memory:
+            return f"No memory estimate: {self._memory['unavailable']}"
+        title, *notes = memory_notes(self._memory, self._recipe)
+        return "\n".join([title, _table(*memory_table(self._memory)), *notes])
 
     def _epoch(self) -> str:
         train, batches = self._recipe.train, sum(self._batches.values())

@@ -23,13 +23,13 @@ def plan(tmp_path, tiny_model, capsys, monkeypatch):
     write_clip("clips/клип.mp4", height=32, width=48, seed=1, caption="more waves")
     write_still("clips/c.png", height=32, width=48, caption="a still")
 
-    def run(*arguments, variant="wan21-t2v", status=0):
+    def run(*arguments, variant="wan21-t2v", status=0, memory=False):
         if not Path(variant).exists():
             shutil.copytree(tiny_model(variant), variant, ignore=shutil.ignore_patterns("*.safetensors"))
         recipe = {"output_dir": "run", "model": {"path": variant}, "data": {"sources": ["clips"], "buckets": BUCKETS}}
         Path("r.yaml").write_text(json.dumps(recipe))
         capsys.readouterr()
-        assert main(["plan", "--recipe", "r.yaml", *arguments]) == status
+        assert main(["plan", "--recipe", "r.yaml", *arguments, *([] if memory else ["--no-memory"])]) == status
         out = capsys.readouterr().out
         return json.loads(out) if "--json" in arguments else out
 
@@ -113,3 +113,26 @@ def test_masks_and_held_out_samples_are_shown(plan):
     assert (masked[:, :24] == whole[:, :24]).all() and masked[:, 24:] == pytest.approx(whole[:, 24:] / 5, abs=0.5)
     found = plan("--json", "data.holdout=1")
     assert (len(found["samples"]), len(found["holdout"])) == (2, 1)
+
+
+def test_memory_is_estimated_for_gpus_and_for_a_sharded_launch(plan):
+    Path("clips/c.png").unlink()
+    alone = plan("--json", memory=True)["memory"]
+    (bucket,) = alone["buckets"]
+    assert (alone["layout"], alone["precision"]) == ("one process", "bf16")
+    assert (bucket["bucket"], bucket["batch_size"], bucket["checkpointing"]) == ([9, 32, 48], 2, None)
+    none, attention, full = (bucket["modes"][mode] for mode in ("none", "attention", "full"))
+    assert none["device"] > attention["device"] > full["device"] == full["weights"] + full["state"] + full["step"]
+
+    text = plan("--processes", "4", f"memory.device_gb={none['device'] * 0.8 / 1e9}", memory=True)
+    assert "FSDP2 on 4 processes (shards 4), bf16, as `auto` is on a recent GPU" in text
+    row = next(line for line in text.splitlines() if "MB" in line and line.split()[:3] == ["9", "32", "48"]).split()
+    assert [cell.startswith("*") for cell in row[4:10:2]] == [False, True, False]
+
+
+def test_a_plan_says_why_it_has_no_estimate(plan, monkeypatch):
+    assert "No memory estimate: 3 processes cannot be" in plan("--processes", "3", "parallel.context=2", memory=True)
+    monkeypatch.setattr("finetune.families.wan.family.Wan.pack", lambda self, batch, dtype: batch.noisy.numpy())
+    found = plan("--json", memory=True)
+    assert len(found["samples"]) == 3 and "does not run without weights" in found["memory"]["unavailable"]
+    plan("--processes", "0", status=2)

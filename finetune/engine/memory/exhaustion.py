@@ -43,18 +43,16 @@ def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | No
     offers = {
         "`train.activation_checkpointing: full`": checkpointing != "full",
         "a smaller `batch_size`, with a larger `train.batches_per_step`": bucket and bucket.batch_size > 1,
-        "`memory.offload_activations: true`": apart and not memory.offload_activations and layout.pipeline == 1,
+        "`memory.offload_activations: true`": apart and not memory.offload_activations,
         "`memory.stream_blocks: true`": apart and lora and not layout.fsdp and not memory.stream_blocks,
         "`parallel.reshard_after_forward: true`": layout.fsdp and recipe.parallel.reshard_after_forward is False,
         "`parallel.pipeline_schedule: 1f1b`": layout.pipeline > 1 and recipe.parallel.pipeline_schedule != "1f1b",
         "`parallel.cpu_offload: true`": apart and layout.fsdp and not recipe.parallel.cpu_offload,
-        "`memory.quantize: int8`": lora and not layout.fsdp and memory.quantize is None,
+        "`memory.quantize: int8`": lora and memory.quantize is None,
         "`memory.quantize: nf4`": memory.quantize in ("fp8", "int8"),
-        "`optimizer.name: adamw8bit`, in a new run": not lora and not layout.fsdp and recipe.optimizer.name == "adamw",
+        "`optimizer.name: adamw8bit`, in a new run": not lora and recipe.optimizer.name == "adamw",
         "`train.ema: null`": not lora and recipe.train.ema,
-        "sharding over more GPUs, with accelerate_configs/fsdp2.yaml": (
-            apart and not memory.quantize and not memory.stream_blocks and recipe.optimizer.name == "adamw"
-        ),
+        "sharding over more GPUs, with accelerate_configs/fsdp2.yaml": apart and not memory.stream_blocks,
         "a LoRA in place of a full finetune": not lora,
         "`objective.chunks`, which trains a clip in parts": can_chunk,
         "a smaller size in `data.buckets`": recipe.data.buckets,
@@ -89,11 +87,11 @@ def _explain(run: "Run", step: int, error: Exception, *, on_host: bool) -> str:
 
 
 def _current_bucket(run: "Run", step: int) -> Bucket | None:
-    item, progress = getattr(run.executor, "current", None), run.progress
+    item, progress = run.executor.current, run.progress
     if item is None:
         return None
     slots = run.feed.plan(step, progress.position, progress.first_epoch).slots
-    own = [slot for slot in slots if slot.positions == item.positions]
     # A filler has no positions, but the shape of the micro-batch that it borrows from.
     alike = [slot for slot in slots if slot.size[1:] == item.batch.noisy.shape[3:]]
+    own = [slot for slot in alike if slot.positions == item.positions]
     return next((slot.samples[0].bucket for slot in own or alike), None)
