@@ -1,6 +1,6 @@
 """The work that is timed, and the random pipelines and clips that stand for it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 

@@ -20,12 +20,12 @@ def contest(
         return pools[name].submit(worker.ask, name, *request).result()
 
     write_case(case, folder)
+    work, flops = Work(case, folder), useful_flops(case, folder)
     names, rates = list(pools), []
     steps: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     try:
         # Nothing here is timed, so they load, compile and warm up side by side.
         starting = {name: pools[name].submit(worker.begin, name, case, folder, compile_ours) for name in names}
-        work, flops = Work(case, folder), useful_flops(case, folder)
         started = {name: future.result() for name, future in starting.items()}
         if unlike := [name for name in names if started[name]["work"] != started[names[0]]["work"]]:
             raise RuntimeError(f"`{unlike[0]}` and `{names[0]}` differ in their input or in what they train.")
