@@ -72,7 +72,9 @@ def load_pretrained(name: str, recipe: Recipe, family: Family, device: torch.dev
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         model = family.build_denoiser(name).eval().requires_grad_(False)
     set_dtypes(model, dtype)
-    with _storing(model, family.weights(name), recipe, family, device) as stored:
+    weights = family.weights(name)
+    _check_weights(Draft(name, model, {}), weights)
+    with _storing(model, weights, recipe, family, device) as stored:
         load_weights(model, stored, device)
     if dtype != torch.float32:
         model.forward = torch.autocast(device.type, dtype)(model.forward)

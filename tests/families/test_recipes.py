@@ -10,8 +10,12 @@ import pytest
 import torch
 
 from finetune import Recipe
+from finetune.artifacts.skeleton import skeleton
 from finetune.config.bundled import bundled_recipes
 from finetune.data.buckets import choose_bucket, source_buckets
+from finetune.engine.denoisers import set_dtypes
+from finetune.engine.memory.quantize import stored_bytes
+from finetune.engine.resolve import resolve
 from finetune.families import load_family
 from tests.support.tiny import VARIANTS
 
@@ -70,3 +74,15 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
         assert parameters / 1e9 == pytest.approx(released.billions, abs=1e-3)
         for target in (recipe.lora and recipe.lora.targets) or family.lora_targets:
             assert {kinds[module] for module in matching(kinds, target)} == {torch.nn.Linear}, target
+
+
+@pytest.mark.parametrize(("name", "experts"), [("wan21-t2v-14b-24gb-lora", 1), ("wan22-t2v-a14b-24gb-lora", 2)])
+def test_a_24_gb_recipe_streams_14_gb_for_each_expert(name, experts, released_folder):
+    recipe = Recipe.load(name)
+    recipe, family = resolve(recipe.with_overrides({"model.path": released_folder(recipe.model.path)}))
+    buckets = source_buckets(recipe.data, recipe.data, family.geometry, "data")
+    assert (81, 512, 512) in {bucket.size for bucket in buckets}
+    assert recipe.memory.stream_blocks and len(family.denoisers) == experts
+    model = skeleton(family, "transformer").requires_grad_(False)
+    set_dtypes(model, torch.bfloat16)
+    assert sum(stored_bytes(model, family, recipe.memory.quantize)) == pytest.approx(14.07e9, rel=0.002)

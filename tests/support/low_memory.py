@@ -10,13 +10,47 @@ from torch.utils.checkpoint import checkpoint
 from finetune import Recipe
 from finetune.core.seeding import generator
 from finetune.engine.denoisers import draft_denoiser, load_denoiser
+from finetune.engine.memory import streaming
 from finetune.engine.memory.quantize_formats import decode, encode
+from finetune.engine.memory.streaming_parcel import Parcel
 from finetune.engine.resolve import resolve
 from finetune.parallel.launch import Launch
 from finetune.parallel.runtime import Runtime
 
 KINDS = ("fp8", "int8", "nf4")
 STREAM = {"memory.stream_blocks": True}
+
+
+class Traffic:
+    """Watches streaming: the parcels in the order made, each copy to the device, and the most there at once.
+
+    With `decoys`, weights read as nonsense out of their turn. On a GPU that would be an error; a CPU would not notice.
+    """
+
+    def __init__(self, monkeypatch, decoys=False):
+        self.parcels, self.copies, self.most, self.decoys = [], [], 0, decoys
+        seen = self
+
+        class Watched(Parcel):
+            def __init__(self, *arguments):
+                super().__init__(*arguments)
+                seen.parcels.append(self)
+
+            def fetch(self):
+                if not self._fetched:
+                    seen.copies.append(seen.parcels.index(self))
+                super().fetch()
+                seen.most = max(seen.most, len(seen.resident()))
+
+            def release(self):
+                super().release()
+                if seen.decoys:
+                    self._point_at([torch.full_like(view, 100) for view in self._on_host])
+
+        monkeypatch.setattr(streaming, "Parcel", Watched)
+
+    def resident(self):
+        return [index for index, parcel in enumerate(self.parcels) if parcel._storage.nbytes()]
 
 
 def lora_denoiser(folder, *overrides, wrap=None):

@@ -24,9 +24,9 @@ def streamed_blocks(model: nn.Module, weights: Weights, family: Family, device: 
     yield
     found = {block: taken for block, taken in found.items() if taken}
     side = torch.cuda.Stream(device) if device.type == "cuda" else None
-    parcels = []
-    for taken in found.values():
-        parcels.append(parcel := Parcel([meta for _, _, meta in taken], device, side))
+    # All of them first: too little memory shows before the long reading, whose scraps would fragment the heap.
+    parcels = [Parcel([meta for _, _, meta in taken], device, side) for taken in found.values()]
+    for taken, parcel in zip(found.values(), parcels, strict=True):
         for (owner, attribute, _), tensor in zip(taken, parcel.tensors, strict=True):
             tensor.copy_(weights.read(f"{names[owner]}.{attribute}"))
             setattr(owner, attribute, tensor)

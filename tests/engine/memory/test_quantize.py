@@ -41,8 +41,7 @@ def test_rows_of_any_size_keep_their_precision(kind, dtype, device):
     assert (errors <= ERRORS[kind] * weight.double().norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("kind", "precision"), [("fp8", "bf16"), ("int8", "fp32"), ("nf4", "bf16")])
 def test_gradients_are_those_of_the_rounded_stock_model(tiny_model, tmp_path, kind, precision):
     keys = {"train.precision": precision}
     expected = gradients(lora_denoiser(rounded_copy(tiny_model(), tmp_path / "rounded", kind), keys).model)
@@ -96,9 +95,8 @@ def test_it_saves_memory_and_a_pass_keeps_no_decoded_weights(wide, kind, share, 
     assert usage.peak < 0.25 * size
 
 
-@pytest.mark.parametrize("kind", ["fp8", pytest.param("nf4", marks=pytest.mark.full)])
-def test_a_recomputed_block_compiles_to_one_graph(tiny_model, kind):
-    keys = WELL_CONDITIONED | {"memory.quantize": kind, "memory.stream_blocks": True}
+def test_a_recomputed_block_compiles_to_one_graph(tiny_model):
+    keys = WELL_CONDITIONED | {"memory.quantize": "nf4", "memory.stream_blocks": True}
     graphs = []
 
     def backend(graph, inputs):

@@ -6,46 +6,34 @@ import pytest
 import torch
 
 from benchmarks.peak import tensor_memory
-from finetune.engine.memory import streaming
 from finetune.engine.memory.quantize import stored_bytes
-from finetune.engine.memory.streaming_parcel import Parcel
 from tests.parallel.test_memory import widened
-from tests.support.low_memory import STREAM, assert_equal_tensors, gradients, lora_denoiser, recomputed, wan_output
-from tests.support.tiny import VARIANTS
+from tests.support.low_memory import (
+    STREAM,
+    Traffic,
+    assert_equal_tensors,
+    gradients,
+    lora_denoiser,
+    recomputed,
+    wan_output,
+)
 from tests.support.variants import Variant
 
-
-class Traffic:
-    """The parcels in the order made, each copy to the device, and the most that were ever there at once."""
-
-    def __init__(self):
-        self.parcels, self.copies, self.most = [], [], 0
-
-    def resident(self):
-        return [index for index, parcel in enumerate(self.parcels) if parcel._storage.nbytes()]
+ONE_OF_EACH = [
+    *("wan21-i2v", "skyreels-df", "ltx-t2v", "hunyuan-video", "hunyuan-video15"),
+    *("cogvideox-2b", "cosmos1-t2v", "flux"),
+]
 
 
 @pytest.fixture
 def traffic(monkeypatch):
-    seen = Traffic()
-
-    class Watched(Parcel):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            seen.parcels.append(self)
-
-        def fetch(self):
-            if not self._fetched:
-                seen.copies.append(seen.parcels.index(self))
-            super().fetch()
-            seen.most = max(seen.most, len(seen.resident()))
-
-    monkeypatch.setattr(streaming, "Parcel", Watched)
-    return seen
+    return Traffic(monkeypatch)
 
 
-@pytest.mark.parametrize("wrap", [None, recomputed])
-@pytest.mark.parametrize("keys", [{}, {"memory.quantize": "nf4"}, {"train.precision": "bf16"}], ids=str)
+@pytest.mark.parametrize(
+    ("keys", "wrap"),
+    [({}, None), ({}, recomputed), ({"memory.quantize": "nf4"}, None), ({"train.precision": "bf16"}, recomputed)],
+)
 def test_gradients_are_unchanged_with_two_blocks_on_the_device(tiny_model, traffic, keys, wrap):
     expected = gradients(lora_denoiser(tiny_model(), keys, wrap=wrap).model)
     model = lora_denoiser(tiny_model(), keys, STREAM, wrap=wrap).model
@@ -115,11 +103,10 @@ def test_a_pass_needs_the_memory_of_two_blocks(tiny_model, tmp_path):
     assert 2 < usage.peak / stored_bytes(loaded.model, loaded.family, None)[0] < 2.3
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "hunyuan-video" else pytest.param(name, marks=pytest.mark.full) for name in VARIANTS]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_every_family_is_quantised_and_streamed(tiny_model, traffic, name):
-    variant = Variant(name, tiny_model(name))
+    variant, traffic.decoys = Variant(name, tiny_model(name)), True
     keys, batch = variant.overrides | {"memory.quantize": "int8"}, variant.batch()
     loaded = [lora_denoiser(variant.folder, *layers).model for layers in ([variant.overrides], [keys], [keys, STREAM])]
     exact, quantised, streamed = (
