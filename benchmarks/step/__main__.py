@@ -21,7 +21,7 @@ from benchmarks.step.cases import CASES
 from benchmarks.step.clock import default_device
 from benchmarks.step.contest import contest
 from benchmarks.step.widening import lacks_bf16
-from benchmarks.step.worker import CONTENDERS
+from benchmarks.step.worker import CONTENDERS, follow_parent
 
 
 def parse() -> argparse.Namespace:
@@ -53,7 +53,7 @@ def main() -> None:
     results, spawn = {}, multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         # A process starts at its first turn, and serves every case.
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in CONTENDERS}
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn, follow_parent)) for name in CONTENDERS}
         for name in options.cases or [name for name in CASES if name != "tiny"]:
             chosen = {contender: pools[contender] for contender in options.contenders or CASES[name].contenders}
             with tempfile.TemporaryDirectory() as folder:

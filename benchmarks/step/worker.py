@@ -1,7 +1,10 @@
 """What a contender's process does when its turn comes. Each has its own, since a process holds one `Trainer`."""
 
 import gc
+import multiprocessing
+import os
 import re
+import threading
 from collections import Counter
 from contextlib import ExitStack, nullcontext
 from math import isfinite
@@ -22,6 +25,16 @@ from finetune.engine.trainable import stored_name
 CONTENDERS = ("stock", "compiled", "ours", "default")
 
 _workers: dict[str, "Worker"] = {}
+
+
+def follow_parent() -> None:
+    """A pool's process would outlive a command that is killed, and go on holding its memory."""
+
+    def wait() -> None:
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def begin(name: str, *args: Any) -> dict[str, Any]:
