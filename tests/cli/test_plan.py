@@ -117,14 +117,14 @@ def test_masks_and_held_out_samples_are_shown(plan):
 
 def test_memory_is_estimated_for_gpus_and_for_a_sharded_launch(plan):
     Path("clips/c.png").unlink()
-    alone = plan("--json", memory=True)["memory"]
+    alone = plan("--json", "lora.rank=4", memory=True)["memory"]
     (bucket,) = alone["buckets"]
     assert (alone["layout"], alone["precision"]) == ("one process", "bf16")
     assert (bucket["bucket"], bucket["batch_size"], bucket["checkpointing"]) == ([9, 32, 48], 2, None)
     none, attention, full = (bucket["modes"][mode] for mode in ("none", "attention", "full"))
     assert none["device"] > attention["device"] > full["device"] == full["weights"] + full["state"] + full["step"]
 
-    text = plan("--processes", "4", f"memory.device_gb={none['device'] * 0.8 / 1e9}", memory=True)
+    text = plan("--processes", "4", "lora.rank=4", f"memory.device_gb={none['device'] * 0.8 / 1e9}", memory=True)
     assert "FSDP2 on 4 processes (shards 4), bf16, as `auto` is on a recent GPU" in text
     row = next(line for line in text.splitlines() if "MB" in line and line.split()[:3] == ["9", "32", "48"]).split()
     assert [cell.startswith("*") for cell in row[4:10:2]] == [False, True, False]

@@ -16,9 +16,9 @@ from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.parallel.layout import Layout
 from finetune.parallel.shards import local
 from tests.support.media import write_clip
-from tests.support.ranks import FSDP, run_ranks
+from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import FULL, small_recipe
-from tests.support.tiny import VARIANTS, builder
+from tests.support.tiny import builder
 from tests.support.tiny.contract import Contract
 from tests.support.tiny.wan import RELEASED
 
@@ -26,6 +26,7 @@ GB = 10**9
 SMALL = {"num_layers": 6, "num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 384}
 MEDIUM = {"num_layers": 8, "num_attention_heads": 4, "attention_head_dim": 48, "ffn_dim": 768}
 LARGE = {"num_layers": 5, "num_attention_heads": 6, "attention_head_dim": 64, "ffn_dim": 2240}
+CHUNKS = {"objective.chunks": {"frames": 2, "context": 1}, "train.batches_per_step": 2}
 CHECKPOINTING = "train.activation_checkpointing"
 
 
@@ -84,7 +85,7 @@ def assert_near(measured, estimated):
         pytest.param(LARGE, "full", {}, "wan21-t2v", id="large"),
         full(MEDIUM, "full", FULL | {"train.ema": 0.9}, "wan21-t2v", id="full finetune"),
         full(SMALL, "none", FULL | {"train.batches_per_step": 2}, "wan21-t2v", id="accumulation"),
-        full(SMALL, "attention", {"objective.chunks": {"frames": 2, "context": 1}}, "wan21-t2v", id="chunks"),
+        full(SMALL, "attention", CHUNKS, "wan21-t2v", id="chunks"),
         full(SMALL, "none", {"train.tuning": False, "objective.first_frame": 1}, "wan21-t2v", id="stock"),
         full(SMALL, "none", {"lora.targets": ["blocks.[345].attn1.to_q"]}, "wan21-t2v", id="late blocks"),
         full(SMALL, "full", {}, "wan22-a14b-i2v", id="two experts"),
@@ -112,7 +113,7 @@ def each_layout(recipes):
 def test_the_estimate_is_near_the_peak_of_the_fullest_rank(sized_recipe):
     layouts = [{}, {"parallel.context": 2}, {"parallel.tensor": 2}, {"parallel.pipeline": 2}]
     common = FULL | {CHECKPOINTING: "none", "train.batches_per_step": 2}
-    ranks = run_ranks(each_layout, 2, [sized_recipe(SMALL, common | layout) for layout in layouts], env=FSDP)
+    ranks = run_ranks(each_layout, 2, [sized_recipe(SMALL, common | layout) for layout in layouts], env=FSDP2)
     fullest = [max(results) for results in zip(*ranks, strict=True)]
     print(fullest)
     for measured, estimated in fullest:
@@ -150,8 +151,11 @@ def test_the_24_gb_recipes_fit(name, tiny_model, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_every_family_is_estimated_and_stays_under_the_crude_bound(variant, new_recipe):
+@pytest.mark.parametrize(
+    "variant",
+    ["wan21-i2v", "skyreels-df", "hunyuan-video15", "cogvideox-5b-i2v", "cosmos1-i2v", "cosmos25-t2v", "flux"],
+)
+def test_other_families_are_estimated_and_stay_under_the_crude_bound(variant, new_recipe):
     recipe = new_recipe(getattr(builder(variant), "contract", Contract()).recipe, variant=variant)
     geometry = resolve(recipe)[1].geometry
     size = geometry.fixed_size or tuple(4 * step for step in geometry.multiple)
