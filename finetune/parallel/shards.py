@@ -26,7 +26,7 @@ def joiner(tensor: Tensor) -> Callable[[Tensor], Tensor]:
     """The inverse of `local`, for tensors that are split as this one is. It holds none of this one's memory."""
     if not isinstance(tensor, DTensor):
         return lambda part: part
-    layout = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
+    layout: dict[str, Any] = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
     return partial(DTensor.from_local, **layout, shape=tensor.shape, stride=tensor.stride())
 
 
