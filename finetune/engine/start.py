@@ -18,6 +18,7 @@ from finetune.engine.determinism import deterministic_kernels
 from finetune.engine.draws import Drawer, levels_per_frame
 from finetune.engine.feed import Feed
 from finetune.engine.memory.adamw8bit import check_optimizer
+from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import checkpointing_modes
 from finetune.engine.plan import windows
 from finetune.engine.progress import Progress
@@ -164,6 +165,7 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft]
     if backend := recipe.train.attention_backend:
         dtype = DTYPES[recipe.train.precision]
         check_backend(backend, drafts[0].model, runtime.device, dtype, masked=family.masks_self_attention)
+    check_weight_options(recipe, runtime.layout)
     check_optimizer(recipe, runtime.layout)
     check_validation(recipe, family, runtime, drafts[0].model, found)
 

@@ -3,7 +3,7 @@
 Each has a test in tests/parallel/test_workarounds.py that fails once the library makes it needless.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -73,6 +73,17 @@ def has_hooks(module: nn.Module) -> bool:
 def edits(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. Torch has no public name for it."""
     return tensor._version
+
+
+def with_separate_sizes(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler takes two lengths that are equal at first for one, and compiles again when they part."""
+    from torch.fx.experimental import _config
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def norms_in_fp32(tensors: list[Tensor], order: float) -> tuple[Tensor, ...]:

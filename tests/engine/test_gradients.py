@@ -22,10 +22,14 @@ TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
 
 
 def plain_loop(folder, start, steps, lora):
-    """Flow matching one sample at a time. `steps` lists each update's (clean, noise, level, text)."""
+    """Flow matching one sample at a time. `steps` lists each update's (clean, noise, level, text).
+
+    It runs in fp64: in fp32, attention's sums over hundreds of equal padding tokens are off by more than we allow.
+    """
     model = WanTransformer3DModel.from_pretrained(folder, subfolder="transformer")
     if lora:
         model.add_adapter(LoraConfig(r=4, lora_alpha=12, target_modules=TARGETS))
+    model.double()
     trained = {f"transformer/{n.replace('.default', '')}": p for n, p in model.named_parameters() if p.requires_grad}
     if lora:
         for name, parameter in trained.items():
@@ -35,8 +39,8 @@ def plain_loop(folder, start, steps, lora):
         losses = []
         for clean, noise, level, text in samples:
             noisy = (1 - level) * clean + level * noise
-            prediction = model(noisy[None], 1000 * level[None], text[None]).sample[0]
-            losses.append(torch.nn.functional.mse_loss(prediction, noise - clean))
+            prediction = model(noisy[None].double(), 1000 * level[None], text[None].double()).sample[0]
+            losses.append(torch.nn.functional.mse_loss(prediction, (noise - clean).double()))
         loss = torch.stack(losses).mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), 0.01)

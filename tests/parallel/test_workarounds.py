@@ -49,6 +49,10 @@ def test_torchs_norm_still_overflows_in_fp16():
     assert torch.nn.utils.get_total_norm([torch.full((4,), 49152.0, dtype=torch.float16)]).isinf()
 
 
+def test_the_compiler_still_joins_equal_sizes():
+    assert torch.fx.experimental._config.use_duck_shape
+
+
 def test_torch_still_has_no_public_names_for_these():
     assert not hasattr(torch.distributed.tensor, "compute_local_shape_and_global_offset")
     assert not hasattr(torch, "foreach_mul_")

@@ -11,6 +11,7 @@ import torch
 
 from finetune.config.training import TrainSettings
 from finetune.errors import UserError
+from finetune.parallel import workarounds
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ def compiles(settings: TrainSettings, device: torch.device, work: float) -> bool
 
 def compiled(function: Callable[..., Any], *, many_shapes: bool) -> Callable[..., Any]:
     """With `many_shapes`, lengths are symbolic from the start, so that more buckets need no more graphs."""
-    return torch.compile(function, dynamic=many_shapes or None, recompile_limit=_MOST_GRAPHS, isolate_recompiles=True)
+    budget: dict[str, Any] = {"recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
+    return workarounds.with_separate_sizes(torch.compile(function, dynamic=many_shapes or None, **budget))
 
 
 def _missing_compiler(device: torch.device) -> str | None:

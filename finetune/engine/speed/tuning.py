@@ -1,7 +1,8 @@
 """Putting faster stand-ins into a model. They run only in training mode, so sampling is the stock model's."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
@@ -53,11 +54,17 @@ def text_length(tokens: int) -> int:
 
 
 def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> None:
-    module.forward = partial(_in_training, forward, module)
+    # A method of one shared function: the compiler would tell any other callable by its identity, and start again
+    # for every block.
+    module.forward = MethodType(_in_training(forward), module)
 
 
-def _in_training(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return (forward if module.training else type(module).forward)(module, *args, **kwargs)
+@cache
+def _in_training(tuned: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (tuned if module.training else type(module).forward)(module, *args, **kwargs)
+
+    return forward
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:

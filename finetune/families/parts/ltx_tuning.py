@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from finetune.core.tuning import Arguments, Slack, Tuning
@@ -56,10 +57,13 @@ def _block(
     image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     encoder_attention_mask: Tensor | None = None,
 ) -> Tensor:
-    tokens, text = hidden_states, encoder_hidden_states
-    shift, scale, gate, ff_shift, ff_scale, ff_gate = (block.scale_shift_table + temb.unflatten(2, (6, -1))).unbind(2)
+    """The tokens are fp32 inside the block, as the norms want them, and are rounded once."""
+    tokens, text, dtype = hidden_states.float(), encoder_hidden_states, temb.dtype
+    table = block.scale_shift_table + temb.float().unflatten(2, (6, -1))
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = table.unbind(2)
 
-    normed = scale_and_shift(block.norm1(tokens), scale, shift)
+    normed = scale_and_shift(block.norm1(tokens), scale, shift).to(dtype)
     tokens = add_gated(tokens, block.attn1(hidden_states=normed, image_rotary_emb=image_rotary_emb), gate)
-    tokens = tokens + block.attn2(tokens, encoder_hidden_states=text, attention_mask=encoder_attention_mask)
-    return add_gated(tokens, block.ff(scale_and_shift(block.norm2(tokens), ff_scale, ff_shift)), ff_gate)
+    tokens = tokens + block.attn2(tokens.to(dtype), encoder_hidden_states=text, attention_mask=encoder_attention_mask)
+    normed = scale_and_shift(block.norm2(tokens), ff_scale, ff_shift).to(dtype)
+    return add_gated(tokens, block.ff(normed), ff_gate).to(torch.promote_types(dtype, block.scale_shift_table.dtype))

@@ -12,9 +12,11 @@ from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.family import SampleRequest
+from finetune.core.tuning import Tuning
 from finetune.families.base import Parts, to_frames
 from finetune.families.parts import wan_vae
 from finetune.families.parts.umt5 import UMT5Text
+from finetune.families.skyreels import forward
 from finetune.families.skyreels.causal import BlockCausal
 from finetune.families.source import ModelSource
 
@@ -75,6 +77,9 @@ class SkyReels(UMT5Text):
             "fps": [0 if self.fps == 16 else 1],
             "return_dict": False,
         }
+
+    def tuning(self, model: nn.Module) -> Tuning:
+        return forward.tuning(model)
 
     def call_settings(self) -> dict[str, Any]:
         return {"causal_block_size": self.block, "fps": self.fps}

@@ -19,7 +19,7 @@ from finetune.families.parts import flow, wan_vae
 from finetune.families.parts.first_frame import require_first_frame
 from finetune.families.parts.umt5 import UMT5Text
 from finetune.families.source import ModelSource
-from finetune.families.wan import splits, tuning
+from finetune.families.wan import forward, splits
 
 
 class Wan(UMT5Text):
@@ -103,7 +103,7 @@ class Wan(UMT5Text):
         return arguments
 
     def tuning(self, model: nn.Module) -> Tuning:
-        return tuning.tuning(model)
+        return forward.tuning(model)
 
     def context_split(self, model: nn.Module) -> ContextSplit:
         return splits.context_split(model)

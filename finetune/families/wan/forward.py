@@ -9,9 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.families.parts.shortcuts import scale_and_shift
+from finetune.core.tuning import Tuning
+from finetune.families.parts import wan_block
+from finetune.families.parts.shortcuts import fewer_timesteps
 
 Carried = tuple[Tensor, ...]  # tokens [B,S,D], text [B,T,D], time [B,(G,)D] and modulation [B,(G,)6,D]
+
+
+def tuning(model: Any) -> Tuning:
+    return Tuning(
+        shorten=lambda arguments, slack: wan_block.collapsed(model, fewer_timesteps(arguments, slack), slack),
+        forward=whole,
+        parts=wan_block.stand_ins(model.blocks, wan_block.block_forward),
+        embedders=(model.condition_embedder,),
+    )
 
 
 def whole(model: Any, **arguments: Any) -> tuple[Tensor]:
@@ -43,10 +54,4 @@ def run(model: Any, blocks: list[Any], carried: Carried, arguments: Mapping[str,
 
 def leave(model: Any, carried: Carried, arguments: Mapping[str, Any]) -> tuple[Tensor]:
     tokens, _, time, _ = carried
-    time = time if time.ndim == 3 else time[:, None]
-    shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
-    patches = model.proj_out(scale_and_shift(model.norm_out(tokens.float()), scale, shift).type_as(tokens))
-    batch, _, *size = arguments["hidden_states"].shape
-    patch = model.config.patch_size
-    grid = [length // step for length, step in zip(size, patch, strict=True)]
-    return (patches.reshape(batch, *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6).reshape(batch, -1, *size),)
+    return (wan_block.head(model, tokens, time, arguments["hidden_states"]),)

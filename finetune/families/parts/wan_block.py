@@ -1,58 +1,70 @@
-"""Wan's block and attention with less work: modulation per frame, collapsed padding, and RoPE in one fp32 pass."""
+"""Wan's block, which SkyReels has too, with less work: modulation per frame, collapsed padding and RoPE in fp32."""
 
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.transformers.transformer_skyreels_v2 import SkyReelsV2AttnProcessor
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor, nn
 
-from finetune.core.tuning import Arguments, Slack, Tuning
-from finetune.families.parts.shortcuts import add_gated, fewer_timesteps, padding_bias, scale_and_shift, trimmed
-from finetune.families.wan import forward
+from finetune.core.tuning import Arguments, Slack
+from finetune.families.parts.shortcuts import add_gated, padding_bias, scale_and_shift, trimmed
 
 Positions = tuple[Tensor, Tensor]  # cosines and sines, [1,S,1,d], each value twice in a row
 
 
-def tuning(model: Any) -> Tuning:
-    parts: dict[nn.Module, Any] = {}
-    for block in model.blocks:
-        parts |= {block: _block, block.attn1: _self_attention, block.attn2: _cross_attention}
-    shorten = partial(_shorten, [block.attn2 for block in model.blocks])
-    return Tuning(shorten=shorten, forward=forward.whole, parts=parts, embedders=(model.condition_embedder,))
+def stand_ins(blocks: Iterable[Any], forward: Callable[..., Tensor]) -> dict[nn.Module, Callable[..., Tensor]]:
+    parts = {}
+    for block in blocks:
+        parts |= {block: forward, block.attn1: _self_attention, block.attn2: _cross_attention}
+    return parts
 
 
-def _shorten(readers: list[Any], arguments: Arguments, slack: Slack) -> Arguments:
-    arguments, text = fewer_timesteps(arguments, slack), arguments["encoder_hidden_states"]
-    if slack.text is None or slack.text >= text.shape[1] or not all(map(_is_stock, readers)):
+def collapsed(model: nn.Module, arguments: Arguments, slack: Slack) -> Arguments:
+    """The padding is not masked, but its tokens are all alike, so a few of them and a `text_bias` do for all."""
+    text, blocks = arguments["encoder_hidden_states"], model.get_submodule("blocks").children()
+    if slack.text is None or slack.text >= text.shape[1] or not all(_is_stock(block.attn2) for block in blocks):
         return arguments
     bias = padding_bias(slack.text, text.shape[1], text.dtype, text.device)
     return trimmed(arguments, slack, "encoder_hidden_states") | {"text_bias": bias}
 
 
-def _block(
+def block_forward(
     block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
     rotary_emb: Positions,
+    attention_mask: Tensor | None = None,
     text_bias: Tensor | None = None,
 ) -> Tensor:
-    """`temb` is [B,6,D], or [B,G,6,D] for G groups of tokens."""
-    tokens, dtype = hidden_states, hidden_states.dtype
+    """`temb` is [B,6,D], or [B,G,6,D] for G groups of tokens. The stock code casts the tokens back and forth thrice."""
+    tokens, dtype = hidden_states.float(), hidden_states.dtype
     table = block.scale_shift_table + (temb if temb.ndim == 4 else temb[:, None]).float()
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(2)
 
-    normed = scale_and_shift(block.norm1(tokens.float()), scale, shift).to(dtype)
-    tokens = add_gated(tokens, block.attn1(normed, None, None, rotary_emb), gate).to(dtype)
-    tokens = tokens + block.attn2(block.norm2(tokens.float()).to(dtype), encoder_hidden_states, text_bias, None)
-    normed = scale_and_shift(block.norm3(tokens.float()), ffn_scale, ffn_shift).to(dtype)
+    normed = scale_and_shift(block.norm1(tokens), scale, shift).to(dtype)
+    tokens = add_gated(tokens, block.attn1(normed, None, attention_mask, rotary_emb), gate)
+    tokens = tokens + block.attn2(block.norm2(tokens).to(dtype), encoder_hidden_states, text_bias, None)
+    normed = scale_and_shift(block.norm3(tokens), ffn_scale, ffn_shift).to(dtype)
     return add_gated(tokens, block.ffn(normed), ffn_gate).to(dtype)
 
 
-def _self_attention(attn: Any, tokens: Tensor, text: None, mask: None, positions: Positions) -> Tensor:
+def head(model: Any, tokens: Tensor, time: Tensor, latents: Tensor) -> Tensor:
+    """The last block's tokens as a prediction of the size of `latents`. `time` is [B,D] or [B,G,D]."""
+    time = time if time.ndim == 3 else time[:, None]
+    shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
+    patches = model.proj_out(scale_and_shift(model.norm_out(tokens.float()), scale, shift).type_as(tokens))
+    batch, _, *size = latents.shape
+    patch = model.config.patch_size
+    grid = [length // step for length, step in zip(size, patch, strict=True)]
+    return patches.reshape(batch, *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6).reshape(batch, -1, *size)
+
+
+def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | None, positions: Positions) -> Tensor:
     processor = attn.processor
     if not _is_stock(attn):
         return processor(attn, tokens, text, mask, positions)
@@ -83,7 +95,7 @@ def _cross_attention(attn: Any, tokens: Tensor, context: Tensor, bias: Tensor | 
 
 def _is_stock(attn: Any) -> bool:
     """A processor that a user has set, or projections that they have fused, keep their own code."""
-    return type(attn.processor) is WanAttnProcessor and not attn.fused_projections
+    return type(attn.processor) in (WanAttnProcessor, SkyReelsV2AttnProcessor) and not attn.fused_projections
 
 
 def _heads(attn: Any, tokens: Tensor) -> Tensor:
