@@ -38,13 +38,13 @@ def holdings(model: nn.Module, family: Family, recipe: Recipe, layout: Layout) -
     stage, shards = stage_share(len(blocks), layout), layout.shards * layout.context
     count = (stage * sum(counts) + _trained(outside)) / shards
 
-    visiting = 0.0
+    visiting = 0
     if layout.fsdp:
         size = DTYPES[recipe.train.precision].itemsize
         gathered = [frozen + size * trained for frozen, trained in zip(stored, counts, strict=True)]
         # The block that runs, and the next as it arrives and as it is unpacked. One shard has nothing to unpack.
         whole = (3 if shards > 1 else 2) * max(gathered, default=0)
-        whole = max(whole, stage * sum(gathered) * (recipe.parallel.reshard_after_forward is False))
+        whole = max(whole, round(stage * sum(gathered)) * (recipe.parallel.reshard_after_forward is False))
         # A unit's gradients exist whole, and once more in fp32, until they are scattered.
         gradients = (size + 4) * max(counts, default=0) + size * _trained(outside)
         visiting += whole + frozen_outside + size * _trained(outside) + gradients
@@ -57,7 +57,7 @@ def holdings(model: nn.Module, family: Family, recipe: Recipe, layout: Layout) -
         frozen=round((stage * sum(stored) + frozen_outside) / shards) + sum(one.nbytes for one in model.buffers()),
         state=round(count * (_MOMENTS[recipe.optimizer.name] + 4 * bool(recipe.train.ema))),
         streamed=sum(stored) if memory.stream_blocks else 0,
-        visiting=round(visiting),
+        visiting=visiting,
     )
 
 
