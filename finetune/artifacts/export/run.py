@@ -12,6 +12,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.errors import UserError
 from finetune.families import load_family
+from finetune.families.base import configure_family
 
 
 def export_run(
@@ -40,7 +41,7 @@ def open_run(run: Path) -> tuple[Recipe, Family]:
     # The folder may have been moved since it was trained.
     recipe = Recipe.load(run / "recipe.yaml", {"output_dir": run})
     family = load_family(recipe.model)
-    family.configure(recipe)
+    configure_family(family, recipe)
     return recipe, family
 
 

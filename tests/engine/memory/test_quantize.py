@@ -95,6 +95,19 @@ def test_it_saves_memory_and_a_pass_keeps_no_decoded_weights(wide, kind, share, 
     assert usage.peak < 0.25 * size
 
 
+@pytest.mark.parametrize("kind", ["fp8", "nf4"])
+def test_one_graph_serves_a_layer_at_any_length(tiny_model, kind):
+    layer = lora_denoiser(tiny_model(), {"memory.quantize": kind}).blocks[0].ffn.net[2].base_layer
+    torch.compiler.reset()
+    fast = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for stance, length in (("default", 5), ("fail_on_recompile", 9)):
+        inputs = torch.randn(2, length, layer.in_features, device=layer.weight.device, requires_grad=True)
+        with torch.compiler.set_stance(stance):
+            found, expected = (torch.autograd.grad(call(inputs).square().sum(), inputs)[0] for call in (fast, layer))
+        assert found.equal(expected)
+
+
+@pytest.mark.full
 def test_a_recomputed_block_compiles_to_one_graph(tiny_model):
     keys = WELL_CONDITIONED | {"memory.quantize": "nf4", "memory.stream_blocks": True}
     graphs = []

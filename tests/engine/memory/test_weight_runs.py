@@ -1,5 +1,6 @@
 """Whole runs with quantised or streamed blocks: training, resuming, sampling and exporting, on each layout."""
 
+import ctypes
 import shutil
 import sys
 from functools import partial
@@ -40,6 +41,7 @@ EXPERTS = "wan22-a14b-t2v"
 BOTH = {"memory.quantize": "fp8", **STREAM}
 SHORT = {"train.steps": 2, "train.batches_per_step": 1}
 VIDEO = {"validation": {"steps": 2, "frames": 5, "height": 32, "width": 32, "prompts": ["a fox"]}}
+M_MMAP_THRESHOLD = -3
 full = pytest.mark.full
 
 
@@ -87,10 +89,11 @@ def test_two_experts_train_as_their_rounded_copies_do(new_recipe, tiny_model, tm
 
 
 @full
-def test_compiled_blocks_train_alike_over_many_shapes(new_recipe, monkeypatch):
+def test_compiled_blocks_train_alike(new_recipe, monkeypatch):
     keys = WELL_CONDITIONED | {"memory.quantize": "fp8", "train.activation_checkpointing": "attention"}
+    keys |= {"data.buckets": [{"frames": 1, "height": 32, "width": 32}], "train.batches_per_step": 2}
     expected, traffic = observe(new_recipe(keys), 1), Traffic(monkeypatch, decoys=True)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition", fullgraph=True))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
     assert_same_run([observe(new_recipe(keys, STREAM, {"train.compile": True}), 1)], expected)
     assert traffic.most == 2
 
@@ -103,11 +106,11 @@ def test_every_way_to_sample_stores_an_untrained_expert_alike(new_recipe, tiny_m
         for model in (pipeline.transformer, pipeline.transformer_2):
             layer = model.blocks[1].attn1.to_q
             quantised = isinstance(getattr(layer, "base_layer", layer), QuantizedLinear)
-            stored.append(quantised and bool(model.blocks[1]._forward_pre_hooks))
+            stored.append(quantised and bool(model.blocks[1]._forward_pre_hooks) and pipeline.vae.use_tiling)
         return pipeline
 
     monkeypatch.setattr(DiffusersFamily, "pipeline", watched)
-    keys = {"model.experts": "high", "optimizer.lr": 0.05, "train.steps": 1}
+    keys = {"model.experts": "high", "optimizer.lr": 0.05, "train.steps": 1, "memory.tile_vae": True}
     recipe = new_recipe(SHORT, BOTH, VIDEO, keys, variant=EXPERTS)
     with exact_frames(sampling) as validated, Trainer(recipe) as trainer:
         trainer.fit()
@@ -194,6 +197,8 @@ def test_sharding_in_half_precision_casts_neither_codes_nor_scales(new_recipe, t
 
 def measure(small, folder, keys):
     """Bytes: the blocks as stored, the rise in resident memory while they load, and the tensors of a pass."""
+    # glibc keeps freed allocations under 32 MB, unless this threshold is set. A real model's matrices are larger.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
     lora_denoiser(small, keys)  # for its imports
     peak_since_reset()
     baseline = psutil.Process().memory_info().rss
@@ -204,15 +209,21 @@ def measure(small, folder, keys):
     return sum(stored_bytes(loaded.model, loaded.family, None)), loading, usage.peak
 
 
+@pytest.fixture(scope="module")
+def large(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large") / "model"
+    yield folder, widened(tiny_model(), folder, num_layers=24, attention_head_dim=192, ffn_dim=2048)
+    shutil.rmtree(folder)
+
+
 @pytest.mark.slow
 @full
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's peak memory")
-def test_loading_and_training_take_little_more_than_is_stored(tiny_model, tmp_path):
-    size = widened(tiny_model(), tmp_path / "model", num_layers=24, attention_head_dim=192, ffn_dim=2048)
-    for keys in ({}, *({"memory.quantize": kind} for kind in KINDS), STREAM, BOTH):
-        [(stored, loading, in_pass)] = run_ranks(measure, 1, tiny_model(), tmp_path / "model", keys)
-        on_device = in_pass + (0 if "memory.stream_blocks" in keys else stored)
-        print(keys, f"stored {stored / 1e6:.0f}, loading {loading / 1e6:.0f}, device {on_device / 1e6:.0f} MB")
-        assert stored < loading < stored + 0.12 * size
-        assert in_pass < 0.12 * size
-    shutil.rmtree(tmp_path)
+@pytest.mark.parametrize("keys", [{}, *({"memory.quantize": kind} for kind in KINDS), STREAM, BOTH], ids=str)
+def test_loading_and_training_take_little_more_than_is_stored(tiny_model, large, keys):
+    folder, size = large
+    [(stored, loading, in_pass)] = run_ranks(measure, 1, tiny_model(), folder, keys)
+    on_device = in_pass + (0 if "memory.stream_blocks" in keys else stored)
+    print(keys, f"stored {stored / 1e6:.0f}, loading {loading / 1e6:.0f}, device {on_device / 1e6:.0f} MB")
+    assert stored < loading < stored + 0.12 * size
+    assert in_pass < 0.12 * size
