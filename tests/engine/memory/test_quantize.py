@@ -22,6 +22,7 @@ from tests.support.low_memory import (
     wan_output,
 )
 from tests.support.runs import WELL_CONDITIONED, assert_same_tensors
+from tests.support.single_files import split_into_files
 
 ERRORS = {"fp8": 0.03, "int8": 0.01, "nf4": 0.1}  # relative, on normally distributed weights
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -123,3 +124,10 @@ def test_a_recomputed_block_compiles_to_one_graph(tiny_model):
     for _ in range(2):
         assert_same_tensors(gradients(model, wan_output), expected, 1e-5)
     assert len(graphs) == 2  # the first block's input needs no gradient
+
+
+def test_a_single_file_is_quantised_as_its_folder_is(tiny_model, tmp_path):
+    keys = {"memory.quantize": "int8", "memory.stream_blocks": True}
+    folder, files = split_into_files(tiny_model(), tmp_path, "wan", "original")
+    found = gradients(lora_denoiser(folder, keys, {"model.files": files}).model)
+    assert_equal_tensors(found, gradients(lora_denoiser(tiny_model(), keys).model))

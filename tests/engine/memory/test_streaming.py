@@ -71,6 +71,13 @@ def test_blocks_without_adapters(tiny_model, traffic, targets):
     assert traffic.most == 2
 
 
+def test_blocks_that_hand_their_input_on(tiny_model):
+    plain, streamed = (lora_denoiser(tiny_model(), keys) for keys in ({}, STREAM))
+    for block in (*plain.blocks[2:], *streamed.blocks[2:]):
+        block.forward = lambda hidden, *_: hidden
+    assert_equal_tensors(gradients(streamed.model), gradients(plain.model))
+
+
 def test_two_forward_passes_share_one_backward_pass(tiny_model):
     plain, model = (lora_denoiser(tiny_model(), keys).model for keys in ({}, STREAM))
 
