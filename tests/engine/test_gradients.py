@@ -85,7 +85,8 @@ def test_checkpointing_recomputes_what_it_says_and_changes_nothing(new_recipe, m
     with torch.profiler.profile() as profile:
         found = observe(new_recipe(keys, {"train.activation_checkpointing": mode}), 1, count_feed_forwards)
     assert_same_run([found], observe(new_recipe(keys), 1), 1e-6)
-    assert len(found.facts["calls"]) == feed_forwards
+    assert found.facts["calls"].count(1) == feed_forwards
+    assert found.facts["calls"].count(3) == (2 if mode == "full" else 1)
     # A kept output is handed back without running the kernel, which allocates.
     kernels = [event for event in profile.events() if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu"]
     assert sum(any(child.name == "aten::empty" for child in event.cpu_children) for event in kernels) >= 8 * attentions
@@ -96,7 +97,8 @@ def test_checkpointing_recomputes_what_it_says_and_changes_nothing(new_recipe, m
 
 def count_feed_forwards(trainer, facts):
     calls = facts["calls"] = []
-    trainer.model.blocks[1].ffn.register_forward_pre_hook(lambda *_: calls.append(1))
+    for index, block in enumerate(trainer.model.blocks):
+        block.ffn.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ def check_optimizer(recipe: Recipe, layout: Layout) -> None:
     """Every layout works, so only the library can be missing."""
     if recipe.optimizer.name == "adamw8bit" and find_spec("bitsandbytes") is None:
         raise UserError(
-            '`optimizer.name: adamw8bit` needs bitsandbytes. Run `pip install bitsandbytes`, or use `adamw`.'
+            "`optimizer.name: adamw8bit` needs bitsandbytes. Run `pip install bitsandbytes`, or use `adamw`."
         )
 
 

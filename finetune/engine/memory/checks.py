@@ -28,6 +28,6 @@ def check_weight_options(recipe: Recipe, layout: Layout) -> None:
 def check_library(quantize: str | None) -> None:
     if quantize == "nf4" and find_spec("bitsandbytes") is None:
         raise UserError(
-            "`memory.quantize: nf4` needs bitsandbytes. Run `pip install 'reeltune[low-memory]'`, "
+            "`memory.quantize: nf4` needs bitsandbytes. Run `pip install bitsandbytes`, "
             "or choose fp8 or int8, which need nothing."
         )

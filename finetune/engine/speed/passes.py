@@ -16,7 +16,7 @@ from finetune.core.tuning import Arguments, Slack, Tuning
 from finetune.engine.memory.offload import offload_activations
 from finetune.engine.speed.attention import set_backend
 from finetune.engine.speed.compiling import compiled
-from finetune.engine.speed.recompute import call_recomputed
+from finetune.engine.speed.recompute import call_recomputed, last_block_mode
 from finetune.engine.speed.tuning import has_own_tuning, shortened, text_length, tune
 from finetune.parallel import workarounds
 from finetune.parallel.executor import WorkItem
@@ -46,7 +46,7 @@ class Passes:
         """`load` splits, shards and fills `model`, and returns the module to call."""
         tuning, blocks = tune(model, self._family, self._recipe), self._family.blocks(model)
         for block in blocks:
-            block.forward = partial(self._block, block, block.forward)
+            block.forward = partial(self._block, block, block is blocks[-1], block.forward)
         if self._recipe.memory.offload_activations:
             offload_activations(blocks, device)
         prepared = load()
@@ -66,12 +66,12 @@ class Passes:
         finally:
             self._item = None
 
-    def _block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, block: nn.Module, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         # Only training is compiled. Anything else would use up graphs on shapes that never come back.
         call = self._call_block if block.training else call_recomputed
-        return call(forward, self._mode, *args, **kwargs)
+        return call(forward, last_block_mode(self._mode, self._recipe) if last else self._mode, *args, **kwargs)
 
     def _model(self, model: nn.Module, tuning: Tuning, forward: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
         if self._item and model.training and not self._meddled_with(tuning, given):

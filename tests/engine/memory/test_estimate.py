@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.peak import tensor_memory
+from benchmarks.step.widening import widened_kernels
 from finetune import Recipe, Trainer
 from finetune.data import Bucket
 from finetune.engine.memory.choice import MODES
@@ -96,6 +97,17 @@ def assert_near(measured, estimated):
 )
 def test_the_estimate_is_near_a_real_steps_peak(sized_recipe, config, mode, overrides, variant):
     assert_near(*measured_and_estimated(sized_recipe(config, overrides | {CHECKPOINTING: mode}, variant)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_estimate_is_near_a_real_step_with_the_24_gb_recipes_settings(sized_recipe, offload):
+    keys = {CHECKPOINTING: "full", "train.precision": "bf16", "optimizer.name": "adamw8bit"}
+    keys |= {"memory.quantize": "fp8", "memory.stream_blocks": True, "memory.offload_activations": offload}
+    with widened_kernels():
+        (_, measured), (_, estimated) = measured_and_estimated(sized_recipe(LARGE | {"num_layers": 12}, keys))
+    print(f"measured {measured}, estimated {estimated}: {estimated / measured - 1:+.1%}")
+    assert estimated == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.gpu

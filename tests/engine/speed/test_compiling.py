@@ -42,8 +42,8 @@ def test_a_missing_compiler_is_named(monkeypatch, caplog):
         pytest.param("ltx-t2v", {"objective.frames_per_timestep": 1}, marks=pytest.mark.full),
     ],
 )
-def test_many_buckets_and_captions_share_two_graphs(new_recipe, tmp_path, monkeypatch, variant, keys):
-    """One is the first block's, whose input needs no gradient. The tracer decides the count, so no code is generated."""
+def test_many_buckets_and_captions_share_three_graphs(new_recipe, tmp_path, monkeypatch, variant, keys):
+    """The first block's input needs no gradient, and the last block is not recomputed. No code is generated."""
     sizes = [(9, 64, 96), (17, 64, 64), (25, 96, 64), (9, 128, 96), (17, 96, 96), (33, 64, 128)]
     for index, size in enumerate(sizes):
         write_clip(tmp_path / f"{index}.mp4", *size, seed=index, caption="waves " * (1 + 6 * index))
@@ -59,7 +59,7 @@ def test_many_buckets_and_captions_share_two_graphs(new_recipe, tmp_path, monkey
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count, fullgraph=True))
     found = observe(new_recipe(keys, {"train.compile": True}, variant=variant), 1)
 
-    assert 1 <= len(graphs) <= 2
+    assert 1 <= len(graphs) <= 3
     assert_same_run([found], observe(new_recipe(keys, variant=variant), 1))
 
 

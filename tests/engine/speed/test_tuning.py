@@ -13,6 +13,7 @@ from diffusers.models.transformers import transformer_ltx, transformer_skyreels_
 from hypothesis import given
 from hypothesis import strategies as st
 from peft.tuners.lora import Linear as LoraLinear
+from torch.utils._pytree import tree_map_only
 
 from finetune import Trainer
 from finetune.engine.speed.tuning import text_length
@@ -98,16 +99,17 @@ def test_tuned_gradients_are_the_stock_ones(recipe_for, variant, caption, keys, 
     stock = observe(recipe_for(caption, keys, STOCK, variant=variant), 1, note_lengths)
     assert tuned.reports[0].loss == pytest.approx(stock.reports[0].loss, rel=1e-6)
     assert distance(tuned, stock) < 1e-5
-    # Tensor by tensor, stock's fp32 sums over hundreds of equal keys are themselves less exact than that.
-    with patch.object(F, "scaled_dot_product_attention", partial(in_fp64, F.scaled_dot_product_attention)):
+    # Tensor by tensor, stock's fp32 sums over hundreds of equal tokens are themselves less exact than that.
+    wide = {name: partial(in_fp64, getattr(F, name)) for name in ("linear", "scaled_dot_product_attention")}
+    with patch.multiple(F, **wide):
         exact = observe(recipe_for(caption, keys, STOCK, variant=variant), 1)
     assert_same_tensors(*(without_text_scores(run.gradients[0]) for run in (tuned, exact)), 1e-5)
     assert tuned.facts == {"text": text or stock.facts["text"] - (1000 - 64) - (256 - 64), "rows": rows}
 
 
-def in_fp64(function, **options):
-    wide = {name for name, value in options.items() if torch.is_tensor(value) and value.is_floating_point()}
-    return function(**options | {name: options[name].double() for name in wide}).float()
+def in_fp64(function, *args, **options):
+    args, options = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, (args, options))
+    return function(*args, **options).float()
 
 
 def without_text_scores(gradients):

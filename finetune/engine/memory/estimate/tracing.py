@@ -17,7 +17,7 @@ from finetune.core.family import Family
 from finetune.core.tuning import Slack
 from finetune.engine.denoisers import DTYPES
 from finetune.engine.memory.estimate.hollow import GpuCasts, Hollow
-from finetune.engine.speed.recompute import recomputed
+from finetune.engine.speed.recompute import last_block_mode, recomputed
 from finetune.engine.speed.tuning import shortened, tune
 
 _LEADING = 2  # The first block of a kind may need no gradient for its input, so the second is the typical one.
@@ -46,6 +46,7 @@ class Tracer:
 
     def __init__(self, model: nn.Module, family: Family, recipe: Recipe, hollow: Hollow, *, gpu: bool) -> None:
         self._model, self._family, self._hollow = model.train(), family, hollow
+        self._recipe = recipe
         self._dtype, self._tuning = DTYPES[recipe.train.precision], tune(model, family, recipe)
         self._casts: Callable[[], Any] = GpuCasts if gpu and self._dtype != torch.float32 else nullcontext
         self._series = [list(series) for _, series in groupby(family.blocks(model), _kind)]
@@ -62,7 +63,8 @@ class Tracer:
         self._gradient_share, self._kept, self._carried = gradient_share, [], 0
         for series in self._series:
             for index, block in enumerate(series):
-                forward = recomputed(self._forwards[block], mode)
+                last = block is self._series[-1][-1]
+                forward = recomputed(self._forwards[block], last_block_mode(mode, self._recipe) if last else mode)
                 skipped = _LEADING <= index < len(series) - 1
                 block.forward = partial(self._skip, block) if skipped else partial(self._run, forward)
         size = sum(tensor.nbytes for tensor in tree_leaves(vars(batch)) if isinstance(tensor, Tensor))
