@@ -61,7 +61,7 @@ class TrainSettings(Section):
         on_resume="free",
     )
     compile: bool | Literal["auto"] = key(
-        "auto", "Compile each block. `auto` does so on a GPU with Triton, from 500 steps up.", on_resume="free"
+        "auto", "Compile each block. `auto` does so where the run is long enough to repay it.", on_resume="free"
     )
     tuning: bool = key(True, "Reach the same gradients with less work. `false` runs stock code.", on_resume="free")
     attention_backend: str | None = key(
