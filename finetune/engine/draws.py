@@ -20,6 +20,7 @@ from finetune.core.seeding import derive_seed, generator
 from finetune.data import Cache, Sample
 from finetune.engine.custom import Functions
 from finetune.engine.plan import Pass, Slot, UpdatePlan
+from finetune.engine.speed.tuning import is_tuned
 from finetune.errors import UserError
 from finetune.parallel.executor import Groups, WorkItem
 
@@ -100,7 +101,7 @@ class Drawer:
             context_levels=context_noise * torch.rand(frames, generator=source("context")),
             conditions=stored | self.family.restore_text(text),
             extras=extras,
-            text_tokens=self.family.text_tokens(text),
+            text_tokens=self.family.text_tokens(text) if is_tuned(self.recipe, self.family) else None,
         )
 
     def _levels(self, plan: UpdatePlan, latent: Tensor, source: Callable[[str], torch.Generator]) -> Tensor:

@@ -57,6 +57,9 @@ def checkpointing_modes(
     if (mode := recipe.train.activation_checkpointing) != "auto":
         return Modes(mode)
     given = recipe.memory.device_gb
+    if recipe.train.deterministic and not given:
+        # Free memory differs between starts, and each mode compiles to code that rounds in its own way.
+        return Modes("none" if runtime.device.type == "cpu" else "full")
     budgets = runtime.team.each(lambda: (given * GB if given else device_budget(runtime.device), host_budget()))
     budget = Budget(*map(min, zip(*budgets, strict=True)))
 

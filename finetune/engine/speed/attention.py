@@ -40,6 +40,20 @@ def set_backend(name: str, model: Any) -> None:
             module.set_attention_backend("native")
 
 
+def keep_one_dtype(model: nn.Module) -> None:
+    """CUDA's autocast runs RMSNorm in fp32, which leaves queries and keys in another dtype than the values.
+
+    Torch's attention casts them back. Other kernels do not, and nor does the backward pass of context parallelism.
+    """
+    for path, module in model.named_modules():
+        if isinstance(module, nn.RMSNorm) and path.endswith(("_q", "_k")):
+            module.register_forward_hook(_like_input)
+
+
+def _like_input(norm: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output.to(inputs[0].dtype)
+
+
 def _gradient(name: str, device: torch.device, dtype: torch.dtype, masked: bool) -> Tensor:
     inputs = torch.randn(3, 1, 128, 2, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     mask = (torch.arange(128, device=device) < 100).view(1, 1, 1, -1) if masked else None

@@ -14,10 +14,10 @@ from finetune.core.batch import Batch
 from finetune.core.family import Family
 from finetune.core.tuning import Arguments, Slack, Tuning
 from finetune.engine.memory.offload import offload_activations
-from finetune.engine.speed.attention import set_backend
+from finetune.engine.speed.attention import keep_one_dtype, set_backend
 from finetune.engine.speed.compiling import compiled
 from finetune.engine.speed.recompute import call_recomputed, last_block_mode
-from finetune.engine.speed.tuning import has_own_tuning, shortened, text_length, tune
+from finetune.engine.speed.tuning import is_tuned, shortened, text_length, tune
 from finetune.parallel import workarounds
 from finetune.parallel.executor import WorkItem
 
@@ -39,12 +39,15 @@ class Passes:
         self._packed: dict[str, tuple[int, int]] = {}
 
     def __str__(self) -> str:
-        tuned = "tuned" if has_own_tuning(self._family) else f"stock, as {self._family.name} has no tuning of its own"
-        return f"{tuned if self._recipe.train.tuning else 'stock'}; {'compiled' if self._compiles else 'not compiled'}"
+        recipe, family = self._recipe, self._family
+        untuned = f"not tuned, as {type(family).__name__} defines no `tuning`" if recipe.train.tuning else "not tuned"
+        return f"{'tuned' if is_tuned(recipe, family) else untuned}; {'compiled' if self._compiles else 'not compiled'}"
 
     def prepare(self, model: nn.Module, device: torch.device, load: Callable[[], nn.Module]) -> nn.Module:
         """`load` splits, shards and fills `model`, and returns the module to call."""
         tuning, blocks = tune(model, self._family, self._recipe), self._family.blocks(model)
+        if self._recipe.train.attention_backend or self._recipe.parallel.context > 1:
+            keep_one_dtype(model)
         for block in blocks:
             block.forward = partial(self._block, block, block is blocks[-1], block.forward)
         if self._recipe.memory.offload_activations:

@@ -23,7 +23,7 @@ def tune(model: nn.Module, family: Family, recipe: Recipe) -> Tuning | None:
     for module in model.modules():
         if type(module) is LoraLinear:
             _stand_in(module, _adapted)
-    tuning = family.tuning(model) if has_own_tuning(family) else None
+    tuning = family.tuning(model) if is_tuned(recipe, family) else None
     if tuning is None:
         return None
     for module, forward in tuning.parts.items():
@@ -37,10 +37,10 @@ def tune(model: nn.Module, family: Family, recipe: Recipe) -> Tuning | None:
     return tuning
 
 
-def has_own_tuning(family: Family) -> bool:
+def is_tuned(recipe: Recipe, family: Family) -> bool:
     """A subclass from outside may pack other arguments or add modules, and so inherits no tuning."""
     kind = type(family)
-    return kind.__module__.startswith("finetune.families.") or "tuning" in vars(kind)
+    return recipe.train.tuning and (kind.__module__.startswith("finetune.families.") or "tuning" in vars(kind))
 
 
 def shortened(tuning: Tuning, arguments: Arguments, slack: Slack) -> Arguments:

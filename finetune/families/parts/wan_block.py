@@ -17,7 +17,7 @@ Positions = tuple[Tensor, Tensor]  # cosines and sines, [1,S,1,d], each value tw
 
 
 def stand_ins(blocks: Iterable[Any], forward: Callable[..., Tensor]) -> dict[nn.Module, Callable[..., Tensor]]:
-    parts = {}
+    parts: dict[nn.Module, Callable[..., Tensor]] = {}
     for block in blocks:
         parts |= {block: forward, block.attn1: _self_attention, block.attn2: _cross_attention}
     return parts
@@ -78,8 +78,11 @@ def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | None, 
 
 
 def _cross_attention(attn: Any, tokens: Tensor, context: Tensor, bias: Tensor | None, positions: None) -> Tensor:
-    """`context` is the image's tokens, if any, and then the text. The stock code takes the text to be 512 long."""
-    if bias is None or attn.add_k_proj is None:
+    """`context` is the image's tokens, if any, and then the text.
+
+    The stock code takes the text to be 512 long, and may be set to a kernel that takes no bias.
+    """
+    if bias is None:
         return attn.processor(attn, tokens, context, bias, positions)
     image, text = context[:, : -bias.shape[-1]], context[:, -bias.shape[-1] :]
     query = _heads(attn, attn.norm_q(attn.to_q(tokens))).transpose(1, 2)
@@ -89,7 +92,8 @@ def _cross_attention(attn: Any, tokens: Tensor, context: Tensor, bias: Tensor | 
         return F.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2)
 
     mixed = attend(attn.norm_k(attn.to_k(text)), attn.to_v(text), bias)
-    mixed = mixed + attend(attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image))
+    if attn.add_k_proj is not None:
+        mixed = mixed + attend(attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image))
     return attn.to_out[1](attn.to_out[0](mixed))
 
 

@@ -142,3 +142,9 @@ def test_only_settings_that_are_unused_and_valid_are_offered(new_recipe):
         (offered(FULL), "checkpointing offload_activations adamw8bit"),
     ):
         assert [word for word in words if word in text] == expected.split()
+
+
+def test_a_deterministic_run_does_not_look_at_free_memory(new_recipe, monkeypatch):
+    monkeypatch.setattr(choice, "device_budget", lambda device: 1)
+    run = Trainer(new_recipe({"train.deterministic": True}))._live.run
+    assert choice.checkpointing_modes(run.recipe, run.family, run.runtime, run.cache.survey) == choice.Modes("none")

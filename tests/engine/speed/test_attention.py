@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers.models import attention_dispatch
 
 from finetune import Trainer, UserError
@@ -40,3 +41,24 @@ def test_a_kernel_that_passes_no_gradient_to_its_keys_is_refused(new_recipe, mon
     monkeypatch.setitem(attention_dispatch._AttentionBackendRegistry._backends, name, for_inference)
     with pytest.raises(UserError, match="gives wrong gradients"):
         Trainer(new_recipe({"train.attention_backend": name.value}))
+
+
+def test_a_kernel_gets_one_dtype_though_the_norms_return_fp32_as_on_cuda(new_recipe, monkeypatch):
+    seen, rms_norm = set(), F.rms_norm
+
+    def noting(query, key, value, **options):
+        seen.update((query.dtype, key.dtype, value.dtype))
+        return attention_dispatch._native_attention(query, key, value, **options)
+
+    name = attention_dispatch.AttentionBackendName._NATIVE_MATH
+    monkeypatch.setitem(attention_dispatch._AttentionBackendRegistry._backends, name, noting)
+    monkeypatch.setattr(F, "rms_norm", lambda *args: rms_norm(*args).float())
+    keys = {"train.attention_backend": name.value, "train.precision": "bf16", "train.batches_per_step": 1}
+    observe(new_recipe(keys, {"train.tuning": False}), 1)
+    assert seen == {torch.bfloat16}
+
+
+def test_a_kernel_that_takes_no_mask_can_be_chosen_through_diffusers(new_recipe):
+    keys = WELL_CONDITIONED | {"train.batches_per_step": 1}
+    found = observe(new_recipe(keys), 1, lambda trainer, _: trainer.model.set_attention_backend("_native_flash"))
+    assert_same_run([found], observe(new_recipe(keys), 1))

@@ -188,7 +188,13 @@ def test_what_a_user_changes_in_the_live_model_is_not_shortened_away(recipe_for,
 
 
 class Outside(Wan):
-    pass
+    """Its cached text has a name that Wan does not know."""
+
+    def encode_text(self, parts, caption):
+        return {"words": super().encode_text(parts, caption)["prompt_embeds"]}
+
+    def restore_text(self, stored):
+        return super().restore_text({"prompt_embeds": stored["words"]})
 
 
 def test_dropout_and_outside_subclasses_keep_all_the_text(recipe_for):
