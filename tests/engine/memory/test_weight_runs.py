@@ -134,7 +134,7 @@ def test_every_way_to_sample_stores_an_untrained_expert_alike(new_recipe, tiny_m
         (FULL | {"memory.quantize": "int8"}, Layout(), "`memory.quantize` is for a LoRA.*parallel.cpu_offload"),
         (FULL | STREAM, Layout(), "`memory.stream_blocks` is for a LoRA"),
         (STREAM, Layout(fsdp=True, shards=2), "cannot work with FSDP2 on 2.*parallel.cpu_offload: true"),
-        ({"memory.quantize": "nf4"}, Layout(), r"needs bitsandbytes.*reeltune\[low-memory\]"),
+        ({"memory.quantize": "nf4"}, Layout(), r"needs bitsandbytes.*pip install bitsandbytes"),
     ],
 )
 def test_refusals(new_recipe, monkeypatch, keys, layout, message):

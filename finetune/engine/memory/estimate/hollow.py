@@ -17,9 +17,10 @@ aten = torch.ops.aten
 _SMALL = 2**22  # elements
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 # What autocast computes in fp32 on CUDA, and leaves in half precision on a CPU.
-_FP32_ON_GPUS = frozenset(
-    ("layer_norm", "group_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "log", "norm", "sum")
-)
+_FP32_ON_GPUS = {
+    *("layer_norm", "rms_norm", "group_norm", "norm", "softmax", "log_softmax"),
+    *("pow", "__pow__", "rsqrt", "exp", "log", "sum"),
+}
 
 
 class Hollow(TorchDispatchMode):
