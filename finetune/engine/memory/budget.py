@@ -28,8 +28,8 @@ def host_budget() -> int:
     free = psutil.virtual_memory().available
     # A container sees the whole machine's memory, and is killed at its own limit. Cached files give way.
     with suppress(OSError, ValueError, KeyError):
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text("ascii").splitlines())
+        free = min(free, int((_CGROUP / "memory.max").read_text("ascii")) - int(usage["anon"]))
     return round(_USABLE * free / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 

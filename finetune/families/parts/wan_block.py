@@ -57,7 +57,9 @@ def head(model: Any, tokens: Tensor, time: Tensor, latents: Tensor) -> Tensor:
     """The last block's tokens as a prediction of the size of `latents`. `time` is [B,D] or [B,G,D]."""
     time = time if time.ndim == 3 else time[:, None]
     shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
-    patches = model.proj_out(scale_and_shift(model.norm_out(tokens.float()), scale, shift).type_as(tokens))
+    # Not fused, so that untuned pipeline stages equal the stock model to the bit.
+    groups = model.norm_out(tokens.float()).unflatten(1, (time.shape[1], -1))
+    patches = model.proj_out((groups * (1 + scale[:, :, None]) + shift[:, :, None]).flatten(1, 2).type_as(tokens))
     batch, _, *size = latents.shape
     patch = model.config.patch_size
     grid = [length // step for length, step in zip(size, patch, strict=True)]

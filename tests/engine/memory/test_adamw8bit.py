@@ -109,7 +109,7 @@ def flat(tensors):
 
 def test_a_missing_library_is_named_before_caching(new_recipe, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(UserError, match=r"needs bitsandbytes.*low-memory"):
+    with pytest.raises(UserError, match=r"needs bitsandbytes.*pip install bitsandbytes"):
         Trainer(new_recipe(EIGHT, {"data.cache_dir": tmp_path}))
     assert not list(tmp_path.rglob("*.safetensors"))
 
