@@ -111,8 +111,8 @@ def test_the_example_learns_to_move_a_shape_as_the_action_says(tmp_path):
 
 
 def test_the_example_starts_as_the_pretrained_model_and_samples_without_actions(action_recipe):
-    stock = Trainer(action_recipe({"model.family": "auto"})).step()
-    recipe = action_recipe({"validation": {"prompts": ["waves"], "steps": 1}})
+    stock = Trainer(action_recipe({"model.family": "auto", "train.tuning": False})).step()
+    recipe = action_recipe({"validation": {"prompts": ["waves"], "steps": 1}, "train.tuning": False})
     assert Trainer(recipe).step().losses == stock.losses
     assert (recipe.output_dir / "samples/step-000000/prompt-00.mp4").is_file()
 

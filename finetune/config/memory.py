@@ -20,7 +20,7 @@ class MemorySettings(Section):
     )
     device_gb: float | None = key(
         None,
-        "The memory that `activation_checkpointing: auto` may plan for on each device. Default: what is free.",
+        "The memory that `train.activation_checkpointing: auto` may plan for per device. Default: what is free.",
         on_resume="free",
         gt=0,
     )
