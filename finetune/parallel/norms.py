@@ -48,8 +48,7 @@ def grad_norm(
 
     def norms(shards: list[Tensor]) -> Iterable[Tensor]:
         if shards[0].is_cpu:
-            # Torch adds up in one long fp32 sum there, which is 0.7% short on a layer of a 14B model.
-            return [torch.linalg.vector_norm(shard, order, dtype=torch.float64).float() for shard in shards]
+            return [_norm_in_fp64(shard, order) for shard in shards]
         if foreach is False or any(shard.dtype == torch.float64 for shard in shards):
             return [torch.linalg.vector_norm(shard.float(), order) for shard in shards]
         return workarounds.norms_in_fp32(shards, order)
@@ -101,6 +100,15 @@ def zero_nonfinite_(parameters: Parameters, pp_mesh: DeviceMesh | None = None) -
     for gradient in gradients:
         local(gradient).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
     return int(count)
+
+
+def _norm_in_fp64(shard: Tensor, order: float) -> Tensor:
+    """On a CPU torch adds up in one long fp32 sum, which is 0.7% short on a layer of a 14B model.
+
+    It copies the input to fp64 first, so it is given pieces whose copies stay in the cache.
+    """
+    pieces = [torch.linalg.vector_norm(piece, order, dtype=torch.float64) for piece in shard.flatten().split(2**18)]
+    return torch.linalg.vector_norm(torch.stack(pieces), order).float()
 
 
 def _gradients(parameters: Parameters) -> list[Tensor]:
