@@ -17,12 +17,12 @@ from finetune.engine.memory.quantize import quantize_blocks
 from finetune.engine.memory.streaming import streamed_blocks
 from finetune.engine.trainable import add_adapters, stored_name, unfreeze
 from finetune.errors import UserError
+from finetune.families.base import DENOISERS
 from finetune.parallel.loading import load_weights
 from finetune.parallel.prepare import prepare_model
 from finetune.parallel.runtime import Runtime
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_EXPERTS = ("transformer", "transformer_2")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def with_other_experts(
     """The denoisers to build a pipeline around. Left to itself, it would load an untrained expert whole."""
     if not (recipe.memory.quantize or recipe.memory.stream_blocks):
         return dict(models)
-    others = [name for name in _EXPERTS if name in stock(family).source.components and name not in models]
+    others = [name for name in DENOISERS if name in stock(family).source.components and name not in models]
     return {**models, **{name: load_pretrained(name, recipe, family, device) for name in others}}
 
 

@@ -166,7 +166,7 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft]
         dtype = DTYPES[recipe.train.precision]
         check_backend(backend, drafts[0].model, runtime.device, dtype, masked=family.masks_self_attention)
     check_weight_options(recipe, runtime.layout)
-    check_optimizer(recipe, runtime.layout)
+    check_optimizer(recipe)
     check_validation(recipe, family, runtime, drafts[0].model, found)
 
 

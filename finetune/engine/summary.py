@@ -30,8 +30,8 @@ def summarize(
     survey: Survey,
     planner: Planner,
     *,
-    modes: Modes | None = None,
-    blocks: str = "",
+    modes: Modes,
+    blocks: str,
 ) -> dict[str, Any]:
     """Log the summary, and return it for `summary.json`."""
     geometry, train = family.geometry, recipe.train
@@ -59,7 +59,7 @@ def summarize(
         ("Blocks", blocks),
         ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({method})"),
         *(
-            ("Bucket", _bucket(**facts) + (f"; {modes.describe(bucket)}" if modes else ""))
+            ("Bucket", f"{_bucket(**facts)}; {modes.describe(bucket)}")
             for bucket, facts in zip(buckets, summary["buckets"], strict=True)
         ),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),

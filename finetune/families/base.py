@@ -22,7 +22,7 @@ from finetune.families.tiling import can_tile, enable_tiling
 
 Parts = Mapping[str, Any]  # loaded components, under their names in the pipeline
 
-_DENOISERS = ("transformer", "transformer_2")
+DENOISERS = ("transformer", "transformer_2")
 _FP32_LIMIT = 2 * 10**9  # parameters: 8 GB
 
 
@@ -176,7 +176,7 @@ class DiffusersFamily(Family):
             if name in parts or name not in wanted or (name in self.text_components and not text):
                 continue
             # An expert that is not being trained runs in the dtype of the one that is.
-            if name in _DENOISERS or self.one_dtype:
+            if name in DENOISERS or self.one_dtype:
                 parts[name] = self.load_component(name, device, dtype)
             else:
                 parts[name] = self.load_component(name, device)

@@ -2,11 +2,9 @@
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from finetune.core.family import Weights
-from finetune.parallel import workarounds
-from finetune.parallel.shards import local
+from finetune.parallel.shards import local, own_part
 
 
 @torch.no_grad()
@@ -21,4 +19,4 @@ def load_weights(model: nn.Module, weights: Weights, device: torch.device, *, of
         setattr(model.get_submodule(owner), attribute, placed)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if (shard := local(tensor)).numel():
-            shard.copy_(weights.read(name, workarounds.local_part(tensor) if isinstance(tensor, DTensor) else ()))
+            shard.copy_(weights.read(name, own_part(tensor)))

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from finetune.config.recipe import Recipe
 from finetune.config.training import OptimizerSettings
 from finetune.errors import UserError
-from finetune.parallel.layout import Layout
 from finetune.parallel.shards import gather, local, own_part, pieces, zeros_split_like
 
 _BLOCK = 256  # fixed by the kernels
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def check_optimizer(recipe: Recipe, layout: Layout) -> None:
+def check_optimizer(recipe: Recipe) -> None:
     """Every layout works, so only the library can be missing."""
     if recipe.optimizer.name == "adamw8bit" and find_spec("bitsandbytes") is None:
         raise UserError(
