@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -14,6 +15,11 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    """A Trainer collects garbage several times. Sparing it the libraries' objects keeps tiny runs short."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

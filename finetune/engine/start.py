@@ -18,8 +18,10 @@ from finetune.engine.determinism import deterministic_kernels
 from finetune.engine.draws import Drawer, levels_per_frame
 from finetune.engine.feed import Feed
 from finetune.engine.memory.adamw8bit import check_optimizer
+from finetune.engine.memory.budget import free_memory
 from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import checkpointing_modes
+from finetune.engine.memory.exhaustion import explaining_loading
 from finetune.engine.plan import windows
 from finetune.engine.progress import Progress
 from finetune.engine.resolve import resolve, resolve_hardware
@@ -47,6 +49,7 @@ def join_launch(recipe: Recipe, stack: ExitStack) -> tuple[Recipe, Family, Runti
     if recipe.train.deterministic:
         stack.enter_context(deterministic_kernels())
     runtime = Runtime(launch, recipe.parallel)
+    stack.callback(free_memory, runtime.device)  # Accelerate collects garbage too, but before it lets go of the models.
     stack.callback(runtime.close)
     if not runtime.is_main:
         _log_only_errors(stack)
@@ -67,6 +70,7 @@ def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) 
 def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitStack) -> Run:
     """A new run, or the one in `output_dir` at its last whole checkpoint."""
     recipe, family, runtime = join_launch(recipe, stack)
+    free_memory(runtime.device)  # an earlier run's models, which a pipeline or an error may have held past its close
     drafts = [draft_denoiser(denoiser.name, recipe, family) for denoiser in family.denoisers]
     folder = RunFolder(recipe.output_dir.absolute())
     runtime.require_shared(recipe.output_dir, "output_dir")
@@ -112,11 +116,12 @@ def _assemble(
     compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], cache.survey))
     passes = Passes(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
     summary = summarize(recipe, family, runtime, drafts, cache.survey, planner, modes=modes, blocks=str(passes))
-    models = {
-        draft.name: passes.prepare(draft.model, runtime.device, partial(load_denoiser, draft, recipe, family, runtime))
-        for draft in drafts
-    }
-    state, progress = TrainingState(models, recipe, runtime), Progress()
+    with explaining_loading(recipe, runtime.layout, runtime.device):
+        models = {
+            one.name: passes.prepare(one.model, runtime.device, partial(load_denoiser, one, recipe, family, runtime))
+            for one in drafts
+        }
+        state, progress = TrainingState(models, recipe, runtime), Progress()
     if resumed is not None:
         runtime.team.each(lambda: state.restore(checkpoints.path(resumed)))
         progress = Progress(**read_progress(checkpoints.path(resumed)))

@@ -115,8 +115,8 @@ class Trainer:
             return
         try:
             if not self._failed and self.completed_steps:
-                with self._guarded() as loop:
-                    loop.saver.save()
+                with self._guarded():  # A local name for the loop would keep the models alive below.
+                    self._live.saver.save()
         finally:
             self._loop = Trainer._open = None
             self._stack.close()

@@ -1,5 +1,7 @@
+import gc
 import json
 import logging
+import weakref
 
 import pytest
 import torch
@@ -44,6 +46,33 @@ def test_a_new_trainer_closes_the_last_and_takes_over_its_steps(new_recipe):
     assert second.step().step == 2
     with pytest.raises(UserError, match="closed"):
         first.step()
+
+
+@pytest.fixture
+def no_chance_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_chance_collections")
+def test_two_runs_never_hold_their_weights_at_once(new_recipe):
+    def trained():
+        trainer = Trainer(new_recipe({"memory.stream_blocks": True}))
+        trainer.step()
+        return trainer, weakref.ref(trainer.model.blocks[0])
+
+    trainer, block = trained()
+    trainer.close()
+    assert block() is None
+
+    trainer, block = trained()
+    pipeline = trainer.pipeline()
+    trainer.close()
+    del pipeline
+    assert block() is not None
+    Trainer(new_recipe())
+    assert block() is None
 
 
 def test_only_the_named_modules_train(new_recipe):

@@ -19,10 +19,11 @@ from finetune.core.family import Family, SampleRequest
 from finetune.core.files import write_text
 from finetune.core.geometry import Size
 from finetune.engine.denoisers import with_other_experts
+from finetune.engine.memory.budget import free_memory
 from finetune.engine.memory.checks import check_library
+from finetune.engine.memory.exhaustion import explaining_sampling
 from finetune.engine.videos.grid import Grid
 from finetune.engine.videos.rollout import generate
-from finetune.engine.videos.sampling import free_memory
 from finetune.engine.videos.saved_model import SavedModel, SavedStep
 from finetune.engine.videos.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
 from finetune.errors import UserError
@@ -59,10 +60,11 @@ def sample_run(
     folder = _claim(run, output, [*names.values(), _GRID, _SETTINGS])
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    request = _encode(shot, family, device)
-    free_memory(device)
-    model = SavedModel(recipe, family, device)
-    pipeline = family.pipeline(with_other_experts(model.denoisers, recipe, family, device), device, text=False)
+    with explaining_sampling(device):
+        request = _encode(shot, family, device)
+        free_memory(device)
+        model = SavedModel(recipe, family, device)
+        pipeline = family.pipeline(with_other_experts(model.denoisers, recipe, family, device), device, text=False)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=None)
     rows = [f"step {step:,}" + " EMA" * ema for step in steps]
     grid = Grid(rows, [f"strength {label}" for label in labels], shot.size)
@@ -70,7 +72,7 @@ def sample_run(
     same_base, base = not any(family.added_modules(one.name) for one in family.denoisers), dict[float, Tensor]()
     for (row, step), (column, (label, strength)) in product(enumerate(steps), enumerate(labels.items())):
         if (video := base.get(strength)) is None:
-            with model.at(saved[step], strength):
+            with explaining_sampling(device), model.at(saved[step], strength):
                 video = generate(recipe, family, pipeline, request, device)
         if strength == 0 and same_base:
             base[strength] = video

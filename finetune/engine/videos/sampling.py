@@ -1,6 +1,5 @@
 """Sample videos from the live models, in the middle of a run."""
 
-import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ from torch import nn
 from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
 from finetune.engine.denoisers import with_other_experts
+from finetune.engine.memory.budget import free_memory
 from finetune.engine.run import Run
 from finetune.engine.videos.rollout import generate
 from finetune.engine.videos.shots import Shot, frame_rate
@@ -128,10 +128,3 @@ def _pin_device(pipeline: Any, device: torch.device) -> None:
     """A pipeline works on the device of its first part, but an offloaded denoiser lies on the CPU between calls."""
     if pipeline.device.type != device.type:
         pipeline.__class__ = type(type(pipeline).__name__, (type(pipeline),), {"device": device})
-
-
-def free_memory(device: torch.device) -> None:
-    """Pipelines hold reference cycles, and the allocator would keep their blocks in sizes that nothing else uses."""
-    gc.collect()
-    if device.type != "cpu":
-        torch.accelerator.empty_cache()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from finetune import Trainer
+from finetune.cli import main
 from finetune.data import Bucket
 from finetune.engine.memory import budget, choice
 from finetune.engine.memory.estimate import Estimator
@@ -125,6 +126,23 @@ def test_running_out_of_memory_saves_and_names_the_bucket_and_what_to_try(new_re
     assert "`batch_size`" not in text and "adamw8bit" not in text
     assert len(list((recipe.output_dir / "checkpoints").glob("*1"))) == 1
     assert "ran out of" in json.dumps(json.loads((recipe.output_dir / "status.json").read_text()))
+
+
+@pytest.mark.parametrize("fail", [too_much, no_room])
+def test_a_model_too_large_to_load_is_offered_only_what_shrinks_its_weights(new_recipe, monkeypatch, fail):
+    monkeypatch.setattr("finetune.parallel.prepare.load_weights", lambda *_: fail())
+    with pytest.raises(TrainingError, match="Loading the model ran out of") as caught:
+        Trainer(new_recipe())
+    assert "`memory.quantize: int8`" in str(caught.value) and "checkpointing" not in str(caught.value)
+
+
+@pytest.mark.parametrize("stage", ["_encode", "SavedModel", "generate"])
+def test_sampling_that_runs_out_of_memory_says_what_to_do(new_recipe, monkeypatch, capsys, stage):
+    with Trainer(new_recipe({"train.batches_per_step": 1})) as trainer:
+        trainer.step()
+    monkeypatch.setattr(f"finetune.engine.videos.compare.{stage}", lambda *_: no_room())
+    assert main(["sample", str(trainer.recipe.output_dir), "--prompt", "waves"]) == 1
+    assert "such as the run itself, or lower --frames" in capsys.readouterr().err
 
 
 def test_only_settings_that_are_unused_and_valid_are_offered(new_recipe):
