@@ -26,6 +26,12 @@ def test_the_snippet_generates_a_video_with_the_lora(tiny_model, tmp_path):
         assert_same(loaded_deltas(variables["pipe"].transformer), true_deltas(trained["transformer"]))
 
 
+def test_the_snippet_warns_where_training_stored_the_model_in_less(tiny_model, tmp_path):
+    for index, memory in enumerate(({}, {"quantize": "fp8"}, {"stream_blocks": True})):
+        card = card_of(tiny_model(), tmp_path / str(index), {"memory": memory})
+        assert ("pipe.enable_group_offload" in card.text) == bool(memory)
+
+
 def test_trigger_words_and_the_last_samples_up_to_the_step(tiny_model, tmp_path):
     for step in (0, 10, 30):
         (tmp_path / f"samples/step-{step:06d}").mkdir(parents=True)

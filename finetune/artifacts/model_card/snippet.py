@@ -49,7 +49,12 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']
     if family.task == "i2v":
         imports.insert(2, "from diffusers.utils import load_image")
-    return "\n".join([*imports, "", *lines, "", "pipe.to(device)", _generate(recipe, family, prompt)])
+    return "\n".join([*imports, "", *lines, "", *_to_device(recipe), _generate(recipe, family, prompt)])
+
+
+def _to_device(recipe: Recipe) -> list[str]:
+    warning = "# This takes more memory than training did. On a small GPU, call `pipe.enable_group_offload` instead."
+    return [warning] * bool(recipe.memory.quantize or recipe.memory.stream_blocks) + ["pipe.to(device)"]
 
 
 def _quoted(text: str) -> str:
