@@ -1,6 +1,5 @@
-"""The estimate against the allocator's count of real steps, and on the released models."""
+"""The estimate against the allocator's count of real steps."""
 
-import json
 import shutil
 from types import SimpleNamespace
 
@@ -9,24 +8,24 @@ import torch
 
 from benchmarks.peak import tensor_memory
 from benchmarks.step.widening import widened_kernels
-from finetune import Recipe, Trainer
+from finetune import Trainer
 from finetune.data import Bucket
 from finetune.engine.memory.choice import MODES
-from finetune.engine.memory.estimate import Estimator, upper_bound
-from finetune.engine.resolve import resolve, resolve_hardware
+from finetune.engine.memory.estimate import Estimator
+from finetune.engine.resolve import resolve
 from finetune.parallel.layout import Layout
 from finetune.parallel.shards import local
+from tests.support.low_memory import planned
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import FULL, small_recipe
 from tests.support.tiny import builder
 from tests.support.tiny.contract import Contract
-from tests.support.tiny.wan import RELEASED
 
-GB = 10**9
 SMALL = {"num_layers": 6, "num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 384}
 MEDIUM = {"num_layers": 8, "num_attention_heads": 4, "attention_head_dim": 48, "ffn_dim": 768}
 LARGE = {"num_layers": 5, "num_attention_heads": 6, "attention_head_dim": 64, "ffn_dim": 2240}
+DEEP = MEDIUM | {"num_layers": 16}
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 1}, "train.batches_per_step": 2}
 CHECKPOINTING = "train.activation_checkpointing"
 
@@ -86,6 +85,7 @@ def assert_near(measured, estimated):
         pytest.param(LARGE, "full", {}, "wan21-t2v", id="large"),
         full(MEDIUM, "full", FULL | {"train.ema": 0.9}, "wan21-t2v", id="full finetune"),
         full(SMALL, "none", FULL | {"train.batches_per_step": 2}, "wan21-t2v", id="accumulation"),
+        full(DEEP, "none", FULL | {"memory.offload_activations": True}, "wan21-t2v", id="offloaded"),
         full(SMALL, "attention", CHUNKS, "wan21-t2v", id="chunks"),
         full(SMALL, "none", {"train.tuning": False, "objective.first_frame": 1}, "wan21-t2v", id="stock"),
         full(SMALL, "none", {"lora.targets": ["blocks.[345].attn1.to_q"]}, "wan21-t2v", id="late blocks"),
@@ -130,36 +130,6 @@ def test_the_estimate_is_near_the_peak_of_the_fullest_rank(sized_recipe):
     print(fullest)
     for measured, estimated in fullest:
         assert_near(measured, estimated)
-
-
-def planned(recipe, *buckets, layout=None):
-    """An estimator for GPUs, and the crude bound, with no data."""
-    recipe, family = resolve(recipe)
-    layout = layout or Layout()
-    recipe = resolve_hardware(recipe, None, precision="bf16", data_ranks=layout.data_ranks)
-    survey = SimpleNamespace(samples=[SimpleNamespace(bucket=bucket, extras=()) for bucket in buckets])
-    return Estimator(recipe, family, layout, survey, gpu=True), upper_bound(recipe, family, layout, survey)
-
-
-@pytest.mark.parametrize("name", ["wan21-t2v-14b-24gb-lora", "wan22-t2v-a14b-24gb-lora"])
-def test_the_24_gb_recipes_fit(name, tiny_model, tmp_path):
-    recipe = Recipe.load(name)
-    released = RELEASED[recipe.model.path]
-    folder = shutil.copytree(tiny_model(released.variant), tmp_path / "m", ignore=shutil.ignore_patterns("*.safet*"))
-    text = json.loads((folder / "text_encoder/config.json").read_text()) | {"d_model": 4096}
-    configs = {"vae": released.vae, "text_encoder": text}
-    for part, config in (configs | {path.name: released.transformer for path in folder.glob("transformer*")}).items():
-        (folder / part / "config.json").write_text(json.dumps(config))
-    assert (recipe.data.resolution, recipe.data.frames) == (512, 81)
-    bucket = Bucket(81, 512, 512)
-    need = planned(recipe.with_overrides({"model.path": folder}), bucket)[0].footprint(
-        bucket, recipe.train.activation_checkpointing
-    )
-    print(need, need.device)
-    experts = len(list(folder.glob("transformer*")))
-    # No less than each block's input, and a byte for each weight.
-    assert 40 * 21504 * 5120 * 2 < need.device < 22 * GB
-    assert experts * 14 * GB < need.host < 48 * GB
 
 
 @pytest.mark.full

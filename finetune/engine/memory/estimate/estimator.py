@@ -94,7 +94,8 @@ class Estimator:
             return trained * len(self._family.denoisers), 0.0  # DDP's buckets
         if self._passes > 1 and layout.fsdp and self._recipe.lora:
             return trained * (shards + on_device), 0.0  # A LoRA's gradients stay whole until the last pass.
-        if self._passes > 1 or layout.pipeline > 1:
+        # Offloaded activations do not make room for gradients as they go, so the peak comes when all have been made.
+        if self._passes > 1 or layout.pipeline > 1 or self._recipe.memory.offload_activations:
             return trained * on_device, 0.0
         return 0, on_device / shards
 
