@@ -72,6 +72,8 @@ def _buckets(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> 
     used: dict[Any, str] = {} if mode == "auto" else dict.fromkeys(buckets, mode)
     if mode == "auto" and recipe.memory.device_gb:
         used = fastest_modes(recipe, layout, estimator, buckets, Budget(recipe.memory.device_gb * GB), gpu=True)
+    elif mode == "auto" and recipe.train.deterministic:
+        used = dict.fromkeys(buckets, "full")
     described = []
     for bucket in buckets:
         footprints = {mode: estimator.footprint(bucket, mode) for mode in MODES}

@@ -130,6 +130,12 @@ def test_memory_is_estimated_for_gpus_and_for_a_sharded_launch(plan):
     assert [cell.startswith("*") for cell in row[4:10:2]] == [False, True, False]
 
 
+@pytest.mark.full
+def test_the_plan_of_a_deterministic_run_shows_its_fixed_mode(plan):
+    buckets = plan("--json", "train.deterministic=true", memory=True)["memory"]["buckets"]
+    assert {bucket["checkpointing"] for bucket in buckets} == {"full"}
+
+
 def test_a_plan_says_why_it_has_no_estimate(plan, monkeypatch):
     assert "No memory estimate: 3 processes cannot be" in plan("--processes", "3", "parallel.context=2", memory=True)
     monkeypatch.setattr("finetune.families.wan.family.Wan.pack", lambda self, batch, dtype: batch.noisy.numpy())
