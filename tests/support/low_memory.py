@@ -11,10 +11,12 @@ from finetune import Recipe
 from finetune.core.seeding import generator
 from finetune.engine.denoisers import draft_denoiser, load_denoiser
 from finetune.engine.memory import streaming
+from finetune.engine.memory.estimate import Estimator, upper_bound
 from finetune.engine.memory.quantize_formats import decode, encode
 from finetune.engine.memory.streaming_parcel import Parcel
-from finetune.engine.resolve import resolve
+from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.parallel.launch import Launch
+from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime
 
 KINDS = ("fp8", "int8", "nf4")
@@ -103,3 +105,12 @@ def rounded_copy(folder, copy, kind):
                 tensors[name] = decode(kind, *encode(kind, tensor), tensor.shape, torch.float32)
         save_file(tensors, file, {"format": "pt"})
     return copy
+
+
+def planned(recipe, *buckets, layout=None):
+    """An estimator for GPUs, and the crude bound, with no data."""
+    recipe, family = resolve(recipe)
+    layout = layout or Layout()
+    recipe = resolve_hardware(recipe, None, precision="bf16", data_ranks=layout.data_ranks)
+    survey = SimpleNamespace(samples=[SimpleNamespace(bucket=bucket, extras=()) for bucket in buckets])
+    return Estimator(recipe, family, layout, survey, gpu=True), upper_bound(recipe, family, layout, survey)

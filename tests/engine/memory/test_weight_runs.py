@@ -3,12 +3,10 @@
 import ctypes
 import shutil
 import sys
-from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from diffusers import WanPipeline
 from safetensors.torch import load_file
 
@@ -89,13 +87,16 @@ def test_two_experts_train_as_their_rounded_copies_do(new_recipe, tiny_model, tm
 
 
 @full
-def test_compiled_blocks_train_alike(new_recipe, monkeypatch):
-    keys = WELL_CONDITIONED | {"memory.quantize": "fp8", "train.activation_checkpointing": "attention"}
-    keys |= {"data.buckets": [{"frames": 1, "height": 32, "width": 32}], "train.batches_per_step": 2}
-    expected, traffic = observe(new_recipe(keys), 1), Traffic(monkeypatch, decoys=True)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
-    assert_same_run([observe(new_recipe(keys, STREAM, {"train.compile": True}), 1)], expected)
-    assert traffic.most == 2
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["attention", "full"])
+def test_compiled_blocks_train_alike_over_mixed_buckets(new_recipe, monkeypatch, mode):
+    """As the 24 GB recipes run: generated code with symbolic lengths, which two experts share."""
+    keys = WELL_CONDITIONED | {"memory.quantize": "fp8", "train.activation_checkpointing": mode}
+    expected, traffic = observe(new_recipe(keys, variant=EXPERTS), 3), Traffic(monkeypatch, decoys=True)
+    moved = STREAM | {"memory.offload_activations": mode == "attention", "train.compile": True}
+    assert_same_run([observe(new_recipe(keys, moved, variant=EXPERTS), 3)], expected)
+    assert len({report.denoiser for report in expected.reports}) == 2
+    assert traffic.most == 3
 
 
 def test_every_way_to_sample_stores_an_untrained_expert_alike(new_recipe, tiny_model, tmp_path, monkeypatch):
