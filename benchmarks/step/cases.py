@@ -37,7 +37,7 @@ CASES = {
     "reference": replace(_REFERENCE, contenders=("stock", "compiled", "ours", "default")),
     "per-token": replace(_REFERENCE, per_token=True, contenders=("stock", "compiled", "ours")),
     "long": Case(transformer=_NARROW, size=(97, 512, 768), rank=8),
-    "full": Case(transformer=_WAN, size=(5, 384, 512), rank=None),
+    "full": Case(transformer=_WAN, size=_REFERENCE.size, rank=None),
     "ltx": Case(variant="ltx-t2v", transformer={"num_layers": 2}, channels=128, size=(33, 384, 512)),
     "hunyuan": Case(
         variant="hunyuan-video",
