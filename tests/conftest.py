@@ -17,11 +17,6 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
-def pytest_collection_finish():
-    """A Trainer collects garbage several times. Sparing it the libraries' objects keeps tiny runs short."""
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -72,6 +67,13 @@ def new_recipe(tiny_model, mixed_clips, tmp_path_factory):
         return small_recipe(tiny_model(variant), mixed_clips, tmp_path_factory.mktemp("run"), merged)
 
     return recipe
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """A Trainer collects garbage several times. Sparing it what is already alive keeps tiny runs short."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ def generate(recipe=None, model=None):
     return pipeline("waves", generator=torch.Generator().manual_seed(0), **options).frames
 
 
-@pytest.mark.parametrize("method", [LORA, FULL], ids=["lora", "full"])
+@pytest.mark.parametrize("method", [LORA, pytest.param(FULL, marks=full)], ids=["lora", "full"])
 @pytest.mark.parametrize("media", ["written", pytest.param("real", marks=full)])
 def test_two_fsdp2_ranks_cache_train_and_export_for_stock_diffusers(new_recipe, method, media, tmp_path, request):
     keys = SHORT | {"data.cache_dir": None, "optimizer.lr": 1e-2}
@@ -124,7 +124,7 @@ def test_a_launch_that_would_lose_processes_is_refused(new_recipe):
     ("config", "number"),
     [
         ("fsdp2", signal.SIGTERM),
-        ("ddp", signal.SIGUSR1),
+        pytest.param("ddp", signal.SIGUSR1, marks=full),
         pytest.param("fsdp2", signal.SIGINT, marks=full),
         pytest.param("single", signal.SIGTERM, marks=full),
         pytest.param("single", signal.SIGINT, marks=full),

@@ -49,7 +49,7 @@ def join_launch(recipe: Recipe, stack: ExitStack) -> tuple[Recipe, Family, Runti
     if recipe.train.deterministic:
         stack.enter_context(deterministic_kernels())
     runtime = Runtime(launch, recipe.parallel)
-    stack.callback(free_memory, runtime.device)  # Accelerate collects garbage too, but before it lets go of the models.
+    stack.callback(free_memory, runtime.device)
     stack.callback(runtime.close)
     if not runtime.is_main:
         _log_only_errors(stack)

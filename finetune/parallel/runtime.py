@@ -91,7 +91,6 @@ class Runtime:
 
     def close(self) -> None:
         """Free Accelerate's state. The processes stay joined, so that another run can follow in the same launch."""
-        self.accelerator.free_memory()
         workarounds.forget_accelerator()
 
     def _team(self, name: str) -> Team:
