@@ -8,8 +8,9 @@ import torch
 
 from finetune import Trainer, UserError
 from finetune.core.family import Denoiser
+from finetune.engine import start
 from finetune.engine.plan import whose_turn
-from tests.support.ranks import FSDP2, config, run_ranks
+from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import FULL, LORA, metrics, observe, state_of, status, weights_of
 
 
@@ -48,31 +49,40 @@ def test_a_new_trainer_closes_the_last_and_takes_over_its_steps(new_recipe):
         first.step()
 
 
-@pytest.fixture
-def no_chance_collections():
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.usefixtures("no_chance_collections")
-def test_two_runs_never_hold_their_weights_at_once(new_recipe):
-    def trained():
-        trainer = Trainer(new_recipe({"memory.stream_blocks": True}))
+def blocks_alive(recipe):
+    """While a run trains, and once it is closed."""
+    trainer = Trainer(recipe)
+    blocks = weakref.WeakSet(one for one in trainer.model.modules() if hasattr(one, "attn1"))
+    gc.disable()  # so that a collection cannot come just in time
+    try:
         trainer.step()
-        return trainer, weakref.ref(trainer.model.blocks[0])
+        during = len(blocks)
+        trainer.close()
+        return during, len(blocks)
+    finally:
+        gc.enable()
 
-    trainer, block = trained()
-    trainer.close()
-    assert block() is None
 
-    trainer, block = trained()
-    pipeline = trainer.pipeline()
-    trainer.close()
+def test_closing_frees_the_model(new_recipe):
+    assert blocks_alive(new_recipe({"memory.stream_blocks": True})) == (4, 0)
+
+
+@pytest.mark.full
+@pytest.mark.slow
+@pytest.mark.parametrize(("env", "keys"), [(DDP, {}), (FSDP2, {}), (FSDP2, {"parallel.pipeline": 2})])
+def test_closing_frees_the_model_on_every_rank(new_recipe, env, keys):
+    assert run_ranks(blocks_alive, 2, new_recipe(keys), env=env) == [(4 // keys.get("parallel.pipeline", 1), 0)] * 2
+
+
+def test_a_model_that_outlived_its_run_is_freed_before_the_next_one_loads(new_recipe, monkeypatch):
+    with Trainer(new_recipe()) as trainer:
+        pipeline = trainer.pipeline()
+    block = weakref.ref(pipeline.transformer.blocks[0])
     del pipeline
-    assert block() is not None
+    load, alive = start.load_denoiser, []
+    monkeypatch.setattr(start, "load_denoiser", lambda *given: alive.append(block() is not None) or load(*given))
     Trainer(new_recipe())
-    assert block() is None
+    assert alive == [False]
 
 
 def test_only_the_named_modules_train(new_recipe):
