@@ -19,7 +19,7 @@ def free_memory(device: torch.device) -> None:
     """Models and pipelines hold reference cycles, and the allocator would keep blocks that nothing else can use."""
     gc.collect()
     if device.type != "cpu":
-        torch.accelerator.empty_cache()
+        torch.get_device_module(device).empty_cache()
 
 
 def device_budget(device: torch.device) -> int:
