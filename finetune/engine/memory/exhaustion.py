@@ -61,7 +61,6 @@ def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | No
         "`memory.offload_activations: true`": apart and not recipe.memory.offload_activations,
         "`parallel.reshard_after_forward: true`": layout.fsdp and parallel.reshard_after_forward is False,
         "`parallel.pipeline_schedule: 1f1b`": layout.pipeline > 1 and parallel.pipeline_schedule != "1f1b",
-        "`optimizer.name: adamw8bit`, in a new run": recipe.lora is None and recipe.optimizer.name == "adamw",
     }
     sizes = {
         "`objective.chunks`, which trains a clip in parts": can_chunk,
@@ -96,6 +95,7 @@ def _weight_remedies(recipe: Recipe, layout: Layout, *, apart: bool) -> list[str
             "`parallel.cpu_offload: true`": apart and layout.fsdp and not recipe.parallel.cpu_offload,
             "`memory.quantize: int8`": lora and memory.quantize is None,
             "`memory.quantize: nf4`": memory.quantize in ("fp8", "int8"),
+            "`optimizer.name: adamw8bit`, in a new run": not lora and recipe.optimizer.name == "adamw",
             "`train.ema: null`": not lora and recipe.train.ema,
             "sharding over more GPUs, with accelerate_configs/fsdp2.yaml": apart and not memory.stream_blocks,
             "a LoRA in place of a full finetune": not lora,
