@@ -1,4 +1,4 @@
-"""Every stage of the 24 GB recipes, with the released models' shapes and no weights."""
+"""Caching, training and sampling in the 24 GB recipes, with the released models' shapes and no weights."""
 
 import json
 import shutil

@@ -3,10 +3,12 @@
 import ctypes
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from diffusers import WanPipeline
 from safetensors.torch import load_file
 
@@ -94,6 +96,7 @@ def test_compiled_blocks_train_alike_over_mixed_buckets(new_recipe, monkeypatch,
     keys = WELL_CONDITIONED | {"memory.quantize": "fp8", "train.activation_checkpointing": mode}
     expected, traffic = observe(new_recipe(keys, variant=EXPERTS), 3), Traffic(monkeypatch, decoys=True)
     moved = STREAM | {"memory.offload_activations": mode == "attention", "train.compile": True}
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
     assert_same_run([observe(new_recipe(keys, moved, variant=EXPERTS), 3)], expected)
     assert len({report.denoiser for report in expected.reports}) == 2
     assert traffic.most == 3
