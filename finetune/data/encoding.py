@@ -1,6 +1,5 @@
 """Filling the cache."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -99,6 +98,8 @@ class _Builder:
         """Deal whole groups out to the ranks. All of them then skip the files that failed on any."""
         import torch
 
+        from finetune.core.memory import free_memory
+
         mine = [piece for group in groups[self._team.rank :: self._team.size] for piece in group]
 
         def do_share() -> Failures:
@@ -107,9 +108,7 @@ class _Builder:
             # Building a model draws from the global generator, which must not depend on what was cached.
             with self._whole, torch.no_grad(), torch.random.fork_rng(devices=[]):
                 failures = work(mine)
-            gc.collect()
-            if self._device.type != "cpu":
-                torch.get_device_module(self._device).empty_cache()
+            free_memory(self._device)
             return failures
 
         failures = {key: reason for share in self._team.each(do_share) for key, reason in share.items()}

@@ -11,6 +11,7 @@ from finetune.artifacts.run_folder import RunFolder
 from finetune.config.changes import check_changes
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
+from finetune.core.memory import free_memory
 from finetune.data import Cache, Planner, Survey, build_cache, survey
 from finetune.engine.custom import Functions
 from finetune.engine.denoisers import DTYPES, Draft, draft_denoiser, load_denoiser
@@ -18,7 +19,6 @@ from finetune.engine.determinism import deterministic_kernels
 from finetune.engine.draws import Drawer, levels_per_frame
 from finetune.engine.feed import Feed
 from finetune.engine.memory.adamw8bit import check_optimizer
-from finetune.engine.memory.budget import free_memory
 from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import checkpointing_modes
 from finetune.engine.memory.exhaustion import explaining_loading

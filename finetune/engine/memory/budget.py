@@ -1,6 +1,5 @@
 """How much memory a rank may plan for."""
 
-import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +12,6 @@ GB = 10**9
 _USABLE = 0.9  # the allocator rounds up, and leaves gaps
 _WORKSPACES = GB  # of cuBLAS, cuDNN and NCCL, which are made at first use
 _CGROUP = Path("/sys/fs/cgroup")
-
-
-def free_memory(device: torch.device) -> None:
-    """Models and pipelines hold reference cycles, and the allocator would keep blocks that nothing else can use."""
-    gc.collect()
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
 
 
 def device_budget(device: torch.device) -> int:

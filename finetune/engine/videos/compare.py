@@ -18,8 +18,8 @@ from finetune.config.monitoring import PromptSettings
 from finetune.core.family import Family, SampleRequest
 from finetune.core.files import write_text
 from finetune.core.geometry import Size
+from finetune.core.memory import free_memory
 from finetune.engine.denoisers import with_other_experts
-from finetune.engine.memory.budget import free_memory
 from finetune.engine.memory.checks import check_library
 from finetune.engine.memory.exhaustion import explaining_sampling
 from finetune.engine.videos.grid import Grid

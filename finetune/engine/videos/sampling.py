@@ -10,8 +10,8 @@ from torch import nn
 
 from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
+from finetune.core.memory import free_memory
 from finetune.engine.denoisers import with_other_experts
-from finetune.engine.memory.budget import free_memory
 from finetune.engine.run import Run
 from finetune.engine.videos.rollout import generate
 from finetune.engine.videos.shots import Shot, frame_rate
