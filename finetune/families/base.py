@@ -40,6 +40,8 @@ class DiffusersFamily(Family):
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
     one_dtype = False  # whether the stock pipeline hands tensors between its components without casting them
     encoding_version = 1  # raise it whenever `encode_media` or `encode_text` changes, to retire cached entries
+    # Names the class in cache keys, so that it can move. It is not inherited. Default: `package.module:Class`.
+    cache_name: ClassVar[str]
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         self.source = source
@@ -147,8 +149,9 @@ class DiffusersFamily(Family):
         return config.get("d_model") or config["hidden_size"]
 
     def _identity(self, components: tuple[str, ...], settings: Mapping[str, Any]) -> EncoderIdentity:
+        kind = type(self)
         common = {
-            "family": f"{type(self).__module__}:{type(self).__qualname__}",
+            "family": vars(kind).get("cache_name", f"{kind.__module__}:{kind.__qualname__}"),
             "version": self.encoding_version,
             "dtypes": {name: str(self.component_dtype(name)) for name in components},
         }

@@ -41,6 +41,7 @@ class PairedFrames(Geometry):
 
 
 class CogVideoX(DiffusersFamily):
+    cache_name = "finetune.families.cogvideox:CogVideoX"
     name = "cogvideox"
     pipelines: ClassVar = {"t2v": "CogVideoXPipeline", "i2v": "CogVideoXImageToVideoPipeline"}
     text_length = 226

@@ -20,6 +20,7 @@ _PATCH = 2  # The pipeline cuts the patches, so the transformer's config does no
 
 
 class Flux(DiffusersFamily):
+    cache_name = "finetune.families.flux:Flux"
     name = "flux"
     pipelines: ClassVar = {"t2v": "FluxPipeline"}
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")  # CLIP, then T5

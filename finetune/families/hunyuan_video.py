@@ -70,6 +70,7 @@ class _Hunyuan(DiffusersFamily):
 
 
 class HunyuanVideo(_Hunyuan):
+    cache_name = "finetune.families.hunyuan_video:HunyuanVideo"
     name = "hunyuan-video"
     pipelines: ClassVar = {"t2v": "HunyuanVideoPipeline"}
     text_length = 256
@@ -108,6 +109,7 @@ class HunyuanVideo(_Hunyuan):
 
 
 class HunyuanVideo15(_Hunyuan):
+    cache_name = "finetune.families.hunyuan_video:HunyuanVideo15"
     name = "hunyuan-video-1.5"
     pipelines: ClassVar = {"t2v": "HunyuanVideo15Pipeline"}
     text_length = 1000

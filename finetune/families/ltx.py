@@ -26,6 +26,7 @@ _USUAL_SHIFT = {"base_image_seq_len": 1024, "base_shift": 0.95, "max_image_seq_l
 
 
 class LTX(DiffusersFamily):
+    cache_name = "finetune.families.ltx:LTX"
     name = "ltx"
     pipelines: ClassVar = {"t2v": "LTXPipeline", "i2v": "LTXImageToVideoPipeline"}
     text_length = 128
@@ -138,6 +139,7 @@ class LTX(DiffusersFamily):
 class LTXCondition(LTX):
     """The pipeline of the later releases. It masks the text encoder's padding, and has positions of its own."""
 
+    cache_name = "finetune.families.ltx:LTXCondition"
     pipelines: ClassVar = {"t2v": "LTXConditionPipeline", "i2v": "LTXConditionPipeline"}
     text_length = 256
 

@@ -17,6 +17,7 @@ from finetune.families.source import ModelSource
 
 
 class Predict1(Cosmos):
+    cache_name = "finetune.families.cosmos.predict1:Predict1"
     name = "cosmos-predict1"
     pipelines: ClassVar = {"t2v": "CosmosTextToWorldPipeline", "i2v": "CosmosVideoToWorldPipeline"}
 

@@ -21,6 +21,7 @@ _SYSTEM_MESSAGE = "You are a helpful assistant who will provide prompts to an im
 class Predict2(Cosmos):
     """Its pipeline speaks in sigmas. At level sigma / (1 + sigma), its model's input and output are a flow's."""
 
+    cache_name = "finetune.families.cosmos.predict2:Predict2"
     name = "cosmos-predict2"
     pipelines: ClassVar = {"i2v": "Cosmos2VideoToWorldPipeline"}
     takes_frame_levels = True
@@ -48,6 +49,7 @@ class Predict2(Cosmos):
 class Predict25(Predict2):
     """One model for both tasks. It reads text through Qwen, and counts time in frames."""
 
+    cache_name = "finetune.families.cosmos.predict2:Predict25"
     name = "cosmos-predict2.5"
     pipelines: ClassVar = {"t2v": "Cosmos2_5_PredictBasePipeline", "i2v": "Cosmos2_5_PredictBasePipeline"}
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class SkyReels(UMT5Text):
+    cache_name = "finetune.families.skyreels.family:SkyReels"
     name = "skyreels"
     pipelines: ClassVar = {"t2v": "SkyReelsV2DiffusionForcingPipeline"}
     lora_targets = (

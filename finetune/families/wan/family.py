@@ -25,6 +25,7 @@ from finetune.families.wan import forward, splits
 class Wan(UMT5Text):
     """The I2V models take the image in extra channels, and 2.1 through CLIP too. TI2V takes a clean first frame."""
 
+    cache_name = "finetune.families.wan.family:Wan"
     name = "wan"
     pipelines: ClassVar = {"t2v": "WanPipeline", "i2v": "WanImageToVideoPipeline"}
     lora_targets: tuple[str, ...] = (
