@@ -13,6 +13,9 @@ Component = Literal["transformer", "transformer_2", "text_encoder", "text_encode
 
 class ModelSettings(Section):
     path: PathText = key(..., "Hub id or folder of a diffusers pipeline.", on_resume="refused", min_length=1)
+    revision: str | None = key(
+        None, "Hub branch, tag or commit. The resolved recipe holds the commit.", on_resume="refused", min_length=1
+    )
     family: str = key("auto", "`auto` reads model_index.json; or `package.module:Class`.", on_resume="refused")
     task: Literal["t2v", "i2v"] | None = key(None, "Default: what the pipeline class does.", on_resume="refused")
     files: dict[Component, PathText] = key(
