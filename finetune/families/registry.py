@@ -34,7 +34,8 @@ FAMILIES = {
 def load_family(settings: ModelSettings) -> DiffusersFamily:
     """The family of the model that `settings` names. Reads configs, and no weights."""
     outside = None if settings.family == "auto" else _outside_family(settings.family)
-    source = SingleFileSource(settings.path, settings.files) if settings.files else ModelSource(settings.path)
+    path, revision = settings.path, settings.revision
+    source = SingleFileSource(path, settings.files, revision) if settings.files else ModelSource(path, revision)
     family = (outside or _bundled_family(source))(source, settings)
     if missing := [name for name in ("geometry", "lora_targets", "text_length") if not hasattr(family, name)]:
         raise UserError(f"`model.family`: {family.name} is incomplete. Give it these: {', '.join(missing)}.")

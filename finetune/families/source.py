@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import os
 import re
+import reprlib
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -23,12 +25,18 @@ _CONFIG_NAMES = ("config.json", "scheduler_config.json", "preprocessor_config.js
 class ModelSource:
     """Opening it fetches configs and tokenizers. A component's weights are downloaded when they are first asked for."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, revision: str | None = None) -> None:
+        """`revision` is a branch, tag or commit on the Hub."""
         self.path = path  # as the user wrote it
-        self.folder = Path(path).expanduser()
+        self.folder = local_path(path, "model.path")
         self.revision: str | None = None  # the Hub commit that every file comes from
         if not self.folder.is_dir():
-            self._open_hub()
+            self._open_hub(revision)
+        elif revision is not None:
+            raise UserError(
+                f"`model.revision` is for a model on the Hub, but `model.path`, {path}, is a folder. "
+                "Set `model.revision` to null, or `model.path` to a Hub id."
+            )
         if not (self.folder / INDEX).is_file():
             raise UserError(
                 f"`model.path`: {path} has no {INDEX}. Name a whole pipeline in the diffusers layout; "
@@ -76,7 +84,7 @@ class ModelSource:
         shards = sorted(set(_read_json(index).get("weight_map", {}).values())) if index.is_file() else []
         files = tuple(folder / file for file in shards or [stem])
         if self.revision and not all(file.is_file() for file in files):
-            self._download([f"{name}/{file.name}" for file in files])
+            self._download([f"{name}/{file.name}" for file in files], self.revision)
         if missing := [file for file in files if not file.is_file()]:
             raise UserError(
                 f"`model.path`: {self.path} lacks {name}/{missing[0].name}. Download the whole pipeline. Only "
@@ -116,15 +124,15 @@ class ModelSource:
         splitter = _read_json(file).get("pre_tokenizer") or {}
         return any(step.get("type") == "ByteLevel" for step in splitter.get("pretokenizers", [splitter]))
 
-    def _open_hub(self) -> None:
+    def _open_hub(self, revision: str | None) -> None:
         if self.folder.is_file():
             raise UserError(f"`model.path`: {self.path} is a file. Name the folder of a diffusers pipeline.")
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path):
             raise UserError(f"`model.path`: the folder {self.path} does not exist. Name a folder, or a Hub id.")
-        self.folder = self._download([INDEX, *(f"*/*{suffix}" for suffix in _SMALL_SUFFIXES)])
+        self.folder = self._download([INDEX, *(f"*/*{suffix}" for suffix in _SMALL_SUFFIXES)], revision)
         self.revision = self.folder.name
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import HFValidationError
         from huggingface_hub.utils import httpx
@@ -132,7 +140,7 @@ class ModelSource:
         try:
             # A glob's star matches slashes too, and some repositories nest whole pipelines inside a component.
             return Path(
-                snapshot_download(self.path, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*/*")
+                snapshot_download(self.path, revision=revision, allow_patterns=patterns, ignore_patterns="*/*/*")
             )
         except (OSError, HFValidationError, httpx.HTTPError) as error:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -140,6 +148,21 @@ class ModelSource:
                 f"`model.path`: {self.path} is not a folder, and could not be fetched from the Hub ({reason}). "
                 "Check the spelling and the connection. A gated or private model needs `hf auth login`."
             ) from None
+
+
+def local_path(text: str, key: str) -> Path:
+    """The path that the recipe's `key` names. It need not exist, but the system must be able to look for it."""
+    path = Path(os.path.expanduser(text))
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except PermissionError:
+        raise UserError(f"`{key}`: you may not open {path}. Check the permissions of its folders.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"`{key}`: {reprlib.repr(text)} cannot be a path ({reason}). Correct it.") from None
+    return path
 
 
 def _load_model(component: Any, folder: Path, dtype: torch.dtype) -> Any:

@@ -22,7 +22,8 @@ class SafetensorsWeights:
     """The tensors of one or more files. Names that contain a word of `ignore` are left out."""
 
     def __init__(self, files: Iterable[Path], ignore: Collection[str] = ()) -> None:
-        entries = {name: entry for file in files for name, entry in _read_header(file).items()}
+        self.files = tuple(files)
+        entries = {name: entry for file in self.files for name, entry in _read_header(file).items()}
         self._entries = {name: entry for name, entry in entries.items() if not any(word in name for word in ignore)}
 
     def keys(self) -> Collection[str]:

@@ -76,6 +76,62 @@ def test_a_hub_model_keeps_its_commit_and_opens_offline(copy, hub, monkeypatch):
         offline.media_encoder(CPU)
 
 
+@pytest.fixture
+def versions(copy, hub):
+    """A repository whose main branch has moved on from the tag v1. Gives v1's commit."""
+    hub.publish("someone/tiny", copy, tag="v1")
+    rewrite(copy / "transformer", lambda stored: {key: value + 1 for key, value in stored.items()})
+    hub.publish("someone/tiny", copy)
+    return hub.repositories["someone/tiny"].tags["v1"].commit
+
+
+def bias(family):
+    return family.weights("transformer").read("proj_out.bias")
+
+
+def test_every_file_comes_from_the_revision(versions, tiny_model):
+    vae = {"vae": tiny_model() / "vae/diffusion_pytorch_model.safetensors"}
+    original = bias(load(tiny_model()))
+    for settings in {"revision": "v1"}, {"revision": versions}, {"revision": "v1", "files": vae}:
+        family = load("someone/tiny", **settings)
+        assert family.source.revision == versions
+        assert torch.equal(bias(family), original)
+    assert torch.equal(bias(load("someone/tiny")), original + 1)
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["listing cached", "files alone"])
+@pytest.mark.parametrize("trouble", ["offline", "down", "deleted"])
+def test_a_cached_commit_opens_without_the_hub(versions, hub, monkeypatch, tmp_path, trouble, listed):
+    online = bias(load("someone/tiny", revision="v1"))
+    if not listed:
+        shutil.rmtree(tmp_path / "hub-cache/models--someone--tiny/trees")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", trouble == "offline")
+    hub.failure = 503 if trouble == "down" else None
+    hub.repositories.clear()
+    assert torch.equal(bias(load("someone/tiny", revision=versions)), online)
+
+
+def test_a_folder_has_no_revision(tiny_model):
+    assert load(tiny_model()).source.revision is None
+    with pytest.raises(UserError, match=r"is a folder. Set `model.revision` to null"):
+        load(tiny_model(), revision="main")
+
+
+def test_weights_name_the_files_that_they_read(copy, tiny_model):
+    shard(copy)
+    assert load(copy).weights("transformer").files == tuple(sorted(copy.glob("transformer/*.safetensors")))
+    file = tiny_model() / WEIGHTS
+    assert load(copy, files={"transformer": file}).weights("transformer").files == (file,)
+
+
+@pytest.mark.parametrize("text", ["x" * 5000, "a/" + "x" * 300, "a/" * 3000, "a\0b", "~nobody-at-all/model"], ids=len)
+def test_an_impossible_path_is_a_short_message(tiny_model, hub, text):
+    for key, settings in ("path", {"path": text}), ("files.vae", {"path": tiny_model(), "files": {"vae": text}}):
+        with pytest.raises(UserError, match=f"`model.{key}`") as raised:
+            load(**settings)
+        assert len(str(raised.value)) < 1000
+
+
 def test_a_wrong_hub_id_is_named(hub, copy):
     with pytest.raises(UserError, match=r"someone/missing is not a folder.*Check the spelling"):
         load("someone/missing")

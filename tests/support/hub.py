@@ -19,10 +19,16 @@ TOKEN = "stand-in-token"
 class Repository:
     private: bool = False
     files: dict = field(default_factory=dict)
+    tags: dict = field(default_factory=dict)  # earlier states of the repository, by name
+    gated: bool = False  # whether its files are withheld; as on the Hub, anyone may list them
 
     @property
     def commit(self):
         return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    def at(self, revision):
+        states = {"main": self, **self.tags}
+        return (states | {state.commit: state for state in states.values()}).get(revision)
 
 
 class Hub(ThreadingHTTPServer):
@@ -31,20 +37,29 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.downloads = []
+        self.failure = None  # an HTTP status that answers every download
 
-    def publish(self, name, folder):
+    def publish(self, name, folder, tag=None):
+        """Replace the main branch. Tags stay."""
         files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-        self.repositories[name] = Repository(files=files)
+        tags = self.repositories.get(name, Repository()).tags | ({tag: Repository(files=files)} if tag else {})
+        self.repositories[name] = Repository(files=files, tags=tags)
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+        if self.server.failure:
+            return self.reply({"error": "Out of order"}, self.server.failure)
+        parts = [unquote(part) for part in urlsplit(self.path).path.strip("/").split("/")]
         api = parts[:2] == ["api", "models"]
         parts = parts[2:] if api else parts
         name, repository = "/".join(parts[:2]), self.server.repositories.get("/".join(parts[:2]))
         if repository is None:
             return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+        if repository.gated and not api:
+            return self.reply({"error": "Access is restricted"}, 403, {"X-Error-Code": "GatedRepo"})
+        if (repository := repository.at(parts[3] if parts[3:] else "main")) is None:
+            return self.reply({"error": "Invalid rev id"}, 404, {"X-Error-Code": "RevisionNotFound"})
         files = repository.files
         if api and parts[2:3] == ["tree"]:
             return self.reply([{"type": "file", "path": k, "size": len(v), "oid": _oid(v)} for k, v in files.items()])

@@ -10,7 +10,7 @@ import torch
 
 from finetune.errors import UserError
 from finetune.families.single_file.weights import SingleFileWeights
-from finetune.families.source import ModelSource
+from finetune.families.source import ModelSource, local_path
 from finetune.families.weights import SafetensorsWeights
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,11 @@ _OTHER_EXPERT = {"transformer": "low", "transformer_2": "high"}
 class SingleFileSource(ModelSource):
     """Opening it checks each file's header. The pipeline's own weights for those components are never touched."""
 
-    def __init__(self, path: str, files: Mapping[Any, str]) -> None:
-        super().__init__(path)
-        self.replaced = {name: self._open(name, Path(file).expanduser()) for name, file in files.items()}
+    def __init__(self, path: str, files: Mapping[Any, str], revision: str | None = None) -> None:
+        super().__init__(path, revision)
+        self.replaced = {
+            name: self._open(name, local_path(file, f"model.files.{name}")) for name, file in files.items()
+        }
 
     def weight_files(self, name: str) -> tuple[Path, ...]:
         return (self.replaced[name].path,) if name in self.replaced else super().weight_files(name)
