@@ -1,9 +1,25 @@
 """How pixels become latents and tokens, and so which sizes a model can take."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import ceil
+from typing import Self
 
 Size = tuple[int, int, int]  # frames, height, width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Native:
+    """The only sizes that a model's makers support. It runs at others, but its videos fall apart there."""
+
+    sizes: tuple[tuple[int, int], ...]  # heights and widths: the buckets of `data.resolution: native`
+    lengths: Sequence[int]  # of clips, in frames
+    described: str  # both, for a message
+    between: tuple[tuple[int, int], ...] = ()  # more heights and widths, which are supported but get no bucket
+
+    def holds(self, size: Size) -> bool:
+        frames, height, width = size
+        return (height, width) in self.sizes + self.between and (frames == 1 or frames in self.lengths)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +34,18 @@ class Geometry:
     max_frames: int | None = None  # 1 for an image model
     max_side: int | None = None  # pixels, where positions come from a table
     fixed_size: tuple[int, int] | None = None  # height and width, where positions are learned
+    native: Native | None = None  # None: the model works at any size that it takes
 
     @property
     def multiple(self) -> tuple[int, int]:
         """What height and width must be multiples of."""
         return self.space * self.patch[1], self.space * self.patch[2]
+
+    def with_native(self, native: Native) -> Self:
+        """A copy that keeps to the makers' sizes. A checkpoint that can take none of them is not their model."""
+        frames = self.longest_length(max(native.lengths))
+        sizes = tuple(size for size in native.sizes if self.problem((frames, *size)) is None)
+        return replace(self, native=replace(native, sizes=sizes)) if sizes else self
 
     def latent_size(self, size: Size) -> Size:
         frames, height, width = size

@@ -1,6 +1,6 @@
 """CogVideoX 2B, 5B and 1.5: text-to-video and image-to-video, by v-prediction."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
-from finetune.core.geometry import Geometry, Size
+from finetune.core.geometry import Geometry, Native, Size
 from finetune.core.objective import Process
 from finetune.errors import UserError
 from finetune.families.base import DiffusersFamily, Parts
@@ -66,7 +66,8 @@ class CogVideoX(DiffusersFamily):
                 "Restore scheduler/scheduler_config.json from the released model."
             )
         self.process = Process(kind="v_prediction", alphas_cumprod=scheduler.alphas_cumprod.float())
-        self.geometry = _geometry(vae, self.config, self.task)
+        geometry = _geometry(vae, self.config, self.task)
+        self.geometry = geometry.with_native(_native(geometry, self.config, self.task))
         # Version 1.5's frames have three times the area of 1.0's, and whole ones take about 45 GiB to encode.
         self.tile_vae = bool(self.config["patch_size_t"])
         self._tile_samples = True
@@ -159,3 +160,25 @@ def _geometry(vae: Mapping[str, Any], transformer: Mapping[str, Any], task: str)
         frames = transformer["sample_frames"]
         shape |= {"fixed_size": size, "min_frames": frames, "max_frames": frames}
     return Geometry(**shape, fps=8)
+
+
+def _native(geometry: Geometry, transformer: Mapping[str, Any], task: str) -> Native:
+    """From the table in the makers' README. Only version 1.0's config holds its size."""
+    if not transformer["patch_size_t"]:
+        height, width = (geometry.space * transformer[name] for name in ("sample_height", "sample_width"))
+        longest = transformer["sample_frames"]
+        described = f"{width}x{height}, and up to {longest} frames"
+        return Native(sizes=((height, width),), lengths=range(1, longest + 1), described=described)
+    lengths, described = range(17, 162, 16), "and 16k+1 frames up to 161"
+    if task == "t2v":
+        return Native(sizes=((768, 1360),), lengths=lengths, described=f"1360x768, {described}")
+    return Native(
+        sizes=_both_ways(768, (768, 1024, 1152, 1360)),
+        between=_both_ways(768, range(768, 1361, 16)),
+        lengths=lengths,
+        described=f"768 on the short side, up to 1360 on the long one, {described}",
+    )
+
+
+def _both_ways(short: int, long: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    return tuple(sorted({size for side in long for size in ((short, side), (side, short))}))

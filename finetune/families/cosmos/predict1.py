@@ -8,12 +8,18 @@ from torch import Tensor
 
 from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
-from finetune.core.geometry import Geometry
+from finetune.core.geometry import Geometry, Native
 from finetune.core.objective import Process
 from finetune.errors import UserError
 from finetune.families.base import Parts
 from finetune.families.cosmos.base import Cosmos
 from finetune.families.source import ModelSource
+
+_NATIVE = Native(
+    sizes=((704, 1280), (704, 960), (960, 960), (960, 704), (1280, 704)),
+    lengths=(121,),
+    described="1280x704, 960x704 or 960x960, wide or upright, and 121 frames",
+)
 
 
 class Predict1(Cosmos):
@@ -28,6 +34,7 @@ class Predict1(Cosmos):
             raise UserError(f"The weights of {source.path} are for {own}, not {self.task}. Set `model.task` to {own}.")
         # The logit of a level is ln(sigma), so the default logit-normal is the N(0, 1) of pretraining.
         self.process = Process(kind="edm", sigma_data=source.config("scheduler")["sigma_data"])
+        self.geometry = self.geometry.with_native(_NATIVE)
 
     def latent_geometry(self, vae: Mapping[str, Any]) -> Geometry:
         channels, time = vae["latent_channels"], vae["temporal_compression_ratio"]
