@@ -73,10 +73,13 @@ def _views(buffer: Tensor, like: list[Tensor], starts: list[int]) -> list[Tensor
 
 
 def _host_buffer(size: int, side: torch.cuda.Stream | None) -> Tensor:
-    """Whole pages, pinned where they lie: torch's pinned allocator would round each size up to a power of two."""
-    pinned = _round_up(size, mmap.PAGESIZE)
-    memory = torch.empty(pinned + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
-    buffer = memory[-memory.data_ptr() % mmap.PAGESIZE :][:size]
+    """Whole pages, pinned where they lie: torch's pinned allocator would round each size up to a power of two.
+
+    The storage must start on the first of them, since that is the address by which torch tells pinned memory.
+    """
+    pinned = _round_up(max(size, 1), mmap.PAGESIZE)
+    memory = torch.frombuffer(mmap.mmap(-1, pinned, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    buffer = memory[:size]
     if side is not None:
         with torch.cuda.device(side.device):
             error = int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), pinned, 0))
