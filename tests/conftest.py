@@ -16,6 +16,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import simulator  # noqa: E402
+
+simulator.install()
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
@@ -23,6 +27,14 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+        if (mark := item.get_closest_marker("hardware")) and simulator.installed():
+            pytest.skip(f"a simulated device lacks {mark.args[0]}")
+
+
+@pytest.fixture(autouse=True)
+def streams_in_order():
+    yield
+    assert not simulator.races()
 
 
 @pytest.fixture(scope="session")

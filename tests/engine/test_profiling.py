@@ -50,6 +50,7 @@ def test_each_rank_writes_its_own(new_recipe):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("kernels to profile")
 def test_a_gpus_kernels_are_in_the_trace(new_recipe):
     recipe = new_recipe(CHEAP, {"logging.profile": [1]})
     train(recipe, 1)

@@ -178,6 +178,7 @@ def test_a_fault_on_one_rank_reaches_all_and_replicas_count_once(measured):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("the debug mode that reports waits")
 def test_clipping_never_waits_for_the_gpu():
     parameter = with_gradient(torch.tensor([3.0, 4.0], device="cuda"))
     torch.cuda.set_sync_debug_mode("error")

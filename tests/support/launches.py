@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support import simulator
 from tests.support.ranks import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -18,14 +19,22 @@ def recipe_file(recipe):
     return path
 
 
-def start(config, recipe, *flags, overrides=(), entry=("finetune/train.py",), port=None):
+def gpu_environment():
+    """The environment in which a new Python process sees the GPU that this one sees, be it simulated."""
+    if not simulator.installed():
+        return dict(os.environ)
+    folders = [ROOT, Path(__file__).with_name("startup"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in folders if folder)}
+
+
+def start(config, recipe, *flags, overrides=(), entry=("finetune/train.py",), port=None, gpu=False):
     """`accelerate launch` in a process group of its own. Its output gathers in a file, `process.log`."""
     command = [*ACCELERATE, "--main_process_port", str(port or free_port()), *map(str, flags)]
     command += ["--config_file", f"accelerate_configs/{config}.yaml"] if config else []
     command += [*entry, "--recipe", str(recipe_file(recipe)), *overrides]
     log = recipe.output_dir.with_suffix(f".{time.monotonic_ns()}.log")
-    # No saved default config, and no GPU: these tests compare with a CPU.
-    environment = os.environ | {"HF_HOME": str(log.with_suffix("")), "CUDA_VISIBLE_DEVICES": ""}
+    environment = gpu_environment() if gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment["HF_HOME"] = str(log.with_suffix(""))  # no saved default config
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True

@@ -1,6 +1,10 @@
 """What the server of `ranks.py` imports once, so that no rank has to."""
 
 import gc
+import os
+
+# Diffusers asks for CUDA as it loads. The usual way of asking leaves CUDA unusable after a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import peft  # noqa: F401
 import pytest  # noqa: F401

@@ -22,6 +22,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support import simulator
+
 DDP = {}
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 HSDP = FSDP2 | {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_DP_SHARD_SIZE": "2"}
@@ -63,7 +65,7 @@ class Ranks:
         self.processes = []
         for index in range(count):
             own = shared | ({"RANK": str(index), "LOCAL_RANK": str(index)} if "WORLD_SIZE" in shared else {})
-            target = (function.__module__, function.__name__, args, own, os.getcwd(), self._result(index))
+            target = (function.__module__, function.__name__, args, own, gpu, os.getcwd(), self._result(index))
             self.processes.append(_server.Process(target=_main, args=target))
             self.processes[-1].start()
 
@@ -95,13 +97,17 @@ def run_ranks(function, count, *args, env=DDP, gpu=False, timeout=300):
     return Ranks(function, count, *args, env=env, gpu=gpu).results(timeout)
 
 
-def _main(module, name, args, environment, directory, result):
+def _main(module, name, args, environment, gpu, directory, result):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
     code = 0
     try:
+        if gpu:
+            simulator.install()
+            assert torch.cuda.is_available(), "this rank sees no GPU"
         torch.save(getattr(importlib.import_module(module), name)(*args), result)
+        assert not (races := simulator.races()), races
     except BaseException:
         result.with_suffix(".error").write_text(f"rank {rank()}:\n{traceback.format_exc()}")
         code = 1

@@ -112,6 +112,7 @@ def test_the_estimate_is_near_a_real_step_with_the_24_gb_recipes_settings(sized_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.hardware("the allocator's statistics")
 def test_the_estimate_is_near_a_gpus_peak_in_bf16(sized_recipe, mode):
     assert_near(*measured_and_estimated(sized_recipe(LARGE, {CHECKPOINTING: mode, "train.precision": "bf16"})))
 

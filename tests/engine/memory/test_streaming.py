@@ -139,6 +139,7 @@ def test_blocks_wait_in_pinned_memory_which_is_given_back(tiny_model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("slow", ["computing", "copying"])
+@pytest.mark.hardware("streams that can be stalled")
 def test_neither_stream_overtakes_the_other(tiny_model, traffic, slow):
     with torch.no_grad():
         expected = wan_output(lora_denoiser(tiny_model()).model)

@@ -65,6 +65,7 @@ def test_many_buckets_and_captions_share_three_graphs(new_recipe, tmp_path, monk
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["none", "attention", "full"])
+@pytest.mark.hardware("Triton")
 def test_on_a_gpu_a_warm_compiled_step_waits_for_the_device_once(new_recipe, mode):
     keys = {"train.compile": True, "train.precision": "bf16", "train.activation_checkpointing": mode}
     trainer = Trainer(new_recipe(keys, {"train.batches_per_step": 7, "data.caption_dropout": 0}))
