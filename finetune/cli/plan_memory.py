@@ -21,7 +21,8 @@ Estimate = dict[str, Any]  # as `--json` prints it
 def choose_layout(recipe: Recipe, processes: int | None, *, ddp: bool) -> Layout:
     """By default, the smallest launch that the recipe can run on."""
     parallel = recipe.parallel
-    count = processes or parallel.context * parallel.tensor * parallel.pipeline
+    context = 1 if parallel.context == "auto" else parallel.context
+    count = processes or context * parallel.tensor * parallel.pipeline
     fsdp = not ddp and (count > 1 or bool(parallel.cpu_offload))
     return Layout.choose(Launch(processes=count, fsdp=fsdp), parallel)
 

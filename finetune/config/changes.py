@@ -1,33 +1,67 @@
 """What a changed recipe means for a run that already exists."""
 
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from finetune.config.keys import schema_keys
+from finetune.config.layers import FORMS
 from finetune.config.recipe import Recipe
+from finetune.config.section import OnResume
 from finetune.errors import UserError
 
+log = logging.getLogger(__name__)
 
-def check_changes(stored: Recipe, recipe: Recipe) -> list[str]:
-    """The changes that deserve a notice. One that would make it another run is refused. Both recipes are resolved."""
-    policies: dict[str, Any] = {dotted: field.json_schema_extra for dotted, field in schema_keys(Recipe)}
-    found: dict[str, list[str]] = {"refused": [], "noticed": [], "free": []}
-    for dotted, old, new in _differences(stored.model_dump(mode="json"), recipe.model_dump(mode="json")):
-        key = dotted
-        while key not in policies:
-            key = key.rpartition(".")[0]
-        policy = (policies[key] or {}).get("on_resume", "noticed")
+
+def changed_keys(stored: Recipe, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each dotted key that differs. A list counts as one value."""
+    differences = _differences(stored.model_dump(mode="json"), recipe.model_dump(mode="json"))
+    return {dotted: (old, new) for dotted, old, new in differences}
+
+
+def on_resume(dotted: str) -> OnResume:
+    policies: dict[str, Any] = {key: field.json_schema_extra for key, field in schema_keys(Recipe)}
+    while dotted not in policies:
+        dotted = dotted.rpartition(".")[0]
+    return policies[dotted]["on_resume"]
+
+
+def check_changes(stored: Recipe, recipe: Recipe, *, fingerprinted: bool = False) -> list[str]:
+    """The changes that deserve a notice. One that would make it another run is refused. Both recipes are resolved.
+
+    Only a run that has `fingerprinted` its base weights can tell a model that has moved from another one.
+    """
+    found: dict[str, list[str]] = {"refused": [], "checked": [], "noticed": [], "free": []}
+    for dotted, (old, new) in changed_keys(stored, recipe).items():
+        policy = on_resume(dotted)
         if dotted == "train.steps" and recipe.optimizer.schedule not in ("constant", "multistep"):
             policy = "noticed"  # the schedule stretches with it
-        found[policy].append(f"`{dotted}` was {_show(old)} and is now {_show(new)}")
-    if found["refused"]:
+        if dotted != "model.revision" or old is not None:  # a run that had none takes the commit that it finds
+            found[policy].append(f"`{dotted}` was {_show(old)} and is now {_show(new)}")
+    moves = [] if fingerprinted else found["checked"]
+    if refused := moves + found["refused"]:
+        moved = f" If the model has only moved, correct its path in {recipe.output_dir / 'recipe.yaml'} too."
         raise UserError(
-            f"{recipe.output_dir} holds a run that this recipe cannot continue: {'; '.join(found['refused'])}. "
-            "Choose another `output_dir`, or undo the change. If a file has only moved, correct its path in "
-            f"{recipe.output_dir / 'recipe.yaml'} too."
+            f"{recipe.output_dir} holds a run that this recipe cannot continue: {'; '.join(refused)}. "
+            f"Choose another `output_dir`, or undo the change.{moved if moves else ''}"
         )
     return found["noticed"]
+
+
+def keep_defaults(stored: Recipe, recipe: Recipe, is_default: Callable[[str], bool]) -> Recipe:
+    """`recipe` with the stored value of each key that `is_default`, so that a new default changes no run under way."""
+    changes = changed_keys(stored, recipe)
+    kept = {dotted for dotted in changes if is_default(dotted)}
+    # Who moves from automatic buckets to explicit ones, or back, leaves the other form's stored keys behind.
+    for section, forms in FORMS.items():
+        groups = [{f"{section}.{name}" for name in form} & changes.keys() for form in forms]
+        if all(groups) and not kept.issuperset(set().union(*groups)):
+            kept = kept.difference(*groups)
+    for dotted in sorted(kept):
+        old, new = map(_show, changes[dotted])
+        log.warning("This run keeps `%s` at %s, though the default is now %s. Set it to change it.", dotted, old, new)
+    return recipe.with_overrides({dotted: changes[dotted][0] for dotted in sorted(kept)})
 
 
 def _differences(old: Any, new: Any, dotted: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -3,18 +3,23 @@
 import codecs
 import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from finetune.config.model import PathText
-from finetune.config.section import Section, key
+from finetune.config.section import MAX_COUNT, Folder, PathText, Section, key
 
 # Each group is one way to say a thing. Setting a key of one group drops the inherited keys of the other.
 BUCKET_FORMS = (("buckets",), ("resolution", "frames", "batch_size"))
 
 MAX_SIDE = 16_384
+MAX_PIXELS = 8192 * 8192  # of one frame
+MAX_FRAMES = 100_000
+
+
+def _check_area(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is more than {MAX_PIXELS:,} pixels a frame (8192x8192); lower it")
 
 
 def _read_resolution(value: Any) -> int | str:
@@ -25,6 +30,7 @@ def _read_resolution(value: Any) -> int | str:
     match = re.fullmatch(r"(\d+)(?:\.0+)?\s*(?:px|(p)|[x\u00d7*, ]\s*(\d+))?", text, re.ASCII)
     if not match or not all(0 < int(side) <= MAX_SIDE for side in (match[1], match[3] or 1)):
         raise ValueError(f"{text[:40]!r} is not a size in pixels; write 512, 480p or 832x480, up to {MAX_SIDE} a side")
+    _check_area(int(match[3] or match[1]), int(match[1]))
     if match[3]:
         return f"{int(match[1])}x{int(match[3])}"
     return f"{int(match[1])}p" if match[2] else int(match[1])
@@ -40,15 +46,20 @@ def _check_encoding(name: str) -> str:
 
 Resolution = Annotated[int | str, BeforeValidator(_read_resolution)]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
-Windows = Literal["first", "all"] | PositiveInt
+Windows = Literal["first", "all"] | Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 Background = Literal["white", "grey", "black"]
 
 
 class BucketSettings(Section):
-    frames: int = key(..., "Frames per sample.", ge=1)
+    frames: int = key(..., "Frames per sample.", ge=1, le=MAX_FRAMES)
     height: int = key(..., "Height in pixels.", ge=1, le=MAX_SIDE)
     width: int = key(..., "Width in pixels.", ge=1, le=MAX_SIDE)
-    batch_size: int = key(1, "Samples per micro-batch.", ge=1)
+    batch_size: int = key(1, "Samples per micro-batch.", ge=1, le=MAX_COUNT)
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        _check_area(self.height, self.width)
+        return self
 
 
 class Shapes(Section):
@@ -56,8 +67,8 @@ class Shapes(Section):
 
     buckets: list[BucketSettings] | None = key(None, "Explicit buckets.", min_length=1)
     resolution: Resolution | None = key(None, "Area of automatic aspect buckets: 512 (squared), 480p or 832x480.")
-    frames: int | None = key(None, "Frames per sample in automatic buckets.", ge=1)
-    batch_size: int | None = key(None, "Samples per micro-batch in automatic buckets. Default: 1.", ge=1)
+    frames: int | None = key(None, "Frames per sample in automatic buckets.", ge=1, le=MAX_FRAMES)
+    batch_size: int | None = key(None, "Samples per micro-batch in automatic buckets. Default: 1.", ge=1, le=MAX_COUNT)
     windows: Windows | None = key(None, "What a long clip gives: `first` (default), `all`, or N evenly spread.")
     encoding: Encoding | None = key(None, "Of caption files and manifests that are neither Unicode nor Western.")
 
@@ -100,9 +111,13 @@ class DataSettings(Shapes):
     extras: dict[str, Literal["scalar", "per_frame"]] = key({}, "Columns that reach the model as `batch.extras`.")
     holdout: int = key(0, "Files kept out of training for the held-out loss.", ge=0)
     max_skipped: float = key(0.2, "Stop if a larger share of the files is skipped.", on_resume="free", ge=0, le=1)
-    cache_dir: Path | None = key(None, "Default: `cache` under `output_dir`. Runs may share one.", on_resume="free")
+    cache_dir: Folder | None = key(None, "Default: `cache` under `output_dir`. Runs may share one.", on_resume="free")
     workers: int | None = key(
-        None, "Decoding processes per rank; 0 decodes in the rank itself. Default: by the work.", on_resume="free", ge=0
+        None,
+        "Decoding processes per rank; 0 decodes in the rank itself. Default: by the work.",
+        on_resume="free",
+        ge=0,
+        le=1024,
     )
 
     @field_validator("sources", mode="before")

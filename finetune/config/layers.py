@@ -1,7 +1,8 @@
 """A recipe as layers of plain mappings: what it extends, the file itself, and overrides on top."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from finetune.config.bundled import bundled_recipes
 from finetune.config.data import BUCKET_FORMS
+from finetune.config.section import check_path
 from finetune.config.text import read_text
 from finetune.config.training import BATCH_FORMS
 from finetune.config.yaml_text import parse_yaml
@@ -19,29 +21,58 @@ Layer = dict[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str]
 
 MAX_BYTES = 1 << 20
-_FORMS = {"data": BUCKET_FORMS, "train": BATCH_FORMS}
+FORMS = {"data": BUCKET_FORMS, "train": BATCH_FORMS}
 
 
-def read_layers(reference: str | Path, beside: Path = Path(), chain: tuple[Path, ...] = ()) -> Layer:
+@dataclass(frozen=True)
+class Origin:
+    """What a recipe takes from a bundled one. It has no part in whether two recipes are equal."""
+
+    bundled: str | None = field(default=None, compare=False)  # its name
+    values: Mapping[str, Any] = field(default_factory=dict, compare=False)  # by dotted key
+
+    def without(self, keys: Iterable[str]) -> "Origin":
+        """Once the user has set these keys."""
+        own = [f"{key}." for key in keys]
+        left = {key: value for key, value in self.values.items() if not f"{key}.".startswith(tuple(own))}
+        return Origin(self.bundled, left)
+
+
+def leaves(layer: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value that is not a mapping, by its dotted key."""
+    for name, value in layer.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def read_layers(reference: str | Path, beside: Path = Path(), chain: tuple[Path, ...] = ()) -> tuple[Layer, Origin]:
     """The file or bundled recipe that `reference` names, merged over all that it extends."""
     path = _find(reference, beside, chain)
-    if path.stat().st_size > MAX_BYTES:
+    if path.stat().st_size > MAX_BYTES and not _written_by_a_run(path):
         raise UserError(f"{path} is larger than 1 MB, so it is not a recipe. Name a YAML file.")
     layer = parse_yaml(read_text(path), str(path))
     if not isinstance(layer, dict):
         raise UserError(f"{path} holds no `key: value` lines. `finetune recipes` lists recipes to start from.")
-    return extend(layer, path.parent, (*chain, path.resolve()))
+    if path.name == "recipe.yaml" and path.with_name("status.json").is_file():
+        layer["output_dir"] = str(path.parent)  # a run's own recipe means that run, wherever it has been moved
+    merged, origin = extend(layer, path.parent, (*chain, path.resolve()))
+    if path.resolve() == bundled_recipes().get(path.stem):
+        origin = Origin(path.stem, dict(leaves(merged)))
+    return merged, origin
 
 
-def extend(layer: Mapping[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> Layer:
+def extend(layer: Mapping[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> tuple[Layer, Origin]:
     """`layer` merged over the recipe that its `extends` key names."""
     own = dict(layer)
     parent = own.pop("extends", None)
     if parent is None:
-        return own
+        return own, Origin()
     if not isinstance(parent, str | Path):
         raise UserError(f"`extends` takes one bundled name or one path, not {parent!r}.")
-    return merge(read_layers(parent, beside, chain), own)
+    base, origin = read_layers(parent, beside, chain)
+    return merge(base, own), origin.without(dict(leaves(own)))
 
 
 def merge(base: Layer, top: Layer) -> Layer:
@@ -57,7 +88,7 @@ def merge(base: Layer, top: Layer) -> Layer:
         ) from None
 
 
-def override(layer: Layer, overrides: Overrides) -> Layer:
+def override(layer: Layer, origin: Origin, overrides: Overrides) -> tuple[Layer, Origin]:
     """Apply `{"train.steps": 10}` or `["train.steps=10"]`. A number in a key picks an item of a list."""
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [_split(text) for text in overrides]
     for dotted, value in pairs:
@@ -71,7 +102,7 @@ def override(layer: Layer, overrides: Overrides) -> Layer:
         except (OmegaConfBaseException, IndexError, TypeError, ValueError) as error:
             raise UserError(f"Cannot set `{dotted}`: {str(error).splitlines()[0]}. Set the whole list.") from None
         layer = _from_config(config)
-    return layer
+    return layer, origin.without(dict(leaves(dict(pairs))))
 
 
 def _split(text: str) -> tuple[str, Any]:
@@ -84,6 +115,10 @@ def _split(text: str) -> tuple[str, Any]:
 
 
 def _find(reference: str | Path, beside: Path, chain: tuple[Path, ...]) -> Path:
+    try:
+        check_path(beside / reference)
+    except ValueError as error:
+        raise UserError(f"The recipe cannot be found: {error}.") from None
     bundled = bundled_recipes()
     path = beside / Path(reference).expanduser()
     name = str(reference).removesuffix(".yaml")
@@ -98,9 +133,15 @@ def _find(reference: str | Path, beside: Path, chain: tuple[Path, ...]) -> Path:
     return path
 
 
+def _written_by_a_run(path: Path) -> bool:
+    """Such a recipe spells out every default of every source, and so may be of any size."""
+    with path.open("rb") as file:
+        return file.read(9) == b"version: "
+
+
 def _without_other_forms(base: Layer, top: Layer) -> Layer:
     base = dict(base)
-    for section, forms in _FORMS.items():
+    for section, forms in FORMS.items():
         old, new = base.get(section), top.get(section)
         if isinstance(old, dict) and isinstance(new, dict):
             unused = [form for form in forms if all(new.get(name) is None for name in form)]

@@ -23,4 +23,5 @@ class MemorySettings(Section):
         "The memory that `train.activation_checkpointing: auto` may plan for per device. Default: what is free.",
         on_resume="free",
         gt=0,
+        le=10**6,
     )

@@ -1,25 +1,21 @@
 """Recipe keys that say what is trained: `model` and `lora`."""
 
-import os
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator
+from finetune.config.section import PathText, Section, key
 
-from finetune.config.section import Section, key
-
-PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 Component = Literal["transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae"]
 
 
 class ModelSettings(Section):
-    path: PathText = key(..., "Hub id or folder of a diffusers pipeline.", on_resume="refused", min_length=1)
+    path: PathText = key(..., "Hub id or folder of a diffusers pipeline.", on_resume="checked", min_length=1)
     revision: str | None = key(
-        None, "Hub branch, tag or commit. The resolved recipe holds the commit.", on_resume="refused", min_length=1
+        None, "Hub branch, tag or commit. The resolved recipe holds the commit.", on_resume="checked", min_length=1
     )
     family: str = key("auto", "`auto` reads model_index.json; or `package.module:Class`.", on_resume="refused")
     task: Literal["t2v", "i2v"] | None = key(None, "Default: what the pipeline class does.", on_resume="refused")
     files: dict[Component, PathText] = key(
-        {}, "Single safetensors files that replace components of `path`.", on_resume="refused"
+        {}, "Single safetensors files that replace components of `path`.", on_resume="checked"
     )
     experts: Literal["both", "high", "low"] = key(
         "both", "Which experts train, where a model has two.", on_resume="refused"
@@ -34,7 +30,7 @@ class ModelSettings(Section):
 
 
 class LoraSettings(Section):
-    rank: int = key(32, "Rank of the adapters.", on_resume="refused", ge=1)
+    rank: int = key(32, "Rank of the adapters.", on_resume="refused", ge=1, le=16_384)
     alpha: float | None = key(
         None, "The adapters' output is scaled by alpha / rank. Default: the rank.", on_resume="refused", gt=0
     )
@@ -45,7 +41,9 @@ class LoraSettings(Section):
         min_length=1,
     )
     dropout: float = key(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
-    init_from: PathText | None = key(None, "A LoRA file, folder or Hub id to continue from.", on_resume="refused")
+    init_from: PathText | None = key(
+        None, "A LoRA file, folder or Hub id to start from. A resume does not need it.", on_resume="refused"
+    )
 
     @property
     def scale(self) -> float:

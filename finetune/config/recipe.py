@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import ValidationError, field_validator, model_validator
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, ValidationError, field_validator, model_validator
 
 from finetune.config import layers
 from finetune.config.data import DataSettings
@@ -14,7 +14,7 @@ from finetune.config.memory import MemorySettings
 from finetune.config.model import LoraSettings, ModelSettings
 from finetune.config.monitoring import LoggingSettings, ValidationSettings
 from finetune.config.objective import ObjectiveSettings
-from finetune.config.section import Section, key
+from finetune.config.section import Folder, Section, key
 from finetune.config.training import CheckpointSettings, OptimizerSettings, ParallelSettings, TrainSettings
 from finetune.errors import UserError
 
@@ -25,7 +25,7 @@ class Recipe(Section):
     """A validated recipe. Build one with `Recipe.load(...)` or `Recipe.model_validate({...})`."""
 
     version: int = key(RECIPE_VERSION, "Version of the recipe format.", on_resume="free", ge=1)
-    output_dir: Path = key(..., "The run's folder.", on_resume="free")
+    output_dir: Folder = key(..., "The run's folder.", on_resume="free")
     seed: int = key(0, "Decides the adapters' start, the order of samples and all noise.", on_resume="refused", ge=0)
     model: ModelSettings = key(..., "The model to finetune: set `model.path`.")
     lora: LoraSettings | None = key(LoraSettings(), "`null` is a full finetune.", on_resume="refused")
@@ -39,18 +39,20 @@ class Recipe(Section):
     validation: ValidationSettings = key(ValidationSettings(), "The held-out loss and sample videos.")
     logging: LoggingSettings = key(LoggingSettings(), "Where metrics go, besides the run's folder.")
 
+    _origin: layers.Origin = PrivateAttr(layers.Origin())
+
     @classmethod
     def load(cls, recipe: str | Path, overrides: layers.Overrides = ()) -> Self:
         """Read a YAML file or a bundled recipe. `overrides` is `{"train.steps": 100}` or `["train.steps=100"]`."""
-        return cls._checked(layers.override(layers.read_layers(recipe), overrides), f"The recipe {recipe}")
+        return cls._checked(*layers.override(*layers.read_layers(recipe), overrides), f"The recipe {recipe}")
 
     def with_overrides(self, overrides: layers.Overrides) -> Self:
         """A copy with some dotted keys replaced."""
-        return self._checked(layers.override(_given(self), overrides), "The recipe")
+        return self._checked(*layers.override(_given(self, nulls=True), origin_of(self), overrides), "The recipe")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy in which `defaults`, a nested mapping, fills the keys that were left unset."""
-        return self._checked(layers.merge(dict(defaults), _given(self)), "The recipe")
+        return self._checked(layers.merge(dict(defaults), _given(self, nulls=False)), origin_of(self), "The recipe")
 
     def to_yaml(self) -> str:
         text = yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
@@ -62,16 +64,25 @@ class Recipe(Section):
         return (self.data.cache_dir or self.output_dir / "cache").expanduser()
 
     @classmethod
-    def _checked(cls, values: Mapping[str, Any], origin: str) -> Self:
+    def _checked(cls, values: Mapping[str, Any], origin: layers.Origin, subject: str) -> Self:
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values)._taken_from(origin)
         except ValidationError as error:
-            raise UserError(f"{origin} cannot be used:\n{explain(error, cls)}") from None
+            raise UserError(f"{subject} cannot be used:\n{explain(error, cls)}") from None
 
-    @model_validator(mode="before")
+    def _taken_from(self, origin: layers.Origin) -> Self:
+        """Note the inherited values as they were validated, so that a later assignment can be told from them."""
+        values = dict(layers.leaves(self.model_dump())) if origin.values else {}
+        self._origin = layers.Origin(origin.bundled, {key: values[key] for key in origin.values if key in values})
+        return self
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _extend(cls, values: Any) -> Any:
-        return layers.extend(values) if isinstance(values, Mapping) and "extends" in values else values
+    def _extend(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, Mapping) or "extends" not in values:
+            return validate(values)
+        merged, origin = layers.extend(values)
+        return validate(merged)._taken_from(origin)
 
     @field_validator("version")
     @classmethod
@@ -92,13 +103,25 @@ class Recipe(Section):
         return self
 
 
-def _given(section: Section) -> dict[str, Any]:
-    """The keys that were set, at load or by assignment. A `null` that only repeats the default leaves a key unset."""
+def origin_of(recipe: Recipe) -> layers.Origin:
+    """The bundled recipe under this one, and the keys that still hold its values."""
+    origin = recipe._origin
+    values = dict(layers.leaves(recipe.model_dump())) if origin.values else {}
+    return origin.without(key for key, value in origin.values.items() if values.get(key) != value)
+
+
+def own_keys(recipe: Recipe) -> set[str]:
+    """The dotted keys that the user set, and that came from no bundled recipe or default."""
+    return dict(layers.leaves(_given(recipe, nulls=True))).keys() - origin_of(recipe).values.keys()
+
+
+def _given(section: Section, *, nulls: bool) -> dict[str, Any]:
+    """The keys that were set, at load or by assignment. Without `nulls`, a `null` that is the default is not."""
     given = {}
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
         if isinstance(value, Section):
-            given[name] = _given(value)
-        elif name in section.model_fields_set and not (value is None and field.default is None):
+            given[name] = _given(value, nulls=nulls)
+        elif name in section.model_fields_set and (nulls or value is not None or field.default is not None):
             given[name] = section.model_dump(include={name}, exclude_unset=True)[name]
     return given

@@ -4,10 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from finetune.config.section import Section, key
+from finetune.config.section import MAX_COUNT, MAX_STEPS, Section, key
 
 Schedule = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "multistep"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 
 BATCH_FORMS = (("batches_per_step",), ("gradient_accumulation_steps",))
 
@@ -21,9 +22,9 @@ class OptimizerSettings(Section):
     eps: float = key(1e-8, "Added to Adam's denominator.", gt=0)
     weight_decay: float = key(0.01, "Decoupled weight decay.", ge=0)
     schedule: Schedule = key("constant", "How the rate falls between the warm-up and `train.steps`.")
-    warmup_steps: int = key(0, "Updates over which the rate climbs to `lr`.", ge=0)
+    warmup_steps: int = key(0, "Updates over which the rate climbs to `lr`.", ge=0, le=MAX_STEPS)
     min_lr: float = key(0.0, "The floor that the schedule falls to.", ge=0)
-    cycles: int = key(2, "`cosine_with_restarts`: the number of cosines.", ge=1)
+    cycles: int = key(2, "`cosine_with_restarts`: the number of cosines.", ge=1, le=MAX_STEPS)
     power: float = key(2.0, "`polynomial`: the exponent.", gt=0)
     milestones: list[PositiveInt] = key([], "`multistep`: the rate is multiplied by `gamma` after these updates.")
     gamma: float = key(0.1, "`multistep`: the factor.", gt=0, le=1)
@@ -40,12 +41,13 @@ class OptimizerSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: int = key(2000, "Updates to attempt.", on_resume="free", ge=1)
-    batches_per_step: PositiveInt | Literal["auto"] = key(
-        "auto", "Micro-batches per update, over all data ranks. `auto` just fills the ranks of the first start."
+    steps: int = key(2000, "Updates to attempt.", on_resume="free", ge=1, le=MAX_STEPS)
+    batches_per_step: Count | Literal["auto"] = key(
+        "auto",
+        "Micro-batches per update, over all data ranks. `auto` is one for each GPU of the first start, and is kept.",
     )
     gradient_accumulation_steps: int | None = key(
-        None, "In place of `batches_per_step`: micro-batches per data rank at the first start.", ge=1
+        None, "In place of `batches_per_step`: micro-batches per data rank at the first start.", ge=1, le=MAX_COUNT
     )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = key(
         "auto", "`auto` is bf16 on a device that has it, fp16 on one that does not, and fp32 on a CPU."
@@ -78,9 +80,13 @@ class TrainSettings(Section):
 
 
 class ParallelSettings(Section):
-    context: int = key(1, "Processes that share a clip's tokens (Ulysses).", on_resume="free", ge=1)
-    tensor: int = key(1, "Processes that share each layer's weights and heads.", on_resume="free", ge=1)
-    pipeline: int = key(1, "Stages that share the blocks.", on_resume="free", ge=1)
+    context: Count | Literal["auto"] = key(
+        1,
+        "Processes that share a clip's tokens (Ulysses). `auto` uses those that would get no micro-batch.",
+        on_resume="free",
+    )
+    tensor: int = key(1, "Processes that share each layer's weights and heads.", on_resume="free", ge=1, le=MAX_COUNT)
+    pipeline: int = key(1, "Stages that share the blocks.", on_resume="free", ge=1, le=MAX_COUNT)
     pipeline_schedule: Literal["1f1b", "gpipe"] = key("1f1b", "Order of a pipeline's passes.", on_resume="free")
     wrap: list[str] | None = key(
         None,
@@ -95,7 +101,7 @@ class ParallelSettings(Section):
         None, "FSDP2 frees a block's weights between its passes. Default: the launch config's.", on_resume="free"
     )
     frame_sync: Literal["pad", "truncate"] = key("pad", "With `objective.chunks`: how unlike lengths are evened out.")
-    timeout_seconds: float = key(600, "How long an update waits for a silent rank.", on_resume="free", gt=0)
+    timeout_seconds: float = key(600, "How long an update waits for a silent rank.", on_resume="free", gt=0, le=10**8)
 
 
 class CheckpointSettings(Section):

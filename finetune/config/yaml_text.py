@@ -33,7 +33,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         root = loader.get_single_node()
         if root is None:
             return None
-        _check_nodes(root, origin)
+        _check_nodes(root, origin, max(MAX_NODES, len(text)))
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -55,10 +55,10 @@ def _check_depth(text: str, origin: str) -> None:
             raise UserError(f"{origin} nests more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
-def _check_nodes(root: yaml.Node, origin: str) -> None:
-    """Refuse a repeated key, and aliases that expand without end."""
+def _check_nodes(root: yaml.Node, origin: str, limit: int) -> None:
+    """Refuse a repeated key, and aliases that expand to more than `limit` values."""
     pending = [(root, 0)]
-    for _ in range(MAX_NODES):
+    for _ in range(limit):
         if not pending:
             return
         node, depth = pending.pop()
@@ -78,4 +78,4 @@ def _check_nodes(root: yaml.Node, origin: str) -> None:
                     )
                 lines[name.value] = line
                 pending.append((child, depth + 1))
-    raise UserError(f"{origin} expands to more than {MAX_NODES:,} values or {MAX_DEPTH} levels. Use fewer aliases.")
+    raise UserError(f"{origin} expands to more than {limit:,} values or {MAX_DEPTH} levels. Use fewer aliases.")

@@ -1,6 +1,6 @@
 """How the processes of a launch divide the work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
@@ -22,7 +22,9 @@ class Layout:
 
     @classmethod
     def choose(cls, launch: Launch, settings: ParallelSettings) -> Self:
-        splits = {"pipeline": settings.pipeline, "context": settings.context, "tensor": settings.tensor}
+        """`parallel.context: auto` counts as 1 here. It is settled once the data and the model are known."""
+        context = 1 if settings.context == "auto" else settings.context
+        splits = {"pipeline": settings.pipeline, "context": context, "tensor": settings.tensor}
         asked = " and ".join(f"`parallel.{name}: {size}`" for name, size in splits.items() if size > 1)
         per_model = prod(splits.values())
         if not launch.fsdp:
@@ -32,9 +34,9 @@ class Layout:
                     f"accelerate_configs/fsdp2.yaml --num_processes {per_model}`, or remove the setting."
                 )
             return cls(replicas=launch.processes)
-        if settings.context > 1 and settings.pipeline > 1:
+        if context > 1 and settings.pipeline > 1:
             raise UserError(
-                f"{asked} cannot be combined. The nearest layout is `parallel.context: {settings.context}` alone, "
+                f"{asked} cannot be combined. The nearest layout is `parallel.context: {context}` alone, "
                 "where the other processes shard the weights."
             )
         unit = per_model * (launch.shards or 1) * (launch.replicas or 1)
@@ -50,6 +52,10 @@ class Layout:
         data = launch.processes // per_model
         shards = launch.shards or data // (launch.replicas or 1)
         return cls(fsdp=True, replicas=data // shards, shards=shards, **splits)
+
+    def sharing_tokens(self, context: int) -> Self:
+        """With each `context` neighbouring shards as one data rank. FSDP2's groups stay as they are."""
+        return replace(self, shards=self.shards // context, context=context)
 
     @property
     def processes(self) -> int:

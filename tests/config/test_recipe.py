@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from finetune import Recipe, UserError
 from finetune.config.changes import check_changes
 from finetune.config.keys import schema_keys
+from finetune.config.recipe import origin_of, own_keys
 
 MINIMAL = "output_dir: out\nmodel:\n  path: some/model\ndata:\n  sources: [clips]\n"
 
@@ -141,7 +142,7 @@ def test_a_wrong_override_is_a_user_error(load, override):
 def test_every_key_is_described_and_says_what_a_change_means():
     for dotted, field in schema_keys(Recipe):
         assert field.description, dotted
-        assert field.json_schema_extra["on_resume"] in ("refused", "noticed", "free"), dotted
+        assert field.json_schema_extra["on_resume"] in ("refused", "checked", "noticed", "free"), dotted
 
 
 def test_more_steps_are_noticed_only_when_the_schedule_stretches(load):
@@ -156,3 +157,49 @@ def test_loading_a_recipe_or_the_commands_imports_no_torch():
         "finetune.cli.main(['recipes']); assert not {'torch', 'accelerate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [
+        ("lora.rank=1000000000", "lora.rank"),
+        ("data.buckets=[{frames: 9, height: 16384, width: 16384}]", "data.buckets.0"),
+        ("data.resolution=16384", "data.resolution"),
+        ("data.frames=1000000001", "data.frames"),
+        ("data.batch_size=1000000000", "data.batch_size"),
+        ("data.windows=1000000000", "data.windows"),
+        ("data.workers=1000000", "data.workers"),
+        ("train.batches_per_step=1000000000", "train.batches_per_step"),
+        ("train.gradient_accumulation_steps=1000000000", "train.gradient_accumulation_steps"),
+        ("train.steps=1" + "0" * 400, "train.steps"),
+        ("parallel.timeout_seconds=1e300", "parallel.timeout_seconds"),
+        ("memory.device_gb=1e300", "memory.device_gb"),
+        *((f"{key}=a/{'x' * 300}", key) for key in ("model.path", "output_dir", "data.cache_dir", "lora.init_from")),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_value_past_its_limit_is_refused_by_name(override, key):
+    with pytest.raises(UserError, match=f"`{key}`"):
+        Recipe.load("wan21-t2v-1.3b-lora", [override])
+
+
+@pytest.mark.parametrize("line", ["output_dir: {}", "data: {{sources: [{}]}}", "model: {{path: {}}}"])
+@pytest.mark.parametrize("path", [r"runs\test", r"D:\new\base", r"D:\_old", r"D:\Pets"])
+def test_a_path_that_double_quotes_garble_is_refused_and_single_quotes_keep_it(tmp_path, line, path):
+    def load(quoted):
+        (tmp_path / "my.yaml").write_text(f"extends: wan21-t2v-1.3b-lora\n{line.format(quoted)}\n")
+        return Recipe.load(tmp_path / "my.yaml")
+
+    with pytest.raises(UserError, match="single quotes"):
+        load(f'"{path}"')
+    assert path in load(f"'{path}'").to_yaml()
+
+
+def test_a_users_own_keys_are_told_from_a_bundled_recipes(tmp_path):
+    (tmp_path / "my.yaml").write_text("extends: wan21-t2v-14b-lora\nlora: {rank: 32}\ntrain: {ema: null}\n")
+    recipe = Recipe.load(tmp_path / "my.yaml", ["data.frames=49"]).with_overrides({"optimizer": {"eps": 1e-6}})
+    recipe.train.steps = 7
+    assert origin_of(recipe).bundled == "wan21-t2v-14b-lora"
+    assert own_keys(recipe) == {"lora.rank", "train.ema", "data.frames", "optimizer.eps", "train.steps"}
+    assert own_keys(Recipe.model_validate({"extends": "wan21-t2v-14b-lora", "seed": 1})) == {"seed"}
+    assert recipe == Recipe.model_validate(recipe.model_dump())

@@ -36,8 +36,8 @@ def test_the_reference_is_up_to_date():
 def test_the_reference_has_every_key_with_its_facts():
     text = page("recipe.md")
     assert keys_named(text) >= {key for key, _ in schema_keys(Recipe) if "." in key}
-    assert "| `lora.rank` | integer ≥ 1 | `32` | refused | Rank of the adapters. |" in text
-    assert "| `data.sources.N.buckets.N.frames` | integer ≥ 1 | required | noticed |" in text
+    assert "| `lora.rank` | integer ≥ 1 and ≤ 16384 | `32` | refused | Rank of the adapters. |" in text
+    assert "| `data.sources.N.buckets.N.frames` | integer ≥ 1 and ≤ 100000 | required | noticed |" in text
 
 
 def test_the_references_examples_load(tmp_path):
