@@ -32,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--image", metavar="FILE", help="the first frame, for image-to-video")
     add("--steps", type=int, metavar="N", help="denoising steps")
     add("--guidance", type=float, metavar="X", help="the guidance scale")
+    add("--shift", type=float, metavar="X", help="of the sampler's noise levels, as a scheduler's flow_shift")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add("--seed", type=int, metavar="N", help="of the noise, which all the videos share")
     add("--ema", action="store_true", help="use the moving average of the weights")

@@ -23,8 +23,10 @@ def _check_area(height: int, width: int) -> None:
 
 
 def _read_resolution(value: Any) -> int | str:
-    """A side, `WxH` or `Hp`, however it was typed."""
+    """A side, `WxH`, `Hp` or `native`, however it was typed."""
     text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
+    if text == "native":
+        return text
     if re.fullmatch(r"[\d.]+\s*[:/]\s*[\d.]+", text):
         raise ValueError(f"{text} is a shape, and each clip keeps its own; give a size, such as 512, 480p or 832x480")
     match = re.fullmatch(r"(\d+)(?:\.0+)?\s*(?:px|(p)|[x\u00d7*, ]\s*(\d+))?", text, re.ASCII)
@@ -66,7 +68,9 @@ class Shapes(Section):
     """The keys that `data` sets for all sources, and a source may set for itself."""
 
     buckets: list[BucketSettings] | None = key(None, "Explicit buckets.", min_length=1)
-    resolution: Resolution | None = key(None, "Area of automatic aspect buckets: 512 (squared), 480p or 832x480.")
+    resolution: Resolution | None = key(
+        None, "Area of automatic aspect buckets: 512 (squared), 480p or 832x480. `native`: the makers' own sizes."
+    )
     frames: int | None = key(None, "Frames per sample in automatic buckets.", ge=1, le=MAX_FRAMES)
     batch_size: int | None = key(None, "Samples per micro-batch in automatic buckets. Default: 1.", ge=1, le=MAX_COUNT)
     windows: Windows | None = key(None, "What a long clip gives: `first` (default), `all`, or N evenly spread.")

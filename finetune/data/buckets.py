@@ -33,6 +33,12 @@ def aspect_sizes(resolution: int | str, geometry: Geometry) -> list[tuple[int, i
     """Valid heights and widths, from tall to wide, whose area is near that of `resolution`."""
     if geometry.fixed_size:
         return [geometry.fixed_size]
+    if resolution == "native":
+        if geometry.native is None:
+            raise UserError(
+                "`data.resolution` is native, but this model has no fixed sizes. Give an area, such as 512 or 480p."
+            )
+        return sorted(geometry.native.sizes, reverse=True)
     aspects = list(_WIDE_ASPECTS)
     if isinstance(resolution, int):
         area = float(resolution**2)

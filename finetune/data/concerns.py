@@ -8,6 +8,7 @@ from finetune.core.words import counted
 from finetune.data.sample import Sample
 
 _UPSCALE, _HEAVY_CROP, _SLOW = 1.1, 0.75, 0.97
+_FREE_REMEDIES = "lower the resolution", "add a bucket of that shape"
 
 
 def naming(paths: Iterable[str], what: str) -> list[str]:
@@ -26,9 +27,16 @@ def concerns(samples: Sequence[Sample], data: DataSettings, geometry: Geometry) 
 def checks(data: DataSettings, geometry: Geometry) -> dict[str, Callable[[Sample], object]]:
     """Each thing to know, and whether it is true of a sample."""
     fps = data.fps or geometry.fps
+    native = geometry.native
+    # A model with sizes of its own cannot be fitted to the footage.
+    smaller, reshape = ("use larger files", "check the previews") if native else _FREE_REMEDIES
     return {
-        "upscaled, which teaches blur; lower the resolution": lambda s: max(_scales(s)) > _UPSCALE,
-        "cropped by more than a quarter; add a bucket of that shape": (
+        f"at a size or length that the model's makers do not support; they give {native and native.described}, "
+        "so use `data.resolution: native`, and clips that fill such a length": (
+            lambda s: native is not None and not native.holds(s.bucket.size)
+        ),
+        f"upscaled, which teaches blur; {smaller}": lambda s: max(_scales(s)) > _UPSCALE,
+        f"cropped by more than a quarter; {reshape}": (
             lambda s: min(_scales(s)) / max(_scales(s)) < _HEAVY_CROP - 1e-6
         ),
         f"slower than {fps:g} fps, so frames repeat; lower `data.fps` or leave them out": (
