@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from finetune.families.original_names.hunyuan_video import HUNYUAN_VIDEO
+from finetune.families.original_names.flux import FLUX
+from finetune.families.original_names.hunyuan_video import HUNYUAN_VIDEO, HUNYUAN_VIDEO_15
 from finetune.families.original_names.ltx import LTX
 from finetune.families.original_names.naming import DenoiserNames, Layout, Naming, Rows, Shapes
 from finetune.families.original_names.wan import SKYREELS, WAN
@@ -14,6 +15,8 @@ _BY_CLASS = {
     "SkyReelsV2Transformer3DModel": SKYREELS,
     "LTXVideoTransformer3DModel": LTX,
     "HunyuanVideoTransformer3DModel": HUNYUAN_VIDEO,
+    "HunyuanVideo15Transformer3DModel": HUNYUAN_VIDEO_15,
+    "FluxTransformer2DModel": FLUX,
 }
 
 

@@ -1,4 +1,4 @@
-"""The names in HunyuanVideo's own release, and ComfyUI's variant of them."""
+"""The names in HunyuanVideo's own releases, and ComfyUI's variant of them."""
 
 from finetune.families.original_names.naming import DenoiserNames, Naming
 
@@ -61,6 +61,26 @@ _COMFYUI = _LORA.then(
     (r"[._]q_norm\.", ".norm.query_norm."),
     (r"[._]k_norm\.", ".norm.key_norm."),
 )
-_OLDER_COMFYUI = _COMFYUI.then((r"(query|key)_norm\.weight$", r"\1_norm.scale"))
+COMFYUI_NAMINGS = (_COMFYUI, _COMFYUI.then((r"(query|key)_norm\.weight$", r"\1_norm.scale")))  # the second is older
 
-HUNYUAN_VIDEO = DenoiserNames(files=(_ORIGINAL, _COMFYUI, _OLDER_COMFYUI), comfyui_lora=_LORA)
+HUNYUAN_VIDEO = DenoiserNames(files=(_ORIGINAL, *COMFYUI_NAMINGS), comfyui_lora=_LORA)
+
+_EMBEDDERS_15 = (
+    (r"^time_embed\.timestep_embedder\.", "time_in."),
+    (r"^cond_type_embed\.", "cond_type_embedding."),
+    (r"^context_embedder_2\.norm\.", "byt5_in.layernorm."),
+    (r"^context_embedder_2\.linear_", "byt5_in.fc"),
+    (r"^image_embedder\.norm_in\.", "vision_in.proj.0."),
+    (r"^image_embedder\.linear_1\.", "vision_in.proj.1."),
+    (r"^image_embedder\.linear_2\.", "vision_in.proj.3."),
+    (r"^image_embedder\.norm_out\.", "vision_in.proj.4."),
+)
+# The release of 1.5 and musubi-tuner keep q, k and v apart. Files for ComfyUI fuse them, as in 1.0.
+_UNFUSED = _ORIGINAL.after(
+    (r"^(transformer_blocks\.\d+)\.attn\.to_([qkv])\.", r"\1.img_attn_\2."),
+    (r"^(transformer_blocks\.\d+)\.attn\.add_([qkv])_proj\.", r"\1.txt_attn_\2."),
+)
+
+HUNYUAN_VIDEO_15 = DenoiserNames(
+    files=tuple(naming.after(*_EMBEDDERS_15) for naming in (_UNFUSED, *HUNYUAN_VIDEO.files)), comfyui_lora=None
+)

@@ -38,6 +38,10 @@ class Naming:
         """A dialect of this naming."""
         return Naming((*self.rules, *rules), self.stacked, self.swapped)
 
+    def after(self, *rules: Rule) -> "Naming":
+        """This naming for a related model, whose names these rules adapt first."""
+        return Naming((*rules, *self.rules), self.stacked, self.swapped)
+
     def layout(self, shapes: Shapes) -> Layout:
         layout: Layout = {}
         for name, shape in shapes.items():

@@ -11,6 +11,7 @@ _KINDS = {
     r"vace_blocks\.": "a Wan VACE denoiser",
     r"cross_attn\.k_img\.|attn2\.add_k_proj\.": "a Wan image-to-video denoiser",
     r"head\.modulation|condition_embedder\.": "a Wan denoiser",
+    r"byt5_in\.|context_embedder_2\.": "a HunyuanVideo 1.5 denoiser",
     r"token_refiner\.": "a HunyuanVideo denoiser",
     r"double_blocks\.|single_transformer_blocks\.": "a Flux denoiser",
     r"adaln_single\.|caption_projection\.": "an LTX-Video denoiser",
