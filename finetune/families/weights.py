@@ -1,21 +1,53 @@
-"""Reading safetensors files a piece at a time."""
+"""Reading safetensors files a piece at a time. Nothing is mapped, so a file may be larger than memory."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
 from finetune.errors import UserError
+from finetune.families.header import DTYPES, read_header
 
 
-@dataclass(frozen=True)
-class _Entry:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
+class TensorFile:
+    """One file. It is open only during a read, so any thread or forked process may use this."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header = read_header(path)
+        self._modified = path.stat().st_mtime_ns
+
+    def read(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
+        """The tensor, or a part of it. Only the rows that the part spans come from the disk."""
+        shape = self.header.shapes[name]
+        if not part:
+            return self._numbers(name, 0, prod(shape)).reshape(shape)
+        first, last, step = part[0].indices(shape[0])
+        count, width = max(0, last - first), prod(shape[1:])
+        rows = self._numbers(name, first * width, count * width).reshape(count, *shape[1:])
+        wanted = rows[(slice(None, None, step), *part[1:])]
+        return rows if wanted.shape == rows.shape else wanted.clone()  # A view would keep all of `rows` alive.
+
+    def _numbers(self, name: str, first: int, count: int) -> Tensor:
+        if (dtype := DTYPES.get(self.header.dtypes[name])) is None:
+            raise UserError(
+                f"{self.path} stores {name} as {self.header.dtypes[name]}, which cannot be read. "
+                "Use an fp32, fp16 or bf16 version of it."
+            )
+        numbers = torch.empty(count, dtype=dtype, device="cpu")
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.header.offsets[name] + first * dtype.itemsize)
+                whole = file.readinto(numbers.view(torch.uint8).numpy().data) == numbers.nbytes
+            touched = self.path.stat().st_mtime_ns != self._modified
+        except OSError as error:
+            raise UserError(f"{self.path} can no longer be read: {error}. Restore it, and run this again.") from None
+        if not whole or (touched and read_header(self.path) != self.header):
+            raise UserError(f"{self.path} changed while it was in use. Restore it, and run this again.")
+        return numbers
 
 
 class SafetensorsWeights:
@@ -23,35 +55,21 @@ class SafetensorsWeights:
 
     def __init__(self, files: Iterable[Path], ignore: Collection[str] = ()) -> None:
         self.files = tuple(files)
-        entries = {name: entry for file in self.files for name, entry in _read_header(file).items()}
-        self._entries = {name: entry for name, entry in entries.items() if not any(word in name for word in ignore)}
+        homes = {name: file for file in map(TensorFile, self.files) for name in file.header.shapes}
+        self._homes = {name: file for name, file in homes.items() if not any(word in name for word in ignore)}
 
     def keys(self) -> Collection[str]:
-        return self._entries.keys()
+        return self._homes.keys()
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._entries[name].shape
+        return self._homes[name].header.shapes[name]
 
     def read(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
-        # Pages of a mapped file count against the process for as long as any view of it lives, hence the copy.
-        with safe_open(self._entries[name].file, framework="pt") as file:
-            return (file.get_slice(name)[part] if part else file.get_tensor(name)).clone()
+        return self._homes[name].read(name, part)
 
     def elements(self) -> dict[str, int]:
         """How many numbers are stored in each dtype, under its safetensors name, such as `BF16`."""
-        counts: dict[str, int] = {}
-        for entry in self._entries.values():
-            counts[entry.dtype] = counts.get(entry.dtype, 0) + prod(entry.shape)
+        counts: Counter[str] = Counter()
+        for name, file in self._homes.items():
+            counts[file.header.dtypes[name]] += prod(file.header.shapes[name])
         return counts
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            names = file.keys()
-            slices = {name: file.get_slice(name) for name in names}
-            return {name: _Entry(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
-    except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole safetensors file ({error}). Download it again; a git clone needs `git lfs pull`."
-        ) from None

@@ -72,7 +72,7 @@ def test_a_hub_model_keeps_its_commit_and_opens_offline(copy, hub, monkeypatch):
     offline = load("someone/tiny")
     assert offline.source.revision == hub.repositories["someone/tiny"].commit
     assert offline.weights("transformer").keys() == names
-    with pytest.raises(UserError, match="could not be fetched"):
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE forbids"):
         offline.media_encoder(CPU)
 
 
@@ -152,7 +152,7 @@ def test_a_wrong_hub_id_is_named(hub, copy):
         (lambda model: edit(model / "model_index.json", vae=["their_code", "VAE"]), "is a their_code.VAE"),
         (lambda model: shutil.rmtree(model / "vae"), "cannot read .*config.json"),
         (lambda model: (model / WEIGHTS).rename(model / "transformer/model.bin"), "Only safetensors"),
-        (lambda model: (model / WEIGHTS).write_bytes((model / WEIGHTS).read_bytes()[:-9]), "not a whole safetensors"),
+        (lambda model: (model / WEIGHTS).write_bytes((model / WEIGHTS).read_bytes()[:-9]), "truncated or damaged"),
         (lambda model: (model / WEIGHTS).write_text("version https://git-lfs"), "git lfs pull"),
     ],
 )

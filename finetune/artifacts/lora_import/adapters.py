@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from finetune.artifacts.lora_import.locate import PEFT_CONFIG
 from finetune.artifacts.skeleton import linear_shapes
 from finetune.errors import UserError
 from finetune.families.original_names import Naming, Rows, original_names
-from finetune.families.single_file.header import read_header
+from finetune.families.weights import TensorFile
 
 Adapters = dict[str, tuple[Tensor, Tensor]]  # module name -> A [r,in], B [out,r]
 
@@ -30,10 +29,12 @@ def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | No
     `convert` is a stock pipeline's `lora_state_dict`. It is asked only about namings that we have no table of,
     because it drops tensors without a word and ignores some of the scales.
     """
-    metadata = read_header(path).metadata
-    with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name).float() for name in file.keys()}  # noqa: SIM118
-    stored = _pair(tensors, _settings(path, metadata), path)
+    file = TensorFile(path)
+    # Judged by the header, since a whole model that was named by mistake may not fit in memory.
+    if not any(_PART.fullmatch(name) for name in file.header.shapes):
+        raise _not_a_lora(path, file.header.shapes)
+    tensors = {name: file.read(name).float() for name in file.header.shapes}
+    stored = _pair(tensors, _settings(path, file.header.metadata), path)
     layers = _layers(model)
     if convert is not None and any(_plain(name) not in layers for name in stored):
         stored = _converted(tensors, convert, stored, path)
@@ -66,6 +67,10 @@ def _plain(name: str) -> str:
 def _some(names: Iterable[str]) -> str:
     first = sorted(names)[:4]
     return ", ".join(first[:3]) + (", ..." if first[3:] else "")
+
+
+def _not_a_lora(path: Path, names: Iterable[str]) -> UserError:
+    return UserError(f"{path} holds no LoRA of linear layers (it has {_some(names)}). Name a LoRA file.")
 
 
 def _layers(model: nn.Module) -> dict[str, tuple[list[Rows], int]]:
@@ -103,7 +108,7 @@ def _pair(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], path: Path
         else:
             other[name] = tensor
     if not downs:
-        raise UserError(f"{path} holds no LoRA of linear layers (it has {_some(tensors)}). Name a LoRA file.")
+        raise _not_a_lora(path, tensors)
     if unpaired := [name for name in downs | ups if name not in downs or name not in ups]:
         raise UserError(f"{path} has only half of the adapter of {_some(unpaired)}. Get the file again.")
     alphas = {name: other.pop(key) for name in downs if (key := f"{name}.alpha") in other and other[key].numel() == 1}

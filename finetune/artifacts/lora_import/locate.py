@@ -4,6 +4,8 @@ import re
 from pathlib import Path, PurePosixPath
 
 from finetune.errors import UserError
+from finetune.families.hub import explaining_hub
+from finetune.families.source import local_path
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 ADDED_FILE = "added_modules.safetensors"
@@ -14,7 +16,7 @@ _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>.+))?")
 
 def locate(reference: str, label: str | None, *, alone: bool) -> Path:
     """The LoRA file of the denoiser whose folder in an export is `label`. `alone`: the run trains no other."""
-    path = Path(reference).expanduser()
+    path = local_path(reference, "lora.init_from")
     if path.is_file():
         return path.with_name(_choose([path.name], reference, label, alone))
     if path.is_dir():
@@ -58,22 +60,18 @@ def _choose(names: list[str], reference: str, label: str | None, alone: bool) ->
 
 def _download(repo: str, inside: str, reference: str, label: str | None, alone: bool) -> Path:
     """`inside` is a file or folder of the repository, or empty."""
-    from huggingface_hub import HfApi, is_offline_mode
-    from huggingface_hub.utils import HFValidationError, httpx
+    from huggingface_hub import HfApi
+    from huggingface_hub.utils import httpx
 
     hub = HfApi()
-    try:
-        if is_offline_mode():
+    with explaining_hub("lora.init_from", repo):
+        try:
+            files = [PurePosixPath(name) for name in hub.list_repo_files(repo)]
+        except (OSError, httpx.HTTPError):  # The cache may have it. If not, this raises the same error again.
             return locate(str(Path(hub.snapshot_download(repo, allow_patterns=[]), inside)), label, alone=alone)
-        files = [PurePosixPath(name) for name in hub.list_repo_files(repo)]
         folder = PurePosixPath(inside).parent if PurePosixPath(inside) in files else PurePosixPath(inside)
         names = [file.relative_to(folder).as_posix() for file in files if file.is_relative_to(inside)]
         chosen = folder / _choose(names, reference, label, alone)
         if chosen.with_name(PEFT_CONFIG) in files:
             hub.hf_hub_download(repo, chosen.with_name(PEFT_CONFIG).as_posix())
         return Path(hub.hf_hub_download(repo, chosen.as_posix()))
-    except (OSError, HFValidationError, httpx.HTTPError) as error:
-        raise UserError(
-            f"`lora.init_from`: {reference} is not a file or folder here, and the Hub did not give it "
-            f"({str(error).splitlines()[0]}). Check the name; for a private LoRA, run `hf auth login`."
-        ) from None

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError
+from finetune.families.header import Header
 from finetune.families.original_names import Layout, Shapes
 from finetune.families.single_file.describe import describe
-from finetune.families.single_file.header import Header
 from finetune.families.single_file.namings import namings
 from finetune.families.single_file.scales import BOOKKEEPING, check_quantisation
 
@@ -18,6 +18,7 @@ _HARMLESS = re.compile(
     r"|^(shared|encoder\.embed_tokens)\.weight$"  # the tied copy
     r"|^decoder\.(block|embed_tokens|final_layer_norm)\."  # T5's other half
     r"|^per_channel_statistics\."
+    r"|^model_type\."  # a marker in Kijai's Wan files, whose name is all that it says
 )
 
 

@@ -7,10 +7,9 @@ from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
 
-from safetensors import safe_open
-
 from finetune.errors import UserError
-from finetune.families.single_file.header import Header
+from finetune.families.header import Header
+from finetune.families.weights import TensorFile
 
 FP8 = ("F8_E4M3", "F8_E5M2")
 # The scales, and what else marks such a file. Input scales only serve fp8 matrix products, and change no weight.
@@ -48,10 +47,10 @@ def _layer_settings(path: Path, header: Header) -> Iterator[tuple[str, dict[str,
     """Newer files describe each quantised layer in JSON: in the metadata, or as a few bytes beside its weight."""
     try:
         layers = json.loads(header.metadata.get("_quantization_metadata", '{"layers": {}}'))["layers"]
-        with safe_open(path, "pt") as file:
-            for name in header.shapes:
-                if name.endswith(".comfy_quant"):
-                    layers[name.removesuffix(".comfy_quant")] = json.loads(file.get_tensor(name).numpy().tobytes())
+        file = TensorFile(path)
+        for name in header.shapes:
+            if name.endswith(".comfy_quant"):
+                layers[name.removesuffix(".comfy_quant")] = json.loads(file.read(name).numpy().tobytes())
         return iter([(name, item if isinstance(item, dict) else {"format": item}) for name, item in layers.items()])
     except (ValueError, KeyError, TypeError, AttributeError):
         _refuse(path, "its description of the quantised layers is not ComfyUI's")

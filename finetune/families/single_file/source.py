@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from finetune.errors import UserError
+from finetune.families.single_file.ltx_release import check_ltx_release
 from finetune.families.single_file.weights import SingleFileWeights
 from finetune.families.source import ModelSource, local_path
 from finetune.families.weights import SafetensorsWeights
@@ -24,8 +25,17 @@ class SingleFileSource(ModelSource):
     def __init__(self, path: str, files: Mapping[Any, str], revision: str | None = None) -> None:
         super().__init__(path, revision)
         self.replaced = {
-            name: self._open(name, local_path(file, f"model.files.{name}")) for name, file in files.items()
+            name: self._open(name, local_path(file, f"model.files.{name}")) for name, file in sorted(files.items())
         }
+
+    def variant(self, name: str) -> str | None:
+        return None if name in self.replaced else super().variant(name)
+
+    def has_stock_files(self, name: str) -> bool:
+        return name not in self.replaced and super().has_stock_files(name)
+
+    def own_weight_files(self, name: str) -> tuple[Path, ...]:
+        return () if name in self.replaced else super().own_weight_files(name)
 
     def weight_files(self, name: str) -> tuple[Path, ...]:
         return (self.replaced[name].path,) if name in self.replaced else super().weight_files(name)
@@ -38,27 +48,6 @@ class SingleFileSource(ModelSource):
     def weights(self, name: str) -> SafetensorsWeights:
         return self.replaced[name] if name in self.replaced else super().weights(name)
 
-    def load(self, name: str, dtype: torch.dtype = torch.float32) -> Any:
-        if name not in self.replaced:
-            return super().load(name, dtype)
-        component, weights = self.component_class(name), self.replaced[name]
-        from_diffusers = self.index[name][0] == "diffusers"
-        # The modules that `from_pretrained` keeps in fp32. transformers does so only where fp16 would overflow.
-        exact = set(component._keep_in_fp32_modules or ()) if from_diffusers or dtype == torch.float16 else set()
-        state = {
-            key: weights.read(key).to(torch.float32 if exact & set(key.split(".")) else dtype)
-            for key in weights.keys()  # noqa: SIM118
-        }
-        if from_diffusers:
-            from accelerate import init_empty_weights
-
-            with init_empty_weights():  # unlike the meta device, it leaves the buffers that no file holds
-                model = self._build(name)
-            model.load_state_dict(state, assign=True)
-        else:
-            model = component.from_pretrained(None, config=self._text_config(name), state_dict=state, dtype=dtype)
-        return model.eval().requires_grad_(False)
-
     def _open(self, name: str, path: Path) -> SingleFileWeights:
         if name not in self.components:
             raise UserError(f"`model.files.{name}`: {self.path} has no {name}. Remove the key, or change `model.path`.")
@@ -66,6 +55,8 @@ class SingleFileSource(ModelSource):
             model = self._build(name)
         try:
             weights = SingleFileWeights(path, model, self.path)
+            if self.index[name][1] == "LTXVideoTransformer3DModel":
+                check_ltx_release(path, weights.header, self.config("vae"), self.path)
         except UserError as error:
             raise UserError(f"`model.files.{name}`: {error}") from None
         # The two experts have one shape, so only a file's name can show that they were mixed up.
@@ -77,12 +68,3 @@ class SingleFileSource(ModelSource):
                 *(name, path.name, other),
             )
         return weights
-
-    def _build(self, name: str) -> Any:
-        component = self.component_class(name)
-        if self.index[name][0] == "diffusers":
-            return component.from_config(self.config(name))
-        return component(self._text_config(name))
-
-    def _text_config(self, name: str) -> Any:
-        return self.component_class(name).config_class.from_dict(self.config(name))

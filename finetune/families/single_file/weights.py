@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.families.single_file.header import read_header
+from finetune.families.header import read_header
 from finetune.families.single_file.matching import find_layout, needed_shapes
 from finetune.families.single_file.scales import FP8, scale_name
 from finetune.families.weights import SafetensorsWeights
@@ -30,10 +30,10 @@ class SingleFileWeights(SafetensorsWeights):
     def __init__(self, path: Path, model: Any, origin: str) -> None:
         """`model` is the component on the meta device. Raises a UserError if the file holds anything else."""
         self.path = path
-        self._header = read_header(path)
+        self.header = read_header(path)
         self._shapes = needed_shapes(model)
         self._pieces: dict[str, list[_Piece]] = {name: [] for name in self._shapes}
-        for stored, pieces in find_layout(path, self._header, model, origin).items():
+        for stored, pieces in find_layout(path, self.header, model, origin).items():
             offset = 0
             for name, start, stop in pieces:
                 self._pieces[name].append(_Piece(start, stop, stored, offset))
@@ -64,15 +64,15 @@ class SingleFileWeights(SafetensorsWeights):
     def elements(self) -> dict[str, int]:
         counts: Counter[str] = Counter()
         for name, pieces in self._pieces.items():
-            dtype = self._header.dtypes[pieces[0].stored]
+            dtype = self.header.dtypes[pieces[0].stored]
             counts["F32" if dtype in FP8 else dtype] += prod(self._shapes[name])
         return counts
 
     def _rows(self, stored: str, rows: slice, rest: tuple[slice, ...]) -> Tensor:
         tensor = super().read(stored, (rows, *rest))
-        if name := scale_name(stored, self._header):
+        if name := scale_name(stored, self.header):
             scale = super().read(name).float().flatten()
             return tensor.float().mul_(
                 (scale if len(scale) == 1 else scale[rows]).reshape(-1, *[1] * (tensor.ndim - 1))
             )
-        return tensor.float() if self._header.dtypes[stored] in FP8 else tensor
+        return tensor.float() if self.header.dtypes[stored] in FP8 else tensor

@@ -1,0 +1,50 @@
+"""What a recipe has still to download of its model, beside the room for it."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.config.recipe import Recipe
+from finetune.errors import UserError
+from finetune.families.base import DiffusersFamily
+from finetune.families.hub import MORE_DISK
+
+
+@dataclass(frozen=True)
+class Download:
+    needed: int  # bytes
+    free: int
+    folder: Path  # the model's, in the Hub's cache
+
+    def check(self) -> None:
+        """Raise a UserError if it cannot fit."""
+        if self.needed > self.free:
+            raise UserError(
+                f"`model.path`: {self.needed / 1e9:,.1f} GB of weights are still to be downloaded, but the disk of "
+                f"{self.folder} has {self.free / 1e9:,.1f} GB free. {MORE_DISK}"
+            )
+
+
+def pending_download(recipe: Recipe, family: DiffusersFamily, *, training: bool = True) -> Download | None:
+    """None for a model in a folder. Without `training`, only the encoders count. Downloads nothing.
+
+    Raises:
+        UserError: if weights are missing that the Hub would not give.
+    """
+    source = family.source
+    if source.hub is None:
+        return None
+    names = {*family.media_components, *family.text_components}
+    if training:
+        names |= {denoiser.name for denoiser in family.denoisers}
+        # Sample videos run an expert that does not train, and a full finetune's export copies every component.
+        if recipe.lora is None or (recipe.validation.prompts and recipe.parallel.pipeline == 1):
+            names |= set(source.components)
+    needed = source.hub.bytes_to_fetch(file for name in sorted(names) for file in source.own_weight_files(name))
+    return Download(needed, shutil.disk_usage(source.folder).free, source.folder.parents[1])
+
+
+def check_download(recipe: Recipe, family: DiffusersFamily, *, training: bool = True) -> None:
+    """Refuse a download that cannot finish. Every rank must have checked before any begins it."""
+    if download := pending_download(recipe, family, training=training):
+        download.check()
