@@ -1,0 +1,112 @@
+"""A family with its real denoisers and speed, which reads nothing but configs: all its values are made up."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from finetune.artifacts.skeleton import skeleton, stock
+from finetune.config.recipe import Recipe
+from finetune.core.batch import Tensors
+from finetune.core.family import EncoderIdentity, Family
+from finetune.core.seeding import generator
+from finetune.data import Sample
+from finetune.demo.lesson import MINIATURE
+from finetune.engine.memory.estimate import Shape
+from finetune.engine.memory.estimate.hollow import Hollow
+from finetune.engine.memory.estimate.inputs import Inputs
+from finetune.engine.speed.tuning import is_tuned
+from finetune.families.base import DiffusersFamily
+from finetune.families.source import ModelSource
+
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+
+
+class RandomWeights:
+    """Of a size that keeps activations finite. Each tensor is a view of a short random vector until it is read."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+    def keys(self) -> Collection[str]:
+        return self._shapes.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._shapes[name]
+
+    def read(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
+        shape = torch.Size(self._shapes[name])
+        if len(shape) < 2:
+            return torch.full(shape, 1.0 if name.endswith("weight") else 0.0)[part]
+        values = torch.randn(sum(shape), generator=generator(name)) * 0.5 / shape[1:].numel() ** 0.5
+        return values.bfloat16().as_strided(shape, [1] * len(shape))[part].contiguous()
+
+
+class _MadeUp(DiffusersFamily):
+    """Goes before the real family among the bases. The media's entry holds all conditions, those of the text too."""
+
+    conditions: ClassVar[Tensors]
+    media_components = text_components = ()
+
+    def weights(self, name: str) -> RandomWeights:
+        return RandomWeights(skeleton(self, name))
+
+    def media_identity(self) -> EncoderIdentity:
+        return EncoderIdentity((), {})
+
+    def text_identity(self) -> EncoderIdentity:
+        return EncoderIdentity((), {})
+
+    def media_encoder(self, device: torch.device) -> Callable[[Tensor], Tensors]:
+        return self._encode_pixels
+
+    def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
+        return lambda caption: {"unused": torch.zeros(1)}
+
+    def restore_text(self, stored: Tensors) -> Tensors:
+        return {}
+
+    def text_tokens(self, stored: Tensors) -> int:
+        return self.text_length
+
+    def tokens_cut(self, caption: str) -> int:
+        return 0
+
+    def text_bytes(self, caption: str) -> int:
+        return 0
+
+    def _encode_pixels(self, pixels: Tensor) -> Tensors:
+        _, frames, height, width = pixels.shape
+        shape = (self.geometry.channels, *self.geometry.latent_size((frames, height, width)))
+        return {"mean": torch.zeros(shape), "std": torch.ones(shape), **self.conditions}
+
+
+def with_random_model(recipe: Recipe, family: Family, sample: Sample) -> Recipe:
+    """The recipe with a subclass of its family, for clips of the size of `sample` with captions of the full length."""
+    latent = Shape(1, *family.geometry.latent_size(sample.bucket.size))
+    batch = Inputs(family, sample, None, Hollow()).batch(latent, per_frame=False)
+    members: dict[str, Any] = {
+        "name": family.name,
+        "conditions": {name: torch.ones_like(value[0]) for name, value in batch.conditions.items()},
+    }
+    if is_tuned(recipe, family):
+        members["tuning"] = type(family).tuning  # a subclass must claim it
+    # A recipe can name a family only by its place in a module.
+    globals()["RandomModel"] = type("RandomModel", (_MadeUp, type(family)), members)
+    return recipe.with_overrides({"model.family": f"{__name__}:RandomModel"})
+
+
+def lend_tokenizers(family: Family) -> None:
+    """Only the shapes of encoded text are needed, and any tokenizer gives those. So a folder of configs is enough."""
+    source = stock(family).source
+    vars(source)["load"] = partial(_load_or_lend, source.load)
+
+
+def _load_or_lend(load: Callable[..., Any], name: str, *arguments: Any) -> Any:
+    if not name.startswith("tokenizer"):
+        return load(name, *arguments)
+    tokenizer = ModelSource(str(MINIATURE)).load("tokenizer")
+    tokenizer.chat_template = _CHAT_TEMPLATE
+    return tokenizer

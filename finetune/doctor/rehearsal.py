@@ -1,0 +1,255 @@
+"""`--recipe`: a few steps of the recipe's largest bucket, with random weights, in a folder of our own."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+from finetune.artifacts.skeleton import skeleton
+from finetune.artifacts.video import write_video
+from finetune.config.data import SourceSettings
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.core.words import counted
+from finetune.data import Bucket, Planner, Survey, survey
+from finetune.data.buckets import source_buckets
+from finetune.data.sources.record import Extra
+from finetune.doctor.random_model import lend_tokenizers, with_random_model
+from finetune.doctor.report import Failed
+from finetune.doctor.trials import Trial
+from finetune.engine.denoisers import DTYPES
+from finetune.engine.memory.budget import device_budget, gigabytes, host_budget
+from finetune.engine.memory.checks import check_weight_options
+from finetune.engine.memory.choice import checkpointing_modes
+from finetune.engine.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
+from finetune.engine.memory.exhaustion import bucket_name, remedies
+from finetune.engine.resolve import resolve_hardware
+from finetune.engine.start import join_launch
+from finetune.parallel.runtime import Runtime
+
+REMEDY = "Do as the message says, or change the recipe. `finetune plan` checks one without running it."
+
+_TIMED_STEPS = 3
+_TIMED_SECONDS = 30  # no further step is begun after this long
+_LONGEST_CPU_STEP = 300  # seconds
+# Running out of a GPU's memory is harmless, and compiling saves some, so a near miss is tried. The host's kills.
+_NEAR_MISS = 1.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    recipe: Recipe  # of the random model
+    rows: list[dict[str, Any]]  # its dataset
+    bucket: Bucket
+    mean_share: float | None  # an average micro-batch's tokens over the bucket's, where the data is known
+    estimate: int | None  # bytes
+
+
+def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
+    """All ranks call it, with the same `folder`."""
+    with ExitStack() as stack:
+        plan = _plan(*join_launch(_detached(recipe, folder), stack), folder)
+    with _watching_host() as host, Trial(plan.recipe, dataset=plan.rows) as trial:
+        runtime, train = trial.run.runtime, trial.recipe.train
+        module = None if runtime.device.type == "cpu" else torch.get_device_module(runtime.device)
+        if module:
+            module.reset_peak_memory_stats(runtime.device)
+        first_seconds, seconds = _time_steps(trial)
+        peak = module.max_memory_allocated(runtime.device) if module else max(host) - host[0]
+        measured = max(runtime.team.each(lambda: peak))
+    figures = facts["recipe"] = {
+        "bucket": plan.bucket.size,
+        "batch_size": plan.bucket.batch_size,
+        "batches_per_step": train.batches_per_step,
+        "layout": str(runtime.layout),
+        "precision": train.precision,
+        "checkpointing": train.activation_checkpointing,
+        "measured_bytes": measured,
+        "estimated_bytes": plan.estimate,
+        "first_step_seconds": first_seconds,
+        "seconds_per_step": seconds,
+        "steps": train.steps,
+        "hours": train.steps * seconds * (plan.mean_share or 1) / 3600,
+    }
+    return _describe(figures, plan, runtime.device)
+
+
+def _detached(recipe: Recipe, folder: Path) -> Recipe:
+    """It writes only into `folder`, tells no tracker, and reads no weights. None of this changes a step's cost."""
+    changes: dict[str, Any] = {"output_dir": folder / "rehearsal", "data.cache_dir": None}
+    changes |= {"logging.trackers": [], "logging.profile": [], "validation.prompts": [], "validation.image": None}
+    changes |= {"checkpoint.every": None, "checkpoint.every_minutes": None}
+    if recipe.lora:
+        changes["lora.init_from"] = None
+    model = recipe.model.model_copy(update={"files": {}})
+    return recipe.model_copy(update={"model": model}).with_overrides(changes)
+
+
+def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Plan:
+    team, layout = runtime.team, runtime.layout
+    recipe = resolve_hardware(recipe, None, precision=runtime.best_precision(), data_ranks=layout.data_ranks)
+    check_weight_options(recipe, layout)
+    runtime.require_shared(recipe.cache_dir, "TMPDIR")
+    bucket, mean_share, extras = _largest_bucket(recipe, family, runtime)
+    rows = team.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
+    shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True))
+    only = {"data.sources": [], "data.buckets": [shape | {"batch_size": bucket.batch_size}], "data.holdout": 0}
+    recipe = recipe.with_overrides(only | {"data.workers": 0, "data.windows": None})
+    found = survey(recipe, family.geometry, team=team, dataset=rows)
+    lend_tokenizers(family)
+    modes = checkpointing_modes(recipe, family, runtime, found)
+    # Fixed here, so that the estimate and the measurement are of one mode.
+    recipe = recipe.with_overrides({"train.activation_checkpointing": modes.usual})
+    estimate = team.first(lambda: _estimate(recipe, family, runtime, found))
+    if refusals := [one for one in team.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
+        raise Failed(*refusals[0])
+    on_cpu = runtime.device.type == "cpu"
+    return _Plan(
+        recipe=with_random_model(recipe, family, found.samples[0]),
+        rows=rows,
+        bucket=bucket,
+        mean_share=mean_share,
+        estimate=None if estimate is None else estimate.device + (estimate.host if on_cpu else 0),
+    )
+
+
+def _largest_bucket(recipe: Recipe, family: Family, runtime: Runtime) -> tuple[Bucket, float | None, tuple[Extra, ...]]:
+    """Of the data, if all of it is on this disk. Otherwise the largest that the recipe allows."""
+    data, geometry = recipe.data, family.geometry
+
+    def tokens(bucket: Bucket, samples: int | None = None) -> int:
+        return (samples or bucket.batch_size) * geometry.tokens(geometry.latent_size(bucket.size))
+
+    local = runtime.team.first(lambda: all(Path(source.path).expanduser().exists() for source in data.sources))
+    if data.sources and local:
+        samples = survey(recipe, geometry, team=runtime.team).samples
+        planner = Planner(samples, recipe.seed)
+        batches = planner.batches(0, planner.batches_per_epoch)
+        largest = max(batches, key=lambda batch: tokens(batch.bucket, len(batch.samples)))
+        bucket = Bucket(*largest.bucket.size, len(largest.samples))
+        mean = fmean(tokens(batch.bucket, len(batch.samples)) for batch in batches)
+        return bucket, mean / tokens(bucket), largest.samples[0].extras
+    if data.extras:
+        raise Failed("Only the data can tell the shapes of `data.extras`.", "Name local data in `data.sources`.")
+    sources = enumerate(data.sources or [SourceSettings(path="none")])
+    allowed = [
+        one for index, source in sources for one in source_buckets(source, data, geometry, f"data.sources.{index}")
+    ]
+    return max(allowed, key=tokens), None, ()
+
+
+def _write_sample(bucket: Bucket, extras: tuple[Extra, ...], fps: float, folder: Path) -> list[dict[str, Any]]:
+    """A blank clip or still, listed often enough to fill a micro-batch."""
+    frames = np.broadcast_to(np.uint8(128), (*bucket.size, 3))
+    path = folder / ("blank.png" if bucket.frames == 1 else "blank.mp4")
+    if bucket.frames == 1:
+        Image.fromarray(frames[0]).save(path)
+    else:
+        write_video(path, frames, fps)
+    columns = {name: np.zeros((bucket.frames, *shape[1:])).tolist() if shape else 0.0 for name, shape, _ in extras}
+    return [{"video": str(path), "prompt": "a blank clip", **columns}] * bucket.batch_size
+
+
+def _estimate(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> Footprint | None:
+    try:
+        estimator = Estimator(recipe, family, runtime.layout, found, gpu=runtime.device.type != "cpu")
+        return estimator.footprint(found.samples[0].bucket, recipe.train.activation_checkpointing)
+    except NoEstimate:
+        return None
+
+
+def _refusal(
+    recipe: Recipe, family: Family, runtime: Runtime, found: Survey, need: Footprint | None
+) -> tuple[str, str] | None:
+    """Why the step must not be tried on this rank, and the remedy."""
+    bucket, device = found.samples[0].bucket, runtime.device
+    on_cpu = device.type == "cpu"
+    if need is None:
+        on_device, on_host = 0, upper_bound(recipe, family, runtime.layout, found) if on_cpu else 0
+    else:
+        on_device, on_host = (0, need.device + need.host) if on_cpu else (need.device, need.host)
+    places = [("host", on_host, host_budget(), 1.0), (str(device), on_device, device_budget(device), _NEAR_MISS)]
+    for place, needed, budget, slack in places:
+        if needed > slack * budget:
+            tries = remedies(recipe, family, runtime.layout, bucket, on_cpu=place == "host")
+            finding = (
+                f"The model does not fit, so it was not run: {bucket_name(bucket)} needs an estimated "
+                f"{gigabytes(needed)} of {place} memory, and each process can count on {gigabytes(max(budget, 0))}."
+            )
+            return finding, f"Use a machine with more memory, or try: {'; '.join(tries)}."
+    if on_cpu and (seconds := _least_cpu_seconds(recipe, family, runtime, bucket)) > _LONGEST_CPU_STEP:
+        finding = (
+            f"It fits, in an estimated {gigabytes(on_host)}, but was not run: on this CPU a step would take at least "
+            f"{seconds / 60:,.0f} minutes, and the run {recipe.train.steps * seconds / 3600:,.0f} hours."
+        )
+        return finding, "Use a GPU, or lower `data.resolution` and `data.frames`."
+    return None
+
+
+def _least_cpu_seconds(recipe: Recipe, family: Family, runtime: Runtime, bucket: Bucket) -> float:
+    """A step's linear layers, forward and backward, at the rate of a plain matmul."""
+    matrix, times = torch.ones(512, 512, dtype=DTYPES[recipe.train.precision]), []
+    for _ in range(3):
+        started = time.perf_counter()
+        matrix @ matrix.T
+        times.append(time.perf_counter() - started)
+    parameters = sum(value.numel() for value in skeleton(family, family.denoisers[0].name).parameters())
+    tokens = bucket.batch_size * family.geometry.tokens(family.geometry.latent_size(bucket.size))
+    work = 4 * parameters * tokens * int(recipe.train.batches_per_step) / runtime.layout.processes
+    return work / (2 * len(matrix) ** 3 / min(times))
+
+
+def _time_steps(trial: Trial) -> tuple[float, float]:
+    """The first step's seconds, and a usual one's. Each denoiser's first step compiles and warms up."""
+    first: dict[str, float] = {}
+    timed: list[float] = []
+    while len(timed) < _TIMED_STEPS and sum(timed) < _TIMED_SECONDS:
+        report = trial.step()
+        if report.dropped:
+            raise Failed("The loss of the random model is not finite.", "Set `train.precision: bf16`, or fp32.")
+        if report.denoiser in first:
+            timed.append(report.seconds)
+        first.setdefault(report.denoiser, report.seconds)
+    return next(iter(first.values())), median(timed)
+
+
+@contextmanager
+def _watching_host() -> Iterator[list[int]]:
+    """This process's resident bytes, from now on. A CPU's allocator keeps no peak."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+
+
+def _describe(figures: dict[str, Any], plan: _Plan, device: torch.device) -> str:
+    origin = "that the recipe allows, as its data is not on this disk" if plan.mean_share is None else "of the data"
+    place = "as the process's growth" if device.type == "cpu" else "as tensors on the fullest GPU"
+    estimate = "no estimate is possible" if plan.estimate is None else f"{gigabytes(plan.estimate)} estimated"
+    mix = f"an average micro-batch has {plan.mean_share:.0%} of these tokens" if plan.mean_share else "all of this size"
+    return (
+        f"Ran {bucket_name(plan.bucket)}, the largest {origin}, with random weights: {figures['layout']}, "
+        f"{figures['precision']}, checkpointing {figures['checkpointing']}.\n"
+        f"Memory: {gigabytes(figures['measured_bytes'])} measured ({place}), {estimate}.\n"
+        f"Speed: {figures['seconds_per_step']:,.2f} seconds per step of "
+        f"{counted(figures['batches_per_step'], 'micro-batch')}. The first took {figures['first_step_seconds']:,.1f}.\n"
+        f"Time: {figures['hours']:,.2f} hours for {counted(figures['steps'], 'step')} ({mix}), "
+        "without caching, saving and validation."
+    )
