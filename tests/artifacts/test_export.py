@@ -11,7 +11,7 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from finetune.artifacts.export import lora, read_snapshot, shards, write, write_export, write_snapshot
+from finetune.artifacts.export import destination, lora, read_snapshot, shards, write, write_export, write_snapshot
 from finetune.artifacts.export.check import ExportMismatch
 from finetune.errors import UserError
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
@@ -200,7 +200,7 @@ def test_a_full_finetune_has_one_format(full, tmp_path, format):
 @pytest.mark.parametrize("format", ["diffusers", "comfyui", "merged"])
 def test_no_file_is_still_mapped_at_the_rename_which_windows_would_refuse(run, tmp_path, monkeypatch, format):
     mapped = []
-    monkeypatch.setattr(write, "place_export", lambda *_: mapped.append(Path("/proc/self/maps").read_text()))
+    monkeypatch.setattr(destination, "place_export", lambda *_: mapped.append(Path("/proc/self/maps").read_text()))
     gc.disable()  # so that a collection cannot come just in time
     try:
         write_export(tmp_path / "export", *run, step=1, format=format)

@@ -1,5 +1,6 @@
 """Putting a finished folder in its place, so that a kill leaves no half of it and nothing earlier is lost."""
 
+import errno
 import filecmp
 import itertools
 import logging
@@ -7,32 +8,122 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from safetensors import SafetensorError
 
 from finetune.artifacts.export.manifest import MANIFEST_FILE, Manifest, file_sizes
-from finetune.core.files import rename
+from finetune.core.files import flush, is_utf8, rename, utf8_alias
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-export"
+_EARLIER = "earlier-"
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """An empty hidden folder on the disk of `folder`. Whatever is still in it at the end is removed."""
-    home = (folder if _is_empty(folder) else folder.parent) / f".{uuid.uuid4().hex[:12]}{_PARTIAL}"
+def new_export(folder: str | Path, manifest: Manifest) -> Iterator[Path]:
+    """An empty folder to write to. If the block ends well, it gets the manifest and becomes `folder`."""
+    target = Path(folder).expanduser().resolve()
+    earlier_export(target)  # refuses before the work is done
+    with staging(target) as new:
+        with utf8_alias(new) as alias:
+            yield alias
+        manifest.write(new)
+        place_export(new, target)
+    if not is_utf8(target):
+        log.warning("The path %s is not UTF-8, so safetensors opens no file there. Move the export to load it.", target)
+
+
+@contextmanager
+def explaining_failure(folder: str | Path, remedy: str) -> Iterator[None]:
+    """Report a failure to write with its cause. safetensors gives the cause only as text."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        advice = f"Free some space. {remedy}" if full else remedy
+        raise UserError(f"The export to {folder} failed: {error}. {advice}") from None
+
+
+@contextmanager
+def staging(folder: Path, *, inside: bool = False) -> Iterator[Path]:
+    """An empty hidden folder on the disk of `folder`. Whatever is still in it at the end is removed.
+
+    It lies beside `folder` if it can take that one's place, and otherwise inside.
+    """
+    inside = inside or (folder.is_dir() and (_is_empty(folder) or not _is_replaceable(folder)))
+    home = (folder if inside else folder.parent) / _hidden_name()
     home.mkdir(parents=True)
     try:
-        with FileLock(home / "lock"):
+        with ExitStack() as stack:
+            with suppress(OSError):  # a disk without locks is never swept, so it needs none
+                stack.enter_context(FileLock(home / "lock"))
             (home / "new").mkdir()
             _sweep(home)
             yield home / "new"
     finally:
         shutil.rmtree(home, ignore_errors=True)
+
+
+def earlier_export(folder: Path) -> Manifest | None:
+    """The export that `folder` holds; None if it is missing or empty. Anything else there is refused."""
+    if not folder.exists() or _is_empty(folder):
+        return None
+    manifest = Manifest.read(folder)
+    if manifest is None:
+        raise UserError(
+            f"{folder} already exists and is not one of reeltune's exports, so it is left as it is. "
+            "Move it away, or choose a new folder for the output."
+        )
+    return manifest
+
+
+def place_export(new: Path, folder: Path) -> None:
+    """An earlier export that differs in any byte may hold someone's edits, so it is kept."""
+    _flush(new)
+    earlier = earlier_export(folder)
+    if earlier is None:
+        _fill(new, folder)
+    elif not _same_files(new, folder):
+        _set_aside(new, folder, beside=f"{folder.name}-{earlier.label}", inside=_EARLIER + earlier.label)
+
+
+def place_snapshot(new: Path, folder: Path) -> None:
+    """A step is saved twice when a run resumes from before it. If it came out otherwise, both are kept."""
+    _flush(new)
+    if not folder.exists() or _is_empty(folder):
+        _fill(new, folder)
+    elif not _same_files(new, folder, ".safetensors"):
+        _set_aside(new, folder, beside=_EARLIER + folder.name, inside=_EARLIER + folder.name)
+
+
+def _hidden_name() -> str:
+    return f".{uuid.uuid4().hex[:12]}{_PARTIAL}"
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """False for the working directory, a mount point, or a folder whose parent is read-only.
+
+    Only a trial shows a bind mount: nothing can be renamed out of one.
+    """
+    if folder.samefile("."):
+        return False
+    probe = folder / _hidden_name()
+    try:
+        probe.mkdir()
+    except OSError:
+        return not folder.is_mount()
+    try:
+        probe = rename(probe, folder.parent / probe.name)
+    except OSError:
+        return False
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)
+    return True
 
 
 def _sweep(own: Path) -> None:
@@ -45,41 +136,19 @@ def _sweep(own: Path) -> None:
                 shutil.rmtree(home)
 
 
-def earlier_export(folder: Path) -> Manifest | None:
-    """The export that `folder` holds; None if it is missing or empty. Anything else there is refused."""
-    if not folder.exists() or _is_empty(folder):
-        return None
-    manifest = Manifest.read(folder)
-    if manifest is None:
-        raise UserError(
-            f"{folder} already exists and is not one of reeltune's exports, so it is left as it is. "
-            "Move it away, or choose a new folder with `finetune export RUN_DIR --output DIR`."
-        )
-    return manifest
+def _contents(folder: Path) -> list[Path]:
+    """What the folder holds for itself, with the manifest last. A fresh volume comes with `lost+found`."""
 
+    def is_other(child: Path) -> bool:
+        set_aside = child.name.startswith(_EARLIER) and (child / MANIFEST_FILE).exists()
+        return set_aside or child.name.endswith(_PARTIAL) or child.name == "lost+found"
 
-def place_export(new: Path, folder: Path, manifest: Manifest) -> None:
-    _flush(new)
-    earlier = earlier_export(folder)
-    if earlier is None:
-        _fill(new, folder)
-    elif earlier.label == manifest.label and earlier.files == file_sizes(folder) and _same_weights(new, folder):
-        _swap(new, folder, new.with_name("old"))
-    else:
-        _set_aside(new, folder, f"{folder.name}-{earlier.label}")
-
-
-def place_snapshot(new: Path, folder: Path) -> None:
-    """A step is saved twice when a run resumes from before it. If it came out otherwise, both are kept."""
-    _flush(new)
-    if not folder.exists() or _is_empty(folder):
-        _fill(new, folder)
-    elif not _same_weights(new, folder):
-        _set_aside(new, folder, f"earlier-{folder.name}")
+    children = (child for child in folder.iterdir() if not is_other(child))
+    return sorted(children, key=lambda child: child.name == MANIFEST_FILE)
 
 
 def _is_empty(folder: Path) -> bool:
-    return folder.is_dir() and all(child.name.endswith(_PARTIAL) for child in folder.iterdir())
+    return folder.is_dir() and not _contents(folder)
 
 
 def _fill(new: Path, folder: Path) -> None:
@@ -87,32 +156,49 @@ def _fill(new: Path, folder: Path) -> None:
         rename(new, folder)
         return
     # The user's own empty folder may be a mount point or the working directory, so it is kept.
-    for child in sorted(new.iterdir(), key=lambda child: child.name == MANIFEST_FILE):
-        rename(child, folder / child.name)
+    _rename_all([(child, folder / child.name) for child in _contents(new)])
 
 
 def _flush(folder: Path) -> None:
     for name in file_sizes(folder):
-        with (folder / name).open("rb+") as file:
-            os.fsync(file.fileno())
+        flush(folder / name)
 
 
-def _same_weights(one: Path, other: Path) -> bool:
-    names, others = ([name for name in file_sizes(folder) if name.endswith(".safetensors")] for folder in (one, other))
-    return names == others and all(filecmp.cmp(one / name, other / name, shallow=False) for name in names)
+def _same_files(one: Path, other: Path, suffix: str = "") -> bool:
+    def names(folder: Path) -> set[Path]:
+        paths = (path for child in _contents(folder) for path in (child, *child.rglob("*")))
+        return {path.relative_to(folder) for path in paths if path.is_file() and path.name.endswith(suffix)}
+
+    files = names(one)
+    return files == names(other) and all(filecmp.cmp(one / name, other / name, shallow=False) for name in files)
 
 
-def _set_aside(new: Path, folder: Path, name: str) -> None:
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    aside = next(path for path in map(folder.with_name, names) if not path.exists())
-    _swap(new, folder, aside)
+def _set_aside(new: Path, folder: Path, *, beside: str, inside: str) -> None:
+    """Put `new` in the place of `folder`, whose contents get one of the two names."""
+    if new.is_relative_to(folder):
+        aside = _free_path(folder / inside)
+        moves = [(child, aside / child.name) for child in reversed(_contents(folder))]
+        aside.mkdir()
+        try:
+            _rename_all(moves + [(child, folder / child.name) for child in _contents(new)])
+        finally:
+            with suppress(OSError):
+                aside.rmdir()  # it is empty only after a failure
+    else:
+        aside = _free_path(folder.with_name(beside))
+        _rename_all([(folder, aside), (new, folder)])
     log.warning("What %s held before is now in %s.", folder, aside)
 
 
-def _swap(new: Path, folder: Path, aside: Path) -> None:
-    rename(folder, aside)
-    try:
-        rename(new, folder)
-    except BaseException:
-        rename(aside, folder)
-        raise
+def _free_path(wanted: Path) -> Path:
+    numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([wanted], numbered) if not path.exists())
+
+
+def _rename_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make all the moves, or undo those that were made."""
+    with ExitStack() as undo:
+        for source, target in moves:
+            rename(source, target)
+            undo.callback(rename, target, source)
+        undo.pop_all()

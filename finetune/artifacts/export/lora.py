@@ -1,6 +1,7 @@
 """LoRA files. The scale is folded into B, so a file is right in any loader and without its metadata."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from finetune.artifacts.lora_import import Adapters
 from finetune.artifacts.lora_import.locate import ADDED_FILE, LORA_FILE
 from finetune.core.family import Denoiser, Family
+from finetune.core.files import utf8_alias
 from finetune.families.original_names import Naming, Rows, Shapes
 from finetune.families.single_file.header import read_header
 
@@ -36,7 +38,8 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     # safetensors leaves a file readable by its owner alone, which would hide it from a ComfyUI under another user.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    with suppress(OSError):  # not every disk has permissions
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def save_lora(adapters: Adapters, added: Mapping[str, Tensor], home: Path, prefix: str = "transformer") -> None:
@@ -55,11 +58,11 @@ def read_snapshot(folder: Path, family: Family) -> Trained:
     """A snapshot's tensors as `write_export` takes them, except that B is already scaled."""
     trained = {}
     for denoiser in family.denoisers:
-        home = home_of(denoiser, folder)
         tensors: dict[str, Tensor] = {}
-        for path in (home / LORA_FILE, *home.glob(ADDED_FILE)):
-            read_header(path)  # names the file if it is missing or damaged
-            tensors |= {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
+        with utf8_alias(home_of(denoiser, folder)) as home:
+            for path in (home / LORA_FILE, *home.glob(ADDED_FILE)):
+                read_header(path)  # names the file if it is missing or damaged
+                tensors |= {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
         trained[denoiser.name] = tensors
     return trained
 

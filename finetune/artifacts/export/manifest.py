@@ -21,7 +21,7 @@ class Manifest(BaseModel):
     reeltune: str = __version__
     kind: Literal["lora", "pipeline"]
     format: Format
-    step: int
+    step: int | None  # None: from `save_pipeline`, which knows of no run
     ema: bool
     files: dict[str, int] = {}  # sizes in bytes
 
@@ -46,6 +46,8 @@ class Manifest(BaseModel):
     @property
     def label(self) -> str:
         """The step, format and choice of weights, as part of a folder's name."""
+        if self.step is None:
+            return "saved"
         return step_name(self.step) + f"-{self.format}" * (self.format != "diffusers") + "-ema" * self.ema
 
 

@@ -66,8 +66,10 @@ def _write_denoiser(
 def _copy_component(source: ModelSource, name: str, home: Path) -> None:
     if source.index[name][0] not in _STEMS:
         # Such as a safety checker. It stays in the pipeline, with whatever files the base model has for it.
-        if (source.folder / name).is_dir():
-            shutil.copytree(source.folder / name, home, dirs_exist_ok=True)
+        for file in filter(Path.is_file, (source.folder / name).rglob("*")):
+            copy = home / file.relative_to(source.folder / name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)  # `copytree` would fail on a disk that keeps no permissions or dates
         return
     if isinstance(source, SingleFileSource) and name in source.replaced:
         weights, stem = source.weights(name), _STEMS[source.index[name][0]]

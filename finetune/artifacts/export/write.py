@@ -3,10 +3,8 @@
 import logging
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from finetune.artifacts.export.check import ExportMismatch, load_stock, lora_difference
-from finetune.artifacts.export.destination import earlier_export, place_export, place_snapshot, staging
+from finetune.artifacts.export.destination import explaining_failure, new_export, place_snapshot, staging
 from finetune.artifacts.export.lora import Trained, adapters_of, beside_adapters, home_of, renamed, save_lora
 from finetune.artifacts.export.manifest import Format, Manifest
 from finetune.artifacts.export.pipeline import write_pipeline
@@ -40,27 +38,18 @@ def write_export(
         ema: whether those are the moving average. It is recorded, and changes nothing else.
     """
     _check_format(format, recipe, family)
-    target = Path(folder).expanduser().resolve()
     lora = recipe.lora if format != "merged" else None
     manifest = Manifest(kind="lora" if lora else "pipeline", format=format, step=step, ema=ema)
-    try:
-        earlier_export(target)  # refuses before the work is done
-        with staging(target) as new:
-            in_diffusers = True
-            if lora is None:
-                write_pipeline(new, stock(family), trained, recipe.lora)
-            elif format == "comfyui":
-                in_diffusers = _write_for_comfyui(new, family, trained, lora.scale)
-            else:
-                _write_for_diffusers(new, family, trained, lora.scale)
-            write_card(new, recipe, stock(family), step=step, format=format, ema=ema, in_diffusers=in_diffusers)
-            manifest.write(new)
-            place_export(new, target, manifest)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"The export to {folder} failed: {error}. The run is whole. Free some space, or choose another place "
-            "with `finetune export RUN_DIR --output DIR`."
-        ) from None
+    remedy = "The run is whole, and `finetune export RUN_DIR --output DIR` writes it to another place."
+    with explaining_failure(folder, remedy), new_export(folder, manifest) as new:
+        in_diffusers = True
+        if lora is None:
+            write_pipeline(new, stock(family), trained, recipe.lora)
+        elif format == "comfyui":
+            in_diffusers = _write_for_comfyui(new, family, trained, lora.scale)
+        else:
+            _write_for_diffusers(new, family, trained, lora.scale)
+        write_card(new, recipe, stock(family), step=step, format=format, ema=ema, in_diffusers=in_diffusers)
     return Path(folder)
 
 
