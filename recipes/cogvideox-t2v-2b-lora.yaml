@@ -5,7 +5,7 @@ model:
 lora:
   rank: 64
 data:
-  resolution: 720x480
+  resolution: native  # 720x480
   frames: 49
 optimizer:
   lr: 1.0e-4

@@ -5,7 +5,7 @@ model:
 lora:
   rank: 64
 data:
-  resolution: 1360x768
+  resolution: native  # 1360x768; image-to-video has more shapes
   frames: 81
 optimizer:
   lr: 1.0e-4

@@ -5,8 +5,8 @@ model:
 lora:
   rank: 32
 data:
-  resolution: 1280x704
-  frames: 57
+  resolution: native  # 1280x704, 960x704 or 960x960, wide or upright
+  frames: 121  # the only length that the makers support
 optimizer:
   lr: 1.0e-4
 train:

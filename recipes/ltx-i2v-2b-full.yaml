@@ -1,4 +1,4 @@
-# Full finetune of LTX-Video image-to-video, 2B
+# Full finetune of LTX-Video 0.9.0 image-to-video, 2B
 extends: ltx-i2v-2b-lora
 output_dir: outputs/ltx-i2v-2b-full
 lora: null

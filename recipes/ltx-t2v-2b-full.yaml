@@ -1,4 +1,4 @@
-# Full finetune of LTX-Video text-to-video, 2B
+# Full finetune of LTX-Video 0.9.0 text-to-video, 2B
 extends: ltx-t2v-2b-lora
 output_dir: outputs/ltx-t2v-2b-full
 lora: null

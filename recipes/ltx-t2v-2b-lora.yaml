@@ -1,4 +1,4 @@
-# LoRA for LTX-Video text-to-video, 2B
+# LoRA for LTX-Video 0.9.0 text-to-video, 2B
 output_dir: outputs/ltx-t2v-2b-lora
 model:
   path: Lightricks/LTX-Video

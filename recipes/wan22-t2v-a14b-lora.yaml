@@ -5,4 +5,5 @@ model:
   path: Wan-AI/Wan2.2-T2V-A14B-Diffusers
   experts: both  # or high, or low
 objective:
-  shift: 12.0
+  timesteps: uniform  # logit-normal would starve both ends, where detail and layout are learned
+  shift: 5.0

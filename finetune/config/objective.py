@@ -2,22 +2,32 @@
 
 from typing import Literal
 
+from finetune.config.data import MAX_FRAMES
 from finetune.config.section import Section, key
+
+MIN_SHIFT, MAX_SHIFT = 1e-4, 1e4
 
 
 class ChunkSettings(Section):
-    frames: int = key(..., "Latent frames denoised in one forward pass.", ge=1)
-    context: int = key(..., "Clean latent frames before them that the model sees, at most.", ge=0)
+    frames: int = key(..., "Latent frames denoised in one forward pass.", ge=1, le=MAX_FRAMES)
+    context: int = key(..., "Clean latent frames before them that the model sees, at most.", ge=0, le=MAX_FRAMES)
     context_noise: float = key(0.0, "Context is noised to a level drawn between 0 and this.", ge=0, lt=1)
 
 
 class ObjectiveSettings(Section):
     timesteps: Literal["uniform", "logit_normal"] = key("logit_normal", "How noise levels are drawn.")
-    logit_mean: float = key(0.0, "For `logit_normal`: the mean of the levels' logits, before the shift.")
-    logit_std: float = key(1.0, "For `logit_normal`: their standard deviation.", gt=0)
-    shift: float | None = key(None, "Moves levels towards noise. Default: the model's.", gt=0)
+    logit_mean: float = key(
+        0.0, "For `logit_normal`: the mean of the levels' logits, before the shift.", ge=-100, le=100
+    )
+    logit_std: float = key(1.0, "For `logit_normal`: their standard deviation.", gt=0, le=100)
+    shift: float | None = key(None, "Moves levels towards noise. Default: the model's.", ge=MIN_SHIFT, le=MAX_SHIFT)
+    max_shift: float | None = key(
+        None, "Limits the model's own shift, where that grows with the token count.", ge=MIN_SHIFT, le=MAX_SHIFT
+    )
     weighting: Literal["uniform", "bell"] = key("uniform", "Loss weight by level. `bell` favours the middle levels.")
-    frames_per_timestep: int | None = key(None, "Diffusion forcing: one level per this many latent frames.", ge=1)
+    frames_per_timestep: int | None = key(
+        None, "Diffusion forcing: one level per this many latent frames.", ge=1, le=MAX_FRAMES
+    )
     first_frame: float = key(0.0, "Probability that a clip's first frame is given clean and not scored.", ge=0, le=1)
     chunks: ChunkSettings | None = key(None, "Chunk-by-chunk training.")
     loss: str | None = key(None, "Your own loss, as `package.module:name`.")

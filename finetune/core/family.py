@@ -57,6 +57,7 @@ class SampleRequest:
     width: int
     steps: int
     guidance: float | None = None  # None: the pipeline's default
+    shift: float | None = None  # of the sampler's noise levels; None: the checkpoint's
     seed: int = 0
     image: Any = None  # a PIL image, for image-to-video
 

@@ -38,6 +38,7 @@ validation:
   every: 200
   steps: 8
   guidance: 2.0
+  negative_prompt: ""  # the miniature knows none of the words in the one that Wan's makers use
   prompts:
     - a red ring moving left
     - a blue ring moving up

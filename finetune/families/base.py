@@ -14,9 +14,10 @@ from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.family import EncoderIdentity, Family, SampleRequest, Weights
+from finetune.core.geometry import Size
 from finetune.core.objective import Process
 from finetune.errors import UserError
-from finetune.families.parts.schedule import scheduler_shift
+from finetune.families.parts.schedule import scheduler_shift, shift_settings, shifted_scheduler
 from finetune.families.source import ModelSource
 from finetune.families.tiling import can_tile, enable_tiling
 
@@ -39,6 +40,8 @@ class DiffusersFamily(Family):
     text_length: int  # tokens that the text encoder takes
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
     one_dtype = False  # whether the stock pipeline hands tensors between its components without casting them
+    negative_prompt: str | None = None  # what the model's makers sample with
+    sampling_shift: float | None = None  # likewise, where the checkpoint's scheduler stores another
     encoding_version = 1  # raise it whenever `encode_media` or `encode_text` changes, to retire cached entries
     # Names the class in cache keys, so that it can move. It is not inherited. Default: `package.module:Class`.
     cache_name: ClassVar[str]
@@ -59,7 +62,10 @@ class DiffusersFamily(Family):
         self.process = Process(shift=scheduler_shift(source.config("scheduler")))
 
     def defaults(self) -> dict[str, Any]:
-        return {"data": {"fps": self.geometry.fps, "resolution": 512, "frames": self.geometry.longest_length(49)}}
+        data = {"fps": self.geometry.fps, "resolution": 512, "frames": self.geometry.longest_length(49)}
+        shift = self.sampling_shift if self.takes_sampling_shift else None
+        sampling = {"negative_prompt": self.negative_prompt, "shift": shift}
+        return {"data": data, "validation": {name: value for name, value in sampling.items() if value is not None}}
 
     # Components
 
@@ -185,13 +191,21 @@ class DiffusersFamily(Family):
                 parts[name] = self.load_component(name, device)
         return self.assemble(parts)
 
+    @property
+    def takes_sampling_shift(self) -> bool:
+        return shift_settings(self.source.config("scheduler"), 1.0) is not None
+
     def call_frames(self, frames: int) -> int:
         """The length to ask of the stock pipeline, so as to get at least `frames`."""
         return frames
 
+    def call_size(self, size: Size) -> dict[str, int]:
+        """The arguments that ask the stock pipeline for a video of this size."""
+        return dict(zip(("num_frames", "height", "width"), size, strict=True))
+
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         """The keyword arguments of the stock pipeline's call."""
-        arguments: dict[str, Any] = {"num_frames": request.frames, "height": request.height, "width": request.width}
+        arguments: dict[str, Any] = self.call_size((request.frames, request.height, request.width))
         text = request.text | {f"negative_{name}": value for name, value in request.negative.items()}
         for name, value in text.items():
             dtype = pipeline.vae.dtype if self.one_dtype and value.is_floating_point() else value.dtype
@@ -208,7 +222,13 @@ class DiffusersFamily(Family):
         return {**arguments, **self.call_settings(), "num_inference_steps": request.steps, "generator": generator}
 
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
-        video = pipeline(**self.call_arguments(pipeline, request), output_type="pt", return_dict=False)[0][0]
+        stored = pipeline.scheduler
+        if request.shift is not None:
+            pipeline.scheduler = shifted_scheduler(stored, request.shift)
+        try:
+            video = pipeline(**self.call_arguments(pipeline, request), output_type="pt", return_dict=False)[0][0]
+        finally:
+            pipeline.scheduler = stored
         return to_frames(video if video.ndim == 4 else video[None])
 
 

@@ -73,10 +73,10 @@ class CogVideoX(DiffusersFamily):
         self._tile_samples = True
 
     def defaults(self) -> dict[str, Any]:
-        """The area and length of pretraining."""
-        frames, resolution = (81, "1360x768") if self.config["patch_size_t"] else (49, "720x480")
+        """The sizes and the length of pretraining."""
+        frames, resolution = 81 if self.config["patch_size_t"] else 49, "native" if self.geometry.native else "1360x768"
         data = {"fps": self.geometry.fps, "resolution": resolution, "frames": self.geometry.max_frames or frames}
-        return {"data": data, "objective": {"timesteps": "uniform"}}
+        return super().defaults() | {"data": data, "objective": {"timesteps": "uniform"}}
 
     def configure(self, recipe: Recipe) -> None:
         self._tile_samples = recipe.memory.tile_vae is not False

@@ -51,7 +51,8 @@ class Flux(DiffusersFamily):
         )
 
     def defaults(self) -> dict[str, Any]:
-        return {"data": super().defaults()["data"] | {"resolution": 1024}}
+        defaults = super().defaults()
+        return defaults | {"data": defaults["data"] | {"resolution": 1024}}
 
     def encode_media(self, parts: Parts, pixels: Tensor) -> Tensors:
         posterior = encoders.scaled_posterior(parts["vae"], pixels[:, :, 0], parts["vae"].config.shift_factor)

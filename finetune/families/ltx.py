@@ -1,5 +1,6 @@
 """LTX-Video: text-to-video, and image-to-video from a clean first frame."""
 
+import math
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,6 +24,8 @@ from finetune.families.source import ModelSource
 
 # The shift of the first releases. Later ones space their steps in the pipeline, and store no shift at all.
 _USUAL_SHIFT = {"base_image_seq_len": 1024, "base_shift": 0.95, "max_image_seq_len": 4096, "max_shift": 2.05}
+# Where that line ends. Carried on to 1216x704x121, it reaches 215, and 99.9% of the levels are above 0.9.
+_MAX_SHIFT = round(math.exp(_USUAL_SHIFT["max_shift"]), 2)
 
 
 class LTX(DiffusersFamily):
@@ -37,6 +40,7 @@ class LTX(DiffusersFamily):
         "transformer_blocks.*.ff.net.2",
     )
     takes_frame_levels = takes_first_frame = one_dtype = True
+    negative_prompt = "worst quality, inconsistent motion, blurry, jittery, distorted"
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
@@ -59,7 +63,7 @@ class LTX(DiffusersFamily):
             self.process = replace(self.process, shift=scheduler_shift({"use_dynamic_shifting": True, **_USUAL_SHIFT}))
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"objective": {"first_frame": float(self.task == "i2v")}}
+        return super().defaults() | {"objective": {"first_frame": float(self.task == "i2v"), "max_shift": _MAX_SHIFT}}
 
     def configure(self, recipe: Recipe) -> None:
         self.fps = recipe.data.fps or self.fps

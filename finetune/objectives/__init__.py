@@ -2,9 +2,9 @@
 
 from finetune.config.objective import ObjectiveSettings
 from finetune.core.objective import Objective, Process
-from finetune.objectives.diffusion import EDM, Diffusion, FlowMatching, VPrediction
+from finetune.objectives.diffusion import EDM, Diffusion, FlowMatching, VPrediction, training_shift
 
-__all__ = ["build_objective"]
+__all__ = ["build_objective", "training_shift"]
 
 _KINDS: dict[str, type[Diffusion]] = {"flow": FlowMatching, "v_prediction": VPrediction, "edm": EDM}
 

@@ -16,6 +16,11 @@ _BELL_FLOOR = math.exp(-0.5)
 _BELL_MEAN = math.sqrt(math.pi / 2) * math.erf(math.sqrt(0.5)) - _BELL_FLOOR
 
 
+def training_shift(settings: ObjectiveSettings, process: Process, tokens: int) -> float:
+    """The recipe's own, or else the model's for a sample of this many tokens, up to `max_shift`."""
+    return settings.shift or min(process.shift(tokens), settings.max_shift or math.inf)
+
+
 class Diffusion(Objective):
     """What the three share: the recipe's distribution of levels, and its loss weights."""
 
@@ -27,7 +32,7 @@ class Diffusion(Objective):
         self, count: int, generator: torch.Generator, *, tokens: int, bounds: tuple[float, float] = (0.0, 1.0)
     ) -> Tensor:
         settings = self.settings
-        shift = self.process.shift(tokens) if settings.shift is None else settings.shift
+        shift = training_shift(settings, self.process, tokens)
         levels = LevelDistribution(
             kind=settings.timesteps, mean=settings.logit_mean, std=settings.logit_std, shift=shift
         )

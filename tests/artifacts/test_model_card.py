@@ -1,12 +1,25 @@
 import json
 import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from finetune.artifacts.export import write_export
+from finetune.artifacts.model_card.markdown import code, link, plain, table
+from finetune.config.monitoring import PromptSettings
+from finetune.engine.videos.shots import plan_shot
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
 from tests.support.hub import stand_in_hub
+from tests.support.variants import CPU, Variant
+from tests.support.videos import difference
+
+MARKDOWN = MarkdownIt().enable(["table", "strikethrough"])
 
 
 def card_of(model, run, overrides=(), step=20):
@@ -24,6 +37,112 @@ def test_the_snippet_generates_a_video_with_the_lora(tiny_model, tmp_path):
     assert variables["frames"].shape == (5, 16, 32, 3)
     if variables["device"] == "cpu":
         assert_same(loaded_deltas(variables["pipe"].transformer), true_deltas(trained["transformer"]))
+
+
+def write_summary(run, *buckets):
+    keys = ("frames", "height", "width", "samples")
+    (run / "summary.json").write_text(json.dumps({"buckets": [dict(zip(keys, one, strict=True)) for one in buckets]}))
+
+
+def call_of_card(name, tiny_model, run, overrides=()):
+    """The arguments that the card's code passes to the stock pipeline, and that pipeline."""
+    variant = Variant(name, tiny_model(name))
+    card_of(variant.folder, run, variant.overrides | dict(overrides))
+    if variant.image is not None:
+        variant.image.save(run / "export/first_frame.png")
+    with variant.contract.sampling(), patch.object(variant.family.pipeline_class, "__call__", autospec=True) as call:
+        pipe = run_snippet(run / "export")["pipe"]
+    return call.call_args.kwargs, pipe
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("wan22-a14b-t2v", {}),
+        ("skyreels-df", {"validation.shift": 2.5, "validation.negative_prompt": ""}),
+        ("ltx-t2v", {"validation.shift": 9}),
+        pytest.param("cosmos1-t2v", {}, marks=pytest.mark.full),
+    ],
+)
+def test_the_snippet_generates_what_validation_does(name, keys, tiny_model, tmp_path):
+    variant = Variant(name, tiny_model(name), keys)
+    family, size = variant.family, (9, 32, 64)
+    write_summary(tmp_path, (*size, 2), (1, 64, 64, 5))
+    recipe, _ = setup(variant.folder, tmp_path, keys)
+    unchanged = {name: {key: 0 * value for key, value in lora.items()} for name, lora in random_lora(family).items()}
+    folder = write_export(tmp_path / "export", recipe, family, unchanged, step=1)
+    text = (folder / "README.md").read_text(encoding="utf-8").replace("torch.cuda.is_available()", "False")
+    quick = "= pipe(num_inference_steps=3, generator=torch.manual_seed(0), output_type='np',"
+    (folder / "README.md").write_text(text.replace("= pipe(", quick), encoding="utf-8")
+    shot = plan_shot(PromptSettings(prompt="your prompt", steps=3), recipe.validation, size)
+    with variant.contract.sampling(), torch.random.fork_rng(devices=[]):
+        by_card = (255 * run_snippet(folder)["frames"]).round()
+        pipeline = family.pipeline({one.name: variant.denoiser(one.name) for one in family.denoisers}, CPU, text=False)
+    assert difference(by_card, family.generate(pipeline, shot.request(variant.text))) <= 1
+    as_stored = replace(shot, shift=None, negative_prompt="")
+    assert difference(by_card, family.generate(pipeline, as_stored.request(variant.text))) > 1
+
+
+@pytest.mark.parametrize(("name", "shift"), [("wan21-t2v", 3), ("wan22-a14b-t2v", 12), ("wan22-a14b-i2v", 5)])
+def test_the_snippet_has_the_makers_settings(name, shift, tiny_model, tmp_path):
+    call, pipe = call_of_card(name, tiny_model, tmp_path)
+    assert pipe.scheduler.config.flow_shift == shift and call["negative_prompt"].startswith("色调艳丽")
+
+
+def test_the_snippet_asks_for_the_size_that_was_trained(tiny_model, tmp_path):
+    def size(name, keys):
+        call, _ = call_of_card(name, tiny_model, tmp_path, keys)
+        return call["num_frames"], call["height"], call["width"], call.get("base_num_frames")
+
+    assert size("wan22-ti2v", {"data.resolution": "1280x704", "data.frames": 33}) == (33, 704, 1280, None)
+    write_summary(tmp_path, (9, 48, 32, 1), (105, 32, 48, 3))
+    assert size("cogvideox15-i2v", {}) == (105, 32, 48, None)
+    assert size("skyreels-df", {}) == (105, 32, 48, 105)
+    assert "chunk" not in (tmp_path / "export/README.md").read_text(encoding="utf-8")
+    assert size("skyreels-df", {"objective.chunks": {"frames": 5, "context": 10}}) == (17, 32, 48, 17)
+    assert "5 latent frames at a time, given up to 10" in (tmp_path / "export/README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("decay", "ema"), [(None, False), (0.9, False), (0.9, True)])
+def test_videos_of_the_moving_average_say_so(tiny_model, tmp_path, decay, ema):
+    (tmp_path / "samples/step-000010").mkdir(parents=True)
+    (tmp_path / "samples/step-000010/prompt-00.mp4").touch()
+    recipe, family = setup(tiny_model(), tmp_path, {"train.ema": decay})
+    folder = write_export(tmp_path / "export", recipe, family, random_lora(family), step=10, ema=ema)
+    card, other_weights = ModelCard.load(folder / "README.md"), bool(decay) and not ema
+    assert ("at step 10, with the moving average" in card.text) == bool(decay)
+    assert ("its videos will differ" in card.text) == other_weights == ("widget" not in card.data)
+
+
+@given(st.lists(st.sampled_from([*"`*_[]()<>|#~&!\\ \n.-a猫", "``", "&amp;", "<b>", "---"]), min_size=1).map("".join))
+def test_any_text_stays_text(text):
+    shown = " ".join(text.split())
+    page = [
+        f"# {plain(text)}",
+        f"{code(text)}",
+        link(text, f"https://example.org/{text}"),
+        table("T", {"a": code(text)}),
+    ]
+    lines = [token.children for token in MARKDOWN.parse("\n\nx ".join(page[:3]) + "\n\n" + page[3]) if token.children]
+    found = ["".join(token.content for token in line).strip() for line in lines]
+    assert found == [shown, f"x {shown}".strip(), f"x {shown}".strip(), "T", "a", shown]
+    assert {token.type for line in lines for token in line} <= {"text", "code_inline", "link_open", "link_close"}
+
+
+def test_users_text_is_never_markup_or_code(tiny_model, tmp_path):
+    words = 'a ``b`` <i>c</i> *d* [e](f) "g" \\ ```\n# h\u2028'
+    model = shutil.copytree(tiny_model(), tmp_path / "__model__")
+    (model / "README.md").write_text("---\nlicense: '*x*](y) <i>'\nlicense_link: 'https://example.org/) <i>'\n---\n")
+    keys = {"data.sources": [{"path": "clips", "caption_prefix": words}], "validation.negative_prompt": words}
+    run = tmp_path / "__run__ &amp; [x](y)"
+    html = MARKDOWN.render(card_of(model, run, keys).text)
+    assert [html.count(tag) for tag in ("<i>", "<em>", "<strong>", "<h1>", "<a ", "<pre>")] == [0, 0, 0, 1, 1, 1]
+    with patch("diffusers.WanPipeline.__call__") as call:
+        run_snippet(run / "export")
+    assert (call.call_args.kwargs["prompt"], call.call_args.kwargs["negative_prompt"]) == (
+        f"{words} your prompt",
+        words,
+    )
 
 
 def test_the_snippet_warns_where_training_stored_the_model_in_less(tiny_model, tmp_path):

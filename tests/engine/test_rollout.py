@@ -107,6 +107,15 @@ def test_a_longer_video_starts_as_the_shorter_one(skyreels):
     assert not torch.allclose(long[:, :, 4:6], long[:, :, 6:], atol=0.1) and not torch.allclose(other, short, atol=0.1)
 
 
+@pytest.mark.parametrize("name", ["skyreels-df", "ltx-t2v"])
+def test_a_rollout_samples_with_the_shift_that_is_asked_for(name, tiny_model):
+    variant = long_variant(name, tiny_model, 2)
+    pipeline = variant.family.pipeline({"transformer": variant.denoiser()}, CPU, text=False)
+    rollout = Rollout(variant.recipe, variant.family, pipeline, request_for(variant, steps=4, shift=1), CPU)
+    gaps = rollout._scheduler().sigmas[:4].diff()
+    assert gaps.tolist() == pytest.approx([gaps[0].item()] * 3, abs=1e-3)
+
+
 def test_context_is_noised_to_the_middle_of_its_trained_range(skyreels, monkeypatch):
     variant, pipeline = skyreels
     batches, pack = [], variant.family.pack

@@ -14,13 +14,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from finetune import Recipe, Trainer, UserError
+from finetune.artifacts.sizes import usual_size
 from finetune.config.changes import check_changes
 from finetune.config.monitoring import PromptSettings, SampleSettings
-from finetune.core.geometry import Geometry
+from finetune.core.geometry import Geometry, Native
 from finetune.engine import start
 from finetune.engine.feed import Feed
+from finetune.engine.resolve import resolve
 from finetune.engine.videos import sampling
-from finetune.engine.videos.shots import plan_shot, read_image, usual_size
+from finetune.engine.videos.shots import Shot, check_shot, plan_shot, read_image
 from finetune.families.base import DiffusersFamily
 from tests.support.media import pattern, write_clip, write_still
 from tests.support.runs import assert_same_run, observe, randomize_adapters, status
@@ -47,6 +49,8 @@ def test_a_prompt_outranks_the_common_keys_even_with_zero(own, common):
 def test_the_usual_size_is_the_first_bucket_or_the_commonest_clip():
     trained = [(1, 64, 64)] * 5 + [(9, 32, 64)] * 2 + [(9, 64, 32)]
     assert usual_size(blank(), WAN, trained) == (9, 32, 64)
+    fixed = WAN.with_native(Native(sizes=((64, 32),), lengths=(9,), described="32x64"))
+    assert usual_size(blank(), fixed, trained) == (9, 64, 32)
     listed = blank(data={"buckets": [{"frames": n, "height": 16, "width": 16} for n in (1, 5)]})
     assert usual_size(listed, WAN, trained) == (1, 16, 16)
     assert usual_size(listed, replace(WAN, min_frames=5), trained) == (5, 16, 16)
@@ -60,6 +64,65 @@ def test_every_key_is_free_on_resume_and_survives_the_stored_recipe(tmp_path):
     assert Recipe.load(tmp_path / "recipe.yaml").model_dump() == recipe.model_dump()
     with pytest.raises(UserError, match=r"`validation\.prompts\.0\.sed` is not a recipe key.*seed"):
         recipe.with_overrides({"validation.prompts": [{"prompt": "a", "sed": 1}]})
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "negative"),
+    [
+        ("wan21-t2v", None, "色调艳丽"),
+        ("wan22-a14b-t2v", 12, "色调艳丽"),
+        ("wan22-a14b-i2v", 5, "色调艳丽"),
+        ("skyreels-df", 8, "色调艳丽"),
+        ("ltx-t2v", None, "worst quality"),
+        ("cosmos1-t2v", None, "The video captures"),
+        ("cosmos2-i2v", None, "The video captures"),
+        ("cosmos25-t2v", None, "The video captures"),
+    ],
+)
+def test_samples_take_the_makers_settings_unless_told_otherwise(name, shift, negative, tiny_model):
+    def shot(common, **own):
+        recipe, _ = resolve(blank(model={"path": tiny_model(name)}, validation=common))
+        return plan_shot(PromptSettings(prompt="a", **own), recipe.validation, (1, 32, 32))
+
+    assert shot({}).shift == shift and shot({}).negative_prompt.startswith(negative)
+    own = {"negative_prompt": "", "shift": 2}
+    assert [(one.negative_prompt, one.shift) for one in (shot(own), shot({}, **own))] == [("", 2)] * 2
+
+
+@pytest.mark.parametrize("name", ["cogvideox-2b", "cosmos1-t2v", "cosmos25-t2v"])
+def test_a_shift_is_refused_where_the_scheduler_would_ignore_it(name, tiny_model):
+    variant = Variant(name, tiny_model(name))
+    with pytest.raises(UserError, match=r"scheduler takes none\. Remove --shift"):
+        check_shot(
+            Shot(prompt="a", frames=9, height=32, width=32, shift=3), variant.recipe, variant.family, "--{}".format
+        )
+
+
+def test_a_video_at_a_size_that_the_makers_do_not_support_gets_a_warning(tiny_model, caplog):
+    variant = Variant("cogvideox-2b", tiny_model("cogvideox-2b"))
+    for width in (80, 64):
+        check_shot(Shot(prompt="a", frames=9, height=96, width=width), variant.recipe, variant.family, str)
+        assert ("makers support only 80x96" in caplog.text) == (width == 64)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *(f"validation.{name}=1000000001" for name in ("frames", "guidance", "shift")),
+        *(f"objective.{name}=1e300" for name in ("shift", "max_shift", "logit_mean", "logit_std")),
+        "objective.shift=1e-320",
+        "objective.frames_per_timestep=1000000000",
+    ],
+)
+def test_an_absurd_number_is_refused_by_name(override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        blank().with_overrides([override])
+
+
+def test_an_absurd_area_is_refused(tiny_model):
+    variant = Variant("ltx-t2v", tiny_model("ltx-t2v"))
+    with pytest.raises(UserError, match=r"at most 67,108,864 pixels\. See frames, height, width"):
+        check_shot(Shot(prompt="a", frames=1, height=16384, width=16384), variant.recipe, variant.family, str)
 
 
 def test_an_image_is_cropped_and_not_squeezed(tmp_path):

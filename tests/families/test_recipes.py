@@ -12,11 +12,13 @@ import torch
 from finetune import Recipe
 from finetune.artifacts.skeleton import skeleton
 from finetune.config.bundled import bundled_recipes
+from finetune.core.seeding import generator
 from finetune.data.buckets import choose_bucket, source_buckets
 from finetune.engine.denoisers import set_dtypes
 from finetune.engine.memory.quantize import stored_bytes
 from finetune.engine.resolve import resolve
 from finetune.families import load_family
+from finetune.objectives import build_objective
 from tests.support.tiny import VARIANTS
 
 MODULES = {import_module(f"tests.support.tiny.{home.partition(':')[0]}") for home in VARIANTS.values()}
@@ -67,7 +69,9 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     if recipe.lora:
         assert recipe.data.buckets is None
         portrait = choose_bucket(buckets, (recipe.data.frames, 1920, 1080), geometry)
-        assert geometry.fixed_size or portrait.height / portrait.width == pytest.approx(16 / 9, rel=0.05)
+        one_shape = geometry.native and len(geometry.native.sizes) == 1
+        assert one_shape or portrait.height / portrait.width == pytest.approx(16 / 9, rel=0.05)
+    assert not geometry.native or all(geometry.native.holds(bucket.size) for bucket in buckets)
 
     for denoiser in family.denoisers:
         kinds, parameters = module_kinds(folder, denoiser.name)
@@ -76,10 +80,51 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
             assert {kinds[module] for module in matching(kinds, target)} == {torch.nn.Linear}, target
 
 
+def released_recipe(name, released_folder, overrides=()):
+    recipe = Recipe.load(name, overrides)
+    return resolve(recipe.with_overrides({"model.path": released_folder(recipe.model.path)}))
+
+
+def draws(recipe, family, denoiser, size):
+    objective, geometry = build_objective(recipe.objective, family.process), family.geometry
+    tokens = geometry.tokens(geometry.latent_size(size))
+    return objective.draw_levels(10_000, generator(0), tokens=tokens, bounds=denoiser.levels)
+
+
+@pytest.mark.parametrize("name", [name for name in sorted(bundled_recipes()) if "a14b" in name])
+def test_a14b_trains_both_ends_of_the_levels(name, released_folder):
+    recipe, family = released_recipe(name, released_folder)
+    high, low = (draws(recipe, family, expert, (49, 480, 832)) for expert in family.denoisers)
+    assert (low < 0.5).float().mean() >= 0.15 and (high > 0.97).float().mean() >= 0.15
+
+
+@pytest.mark.parametrize("name", [name for name in sorted(bundled_recipes()) if name.startswith("ltx")])
+def test_ltx_trains_middle_levels_at_its_largest_size(name, released_folder):
+    recipe, family = released_recipe(name, released_folder)
+    assert (draws(recipe, family, family.denoisers[0], (121, 704, 1216)) < 0.9).float().mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "wide", "upright"),
+    [
+        ("cogvideox-t2v-2b-lora", (49, 480, 720), (49, 480, 720)),
+        ("cogvideox15-t2v-5b-lora", (81, 768, 1360), (81, 768, 1360)),
+        ("cogvideox15-i2v-5b-lora", (81, 768, 1360), (81, 1360, 768)),
+        ("cosmos1-t2v-7b-lora", (121, 704, 1280), (121, 1280, 704)),
+    ],
+)
+def test_clips_land_at_the_makers_sizes_with_or_without_a_bundled_recipe(name, wide, upright, released_folder):
+    recipe, family = released_recipe(name, released_folder, {"data.batch_size": 2})
+    bare, _ = resolve(Recipe(output_dir="unused", model={"path": recipe.model.path}))
+    for data in (recipe.data, bare.data):
+        buckets = source_buckets(data, data, family.geometry, "data")
+        landed = [choose_bucket(buckets, (300, *size), family.geometry).size for size in ((540, 960), (1920, 1080))]
+        assert landed == [wide, upright]
+
+
 @pytest.mark.parametrize(("name", "experts"), [("wan21-t2v-14b-24gb-lora", 1), ("wan22-t2v-a14b-24gb-lora", 2)])
 def test_a_24_gb_recipe_streams_14_gb_for_each_expert(name, experts, released_folder):
-    recipe = Recipe.load(name)
-    recipe, family = resolve(recipe.with_overrides({"model.path": released_folder(recipe.model.path)}))
+    recipe, family = released_recipe(name, released_folder)
     buckets = source_buckets(recipe.data, recipe.data, family.geometry, "data")
     assert (81, 512, 512) in {bucket.size for bucket in buckets}
     assert recipe.memory.stream_blocks and len(family.denoisers) == experts

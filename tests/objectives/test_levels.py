@@ -57,6 +57,13 @@ def test_the_models_shift_follows_the_token_count_unless_the_recipe_sets_one():
     assert torch.equal(draw(8, tokens=700, process=process, shift=2), draw(8, shift=2))
 
 
+def test_a_limit_holds_the_models_shift_and_not_the_recipes():
+    process = Process(shift=lambda tokens: tokens / 100)
+    assert torch.equal(draw(8, tokens=700, process=process, max_shift=4), draw(8, shift=4))
+    assert torch.equal(draw(8, tokens=300, process=process, max_shift=4), draw(8, shift=3))
+    assert torch.equal(draw(8, process=process, shift=9, max_shift=4), draw(8, shift=9))
+
+
 def test_draws_depend_on_the_generator_alone():
     state = torch.get_rng_state()
     assert torch.equal(draw(8), draw(8))

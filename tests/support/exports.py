@@ -21,7 +21,7 @@ def setup(model, run, overrides=()):
 
 def run_snippet(folder):
     """Execute the model card's code as a user in that folder would, and return its variables."""
-    code = (folder / "README.md").read_text(encoding="utf-8").split("```python\n")[1].split("```")[0]
+    code = (folder / "README.md").read_text(encoding="utf-8").split("\n```python\n")[1].split("\n```")[0]
     variables = {}
     with chdir(folder):
         exec(code, variables)

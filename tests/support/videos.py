@@ -40,9 +40,14 @@ def difference(one, other):
 
 
 def stock_frames(pipeline, prompt, size, *, seed=0, steps=2, **arguments):
-    """What a user gets from a stock pipeline, as uint8 [F,H,W,3]."""
+    """What a user gets from a stock Wan pipeline at its makers' settings, as uint8 [F,H,W,3]."""
     import torch
 
+    from finetune.families.wan.family import Wan
+
+    arguments.setdefault("negative_prompt", Wan.negative_prompt)
+    if pipeline.config.boundary_ratio:
+        pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config, flow_shift=12.0)
     pipeline.set_progress_bar_config(disable=True)
     arguments |= dict(zip(("num_frames", "height", "width"), size, strict=True))
     source = torch.Generator().manual_seed(seed)

@@ -8,10 +8,13 @@ import yaml
 
 from finetune.artifacts.lora_import.locate import LORA_FILE
 from finetune.artifacts.model_card.licence import read_licence
+from finetune.artifacts.model_card.markdown import code, link, plain, table
 from finetune.artifacts.model_card.snippet import snippet
 from finetune.artifacts.run_folder import RunFolder
+from finetune.config.objective import ChunkSettings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
+from finetune.core.words import counted
 from finetune.families.base import DiffusersFamily
 
 CARD_FILE = "README.md"
@@ -25,34 +28,33 @@ def write_card(
     whole = recipe.lora is None or format == "merged"
     licence, triggers = read_licence(source), _trigger_words(recipe)
     sampled_at, samples = _copy_samples(recipe.output_dir, step, folder)
+    averaged = recipe.train.ema is not None  # validation samples the average, whichever weights are exported
     name = source.folder.resolve().name
-    base = f"[{source.path}](https://huggingface.co/{source.path})" if source.revision else _code(name)
+    base = link(source.path, f"https://huggingface.co/{source.path}") if source.revision else code(name)
     kind = "A full finetune" if recipe.lora is None else "A LoRA merged into a copy" if whole else "A LoRA"
     sections = [
-        f"# {recipe.output_dir.resolve().name}",
+        f"# {plain(recipe.output_dir.resolve().name)}",
         f"{kind} of {base}, trained with reeltune.",
         _table(recipe, step, ema),
         "## Licence",
         _licence_text(licence),
     ]
     if triggers:
-        sections += ["## Trigger words", f"Training captions began with {', '.join(map(_code, triggers))}."]
+        sections += ["## Trigger words", f"Training captions began with {', '.join(map(code, triggers))}."]
     if samples:
-        sections += ["## Samples", f"Generated during training, at step {sampled_at}."]
-        sections += ["\n".join(f"- [{Path(file).name}]({file}): {_code(prompt)}" for file, prompt in samples.items())]
+        sections += ["## Samples", _samples_text(sampled_at, averaged=averaged, ema=ema)]
+        sections += ["\n".join(f"- {link(Path(file).name, file)}: {code(text)}" for file, text in samples.items())]
+    if recipe.objective.chunks:
+        sections += ["## Chunks", _chunks_text(recipe.objective.chunks)]
     if format == "comfyui":
         sections += ["## Use in ComfyUI", _comfyui_text(family)]
     if in_diffusers:
-        code = snippet(folder, recipe, family, " ".join([*triggers[:1], "your prompt"]), whole=whole)
-        sections += ["## Use in diffusers", f"```python\n{code}\n```"]
-    front = _front_matter(family, whole, triggers, samples) | licence
+        program = snippet(folder, recipe, family, " ".join([*triggers[:1], "your prompt"]), whole=whole)
+        sections += ["## Use in diffusers", f"```python\n{program}\n```"]
+    # The Hub shows a widget's videos as this model's own, with no room for a label.
+    front = _front_matter(family, whole, triggers, samples if averaged == ema else {}) | licence
     head = yaml.safe_dump(front, sort_keys=False, allow_unicode=True)
     write_text(folder / CARD_FILE, f"---\n{head}---\n\n" + "\n\n".join(sections) + "\n")
-
-
-def _code(text: str) -> str:
-    text = " ".join(text.split())
-    return f"`` {text} ``" if "`" in text else f"`{text}`"
 
 
 def _trigger_words(recipe: Recipe) -> list[str]:
@@ -76,6 +78,27 @@ def _copy_samples(run: Path, step: int, folder: Path) -> tuple[int, dict[str, st
     return last, samples
 
 
+def _samples_text(step: int, *, averaged: bool, ema: bool) -> str:
+    text = f"Generated during training, at step {step}"
+    if not averaged:
+        return f"{text}."
+    text += ", with the moving average (EMA) of the weights"
+    if ema:
+        return f"{text}, which this export holds."
+    return (
+        f"{text}. This export holds the weights themselves, so its videos will differ. "
+        "`finetune export RUN_DIR --ema` exports the average."
+    )
+
+
+def _chunks_text(chunks: ChunkSettings) -> str:
+    return (
+        f"This model was trained to generate chunk by chunk: {counted(chunks.frames, 'latent frame')} at a time, given "
+        f"up to {chunks.context} before them. A stock pipeline denoises all frames at once, so ask it for one chunk "
+        "only. `finetune sample RUN_DIR --prompt TEXT --frames N` rolls out a video of any length."
+    )
+
+
 def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], samples: dict[str, str]) -> dict[str, Any]:
     output = "image" if family.geometry.max_frames == 1 else "video"
     front: dict[str, Any] = {
@@ -94,24 +117,24 @@ def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], sam
 
 def _table(recipe: Recipe, step: int, ema: bool) -> str:
     rows = {
-        "Step": f"{step} (moving average of the weights)" if ema else step,
+        "Step": f"{step} (moving average of the weights)" if ema else str(step),
         "Rank": recipe.lora and f"{recipe.lora.rank}; strength 1.0 is the trained strength",
         "Learning rate": recipe.optimizer.lr and f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}",
         "Frames per second": recipe.data.fps and f"{recipe.data.fps:g}",
-        **{f"Base weights of `{name}`": _code(Path(file).name) for name, file in recipe.model.files.items()},
+        **{f"Base weights of `{name}`": code(Path(file).name) for name, file in recipe.model.files.items()},
     }
-    return "\n".join(["| Training | |", "|---|---|", *(f"| {name} | {row} |" for name, row in rows.items() if row)])
+    return table("Training", {name: row for name, row in rows.items() if row})
 
 
 def _licence_text(licence: dict[str, str]) -> str:
     if not licence:
         return "No licence could be read from the base model's card. Check its terms before you share or use this."
     name = licence.get("license_name", licence["license"])
-    stated = f"[{name}]({licence['license_link']})" if "license_link" in licence else _code(name)
+    stated = link(name, licence["license_link"]) if "license_link" in licence else code(name)
     return f"The base model's card states its licence as {stated}. Its terms may also apply to these weights."
 
 
 def _comfyui_text(family: DiffusersFamily) -> str:
-    files = " and ".join(_code(Path(denoiser.label or "", LORA_FILE).as_posix()) for denoiser in family.denoisers)
+    files = " and ".join(code(Path(denoiser.label or "", LORA_FILE).as_posix()) for denoiser in family.denoisers)
     each = " Each goes on the expert that its folder names." if family.denoisers[0].label else ""
     return f"Copy {files} into `models/loras`, under any name, and load with the LoraLoaderModelOnly node.{each}"

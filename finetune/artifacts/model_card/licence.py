@@ -22,7 +22,7 @@ def read_licence(source: ModelSource) -> dict[str, str]:
     if isinstance(stated.get("license"), list):
         stated["license"] = ", ".join(map(str, stated["license"]))
     licence = {key: str(stated[key]) for key in ("license", "license_name", "license_link") if stated.get(key)}
-    if "://" not in licence.get("license_link", "://"):
+    if "license_link" in licence and not licence["license_link"].lower().startswith(("https://", "http://")):
         # A file of the base model's repository, which the export does not have.
         link = licence.pop("license_link")
         if source.revision:

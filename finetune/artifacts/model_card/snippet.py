@@ -5,10 +5,16 @@ import json
 from pathlib import Path
 
 from finetune.artifacts.lora_import.locate import ADDED_FILE, LORA_FILE
+from finetune.artifacts.sizes import trained_sizes, usual_size
 from finetune.artifacts.skeleton import lora_loader, skeleton
+from finetune.config.data import DataSettings
+from finetune.config.monitoring import ValidationSettings
 from finetune.config.recipe import Recipe
 from finetune.core.family import Denoiser
+from finetune.core.geometry import Geometry, Size
+from finetune.data.buckets import aspect_sizes
 from finetune.families.base import DiffusersFamily
+from finetune.families.parts.schedule import shift_settings
 
 
 def export_line(place: str = ".") -> str:
@@ -49,7 +55,7 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']
     if family.task == "i2v":
         imports.insert(2, "from diffusers.utils import load_image")
-    return "\n".join([*imports, "", *lines, "", *_to_device(recipe), _generate(recipe, family, prompt)])
+    return "\n".join([*imports, "", *lines, "", *_to_device(recipe), *_generate(recipe, family, prompt)])
 
 
 def _to_device(recipe: Recipe) -> list[str]:
@@ -58,7 +64,9 @@ def _to_device(recipe: Recipe) -> list[str]:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """A Python string on one line, which cannot end the block of code around it."""
+    quoted = json.dumps(text, ensure_ascii=False).replace("`", "\\x60")
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in quoted)
 
 
 def _load_lora(family: DiffusersFamily, denoiser: Denoiser, rank: int) -> list[str]:
@@ -79,15 +87,47 @@ def _load_lora(family: DiffusersFamily, denoiser: Denoiser, rank: int) -> list[s
     ]
 
 
-def _generate(recipe: Recipe, family: DiffusersFamily, prompt: str) -> str:
-    """At the size of the first bucket, where the recipe lists its buckets."""
+def _sampling(recipe: Recipe, family: DiffusersFamily) -> ValidationSettings:
+    """The run's settings for its samples. The makers' fill those that its recipe does not hold."""
+    return recipe.with_defaults({"validation": family.defaults().get("validation", {})}).validation
+
+
+def _set_shift(family: DiffusersFamily, shift: float | None) -> list[str]:
+    settings = shift and shift_settings(family.source.config("scheduler"), shift)
+    if not settings:
+        return []
+    arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    return [f"pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, {arguments})"]
+
+
+def _size(recipe: Recipe, geometry: Geometry) -> Size:
+    """What the run trained at, since a pipeline's default can be far from it. With chunks, the first chunk."""
+    sizes = trained_sizes(recipe.output_dir) or [_wide_bucket(recipe.data, geometry)]
+    frames, height, width = usual_size(recipe, geometry, sizes)
+    if chunks := recipe.objective.chunks:
+        frames = min(frames, max(geometry.min_frames, (chunks.frames - 1) * geometry.time + 1))
+    return frames, height, width
+
+
+def _wide_bucket(data: DataSettings, geometry: Geometry) -> Size:
+    """The automatic bucket nearest to 16:9, which stands in where a run's summary is gone."""
+    height, width = min(
+        aspect_sizes(data.resolution or 512, geometry), key=lambda size: abs(size[1] / size[0] - 16 / 9)
+    )
+    return geometry.longest_length(data.frames or 49), height, width
+
+
+def _generate(recipe: Recipe, family: DiffusersFamily, prompt: str) -> list[str]:
     takes = inspect.signature(family.pipeline_class.__call__).parameters
+    sampling, (frames, height, width) = _sampling(recipe, family), _size(recipe, family.geometry)
     arguments = [f"prompt={_quoted(prompt)}"]
+    if sampling.negative_prompt is not None and "negative_prompt" in takes:
+        arguments.append(f"negative_prompt={_quoted(sampling.negative_prompt)}")
     if family.task == "i2v":
         arguments.append('image=load_image("first_frame.png")')
-    for bucket in (recipe.data.buckets or [])[:1]:
-        size = {"num_frames": family.call_frames(bucket.frames), "height": bucket.height, "width": bucket.width}
-        arguments += [f"{name}={value}" for name, value in size.items() if name in takes]
+    size = family.call_size((family.call_frames(frames), height, width))
+    arguments += [f"{name}={value}" for name, value in size.items() if name in takes]
     arguments += [f"{name}={value!r}" for name, value in family.call_settings().items()]
-    call = f"pipe({', '.join(arguments)})"
-    return f"frames = {call}.frames[0]" if "num_frames" in takes else f"image = {call}.images[0]"
+    result, field = ("frames", "frames") if "num_frames" in takes else ("image", "images")
+    call = [f"{result} = pipe(", *(f"    {argument}," for argument in arguments), f").{field}[0]"]
+    return _set_shift(family, sampling.shift) + call

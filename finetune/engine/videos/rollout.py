@@ -14,7 +14,8 @@ from finetune.core.family import Family, SampleRequest
 from finetune.core.seeding import generator
 from finetune.engine.denoisers import DTYPES
 from finetune.engine.plan import Window, windows
-from finetune.objectives import build_objective
+from finetune.families.parts.schedule import shifted_scheduler
+from finetune.objectives import build_objective, training_shift
 
 
 def generate(recipe: Recipe, family: Family, pipeline: Any, request: SampleRequest, device: torch.device) -> Tensor:
@@ -95,16 +96,16 @@ class Rollout:
         """A fresh stock scheduler whose sigmas are noise levels. Solvers remember their steps, so chunks share none."""
         from diffusers import FlowMatchEulerDiscreteScheduler
 
-        own, steps = self._pipeline.scheduler, self._request.steps
+        own, steps, shift = self._pipeline.scheduler, self._request.steps, self._request.shift
         if own.config.get("use_flow_sigmas"):
-            scheduler = type(own).from_config(own.config)
+            scheduler = shifted_scheduler(own, shift)
             scheduler.set_timesteps(steps, device=self._device)
         else:
             # Pipelines space Euler's steps in their own code, some of them in other units than levels.
             _, height, width = self._size
             tokens = self._family.geometry.tokens((self._chunks.frames + self._chunks.context, height, width))
             scheduler = FlowMatchEulerDiscreteScheduler(
-                shift=self._recipe.objective.shift or self._family.process.shift(tokens),
+                shift=shift or training_shift(self._recipe.objective, self._family.process, tokens),
                 shift_terminal=own.config.get("shift_terminal") if steps > 1 else None,
             )
             scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), device=self._device)

@@ -67,7 +67,9 @@ class Sampler:
         """The shots that are made at once, one on each data rank. Sharded ranks need equal numbers of passes."""
         layout, alike = self._run.runtime.layout, dict[object, list[int]]()
         for index, shot in enumerate(self._shots):
-            alike.setdefault((shot.size, shot.steps, shot.guidance) if layout.fsdp else None, []).append(index)
+            # The shift decides which of two experts takes each step.
+            passes = (shot.size, shot.steps, shot.guidance, shot.shift)
+            alike.setdefault(passes if layout.fsdp else None, []).append(index)
         ranks = layout.data_ranks
         return [pile[start : start + ranks] for pile in alike.values() for start in range(0, len(pile), ranks)]
 

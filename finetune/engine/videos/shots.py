@@ -1,21 +1,26 @@
 """From the recipe's `validation` keys to the exact videos that they ask for."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from finetune.artifacts.sizes import usual_size as usual_size
+from finetune.artifacts.skeleton import stock
+from finetune.config.data import MAX_PIXELS
 from finetune.config.monitoring import PromptSettings, SampleSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
 from finetune.core.family import Family, SampleRequest
-from finetune.core.geometry import Geometry, Size
+from finetune.core.geometry import Size
 from finetune.data.media.facts import BadMedia, Cut, Location
 from finetune.data.media.reading import probe_media, read_cuts
 from finetune.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _WHITE = 255
 
@@ -30,6 +35,7 @@ class Shot:
     width: int
     steps: int = 20
     guidance: float | None = None
+    shift: float | None = None
     negative_prompt: str = ""
     seed: int = 0
     image: str | None = None
@@ -48,6 +54,7 @@ class Shot:
             width=self.width,
             steps=self.steps,
             guidance=self.guidance,
+            shift=self.shift,
             seed=self.seed,
             image=None if self.image is None else read_image(self.image, self.height, self.width),
         )
@@ -58,16 +65,6 @@ def plan_shot(prompt: PromptSettings, common: SampleSettings, size: Size) -> Sho
     values: dict[str, Any] = dict(zip(("frames", "height", "width"), size, strict=True))
     values |= common.model_dump(include=set(SampleSettings.model_fields), exclude_none=True)
     return Shot(**values | prompt.model_dump(exclude_none=True))
-
-
-def usual_size(recipe: Recipe, geometry: Geometry, trained: Iterable[Size]) -> Size:
-    """The recipe's first bucket, or else the commonest of the samples' sizes, with clips before stills."""
-    counts = Counter(trained)
-    sizes = [(bucket.frames, bucket.height, bucket.width) for bucket in recipe.data.buckets or ()]
-    sizes += sorted(counts, key=lambda size: (size[0] == 1, -counts[size], size))
-    if not sizes:
-        raise UserError(f"{recipe.output_dir} does not say what size it trained at. Restore its summary.json.")
-    return next((size for size in sizes if geometry.problem(size) is None), sizes[0])
 
 
 def frame_rate(recipe: Recipe, family: Family) -> float:
@@ -81,9 +78,17 @@ def check_shot(shot: Shot, recipe: Recipe, family: Family, name: Callable[[str],
     if recipe.objective.chunks:
         # A rollout may outlast the model's positions, since each window starts them anew.
         geometry = replace(geometry, max_frames=None)
-    if problem := geometry.problem(shot.size):
-        keys = ", ".join(map(name, ("frames", "height", "width")))
+    keys = ", ".join(map(name, ("frames", "height", "width")))
+    too_large = shot.height * shot.width > MAX_PIXELS and f"a frame takes at most {MAX_PIXELS:,} pixels"
+    if problem := geometry.problem(shot.size) or too_large:
         raise UserError("{} cannot be {} x {} x {}: {}. See {}.".format(subject, *shot.size, problem, keys))
+    if geometry.native and not geometry.native.holds(shot.size):
+        log.warning(
+            "%s is %d x %d x %d and may look broken, since the model's makers support only %s. See %s.",
+            *(subject, *shot.size, geometry.native.described, keys),
+        )
+    if shot.shift is not None and not stock(family).takes_sampling_shift:
+        raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
     if recipe.objective.chunks and family.process.kind != "flow":
         raise UserError(f"{subject} cannot be made: only flow-matching models can be rolled out chunk by chunk.")
     if shot.image is None and family.task == "i2v":

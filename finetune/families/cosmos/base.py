@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class Cosmos(DiffusersFamily):
         self.geometry = replace(geometry, max_frames=longest, max_side=min(sides) * geometry.space)
         self.takes_first_frame = self.config["in_channels"] > geometry.channels
         self.fps = geometry.fps
+        # The stock pipeline falls back on it by itself, but not when it is given embeddings.
+        self.negative_prompt = import_module(self.pipeline_class.__module__).DEFAULT_NEGATIVE_PROMPT
 
     @abstractmethod
     def latent_geometry(self, vae: Mapping[str, Any]) -> Geometry:

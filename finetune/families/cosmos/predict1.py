@@ -36,6 +36,12 @@ class Predict1(Cosmos):
         self.process = Process(kind="edm", sigma_data=source.config("scheduler")["sigma_data"])
         self.geometry = self.geometry.with_native(_NATIVE)
 
+    def defaults(self) -> dict[str, Any]:
+        defaults = super().defaults()
+        if self.geometry.native:
+            defaults["data"] |= {"resolution": "native", "frames": self.geometry.longest_length(121)}
+        return defaults
+
     def latent_geometry(self, vae: Mapping[str, Any]) -> Geometry:
         channels, time = vae["latent_channels"], vae["temporal_compression_ratio"]
         # Each latent frame has statistics of its own, so a clip can have no more frames than they cover.

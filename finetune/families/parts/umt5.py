@@ -16,6 +16,12 @@ class UMT5Text(DiffusersFamily):
 
     # What the pipelines' `__call__` uses, and what image-to-video attention assumes. `encode_prompt` defaults to 226.
     text_length = 512
+    # Wan's `sample_neg_prompt`: garish, overexposed, static, blurred, subtitles, and so on. SkyReels uses it too.
+    negative_prompt = (
+        "色调艳丽,过曝,静态,细节模糊不清,字幕,风格,作品,画作,画面,静止,整体发灰,最差质量,低质量,"
+        "JPEG压缩残留,丑陋的,残缺的,多余的手指,画得不好的手部,画得不好的脸部,畸形的,毁容的,"
+        "形态畸形的肢体,手指融合,静止不动的画面,杂乱的背景,三条腿,背景人很多,倒着走"
+    ).replace(",", "\N{FULLWIDTH COMMA}")
 
     def encode_text(self, parts: Parts, caption: str) -> Tensors:
         """The stock pipeline masks the padding and then zeroes it, so it is neither computed nor stored."""

@@ -12,6 +12,7 @@ from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.family import SampleRequest
+from finetune.core.geometry import Size
 from finetune.core.tuning import Tuning
 from finetune.families.base import Parts, to_frames
 from finetune.families.parts import wan_vae
@@ -34,6 +35,7 @@ class SkyReels(UMT5Text):
         "blocks.*.ffn.net.2",
     )
     takes_frame_levels = takes_first_frame = masks_self_attention = True
+    sampling_shift = 8.0
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
@@ -86,7 +88,11 @@ class SkyReels(UMT5Text):
         return {"causal_block_size": self.block, "fps": self.fps}
 
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
-        return super().call_arguments(pipeline, request) | {"prompt": None, "base_num_frames": request.frames}
+        return super().call_arguments(pipeline, request) | {"prompt": None}
+
+    def call_size(self, size: Size) -> dict[str, int]:
+        """In one window, as it was trained. The stock sampler would cut a video of over 97 frames into several."""
+        return super().call_size(size) | {"base_num_frames": size[0]}
 
     def call_frames(self, frames: int) -> int:
         """The stock sampler takes whole blocks only."""

@@ -48,6 +48,9 @@ class Wan(UMT5Text):
         # Image channels cover the whole clip, and the pipeline picks an expert for all frames at once.
         self.takes_frame_levels = not self.image_channels and self.denoisers[0].label is None
         self.takes_first_frame = self.takes_frame_levels
+        if self.denoisers[0].label:
+            # diffusers' converter stores Wan 2.1's shift of 3 for A14B too.
+            self.sampling_shift = 5.0 if self.image_channels else 12.0
         if self.clip:
             self.media_components = ("vae", "image_processor", "image_encoder")
             self.lora_targets = (*self.lora_targets, "blocks.*.attn2.add_[kv]_proj")

@@ -114,6 +114,12 @@ def test_a_file_name_that_is_not_text_is_shown_escaped(tmp_path):
     assert r"caf\udce9.mp4" in page(tmp_path)
 
 
+def test_videos_of_the_moving_average_say_so(run):
+    for decay in ("null", "0.99"):
+        (run / "recipe.yaml").write_text(f"train: {{ema: {decay}}}")
+        assert ("moving average (EMA)" in page(run)) == (decay != "null")
+
+
 def test_rows_follow_their_prompt_and_link_only_inside_the_run(run):
     (run / "a #1.mp4").touch()
     (run.parent / "outside.mp4").touch()

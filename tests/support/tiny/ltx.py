@@ -55,6 +55,7 @@ def condition():
 
 RELEASED = {
     "Lightricks/LTX-Video": Released("ltx-t2v", 1.923, {}),
+    "Lightricks/LTX-Video-0.9.5": Released("ltx-condition", 1.923, {}),
     "Lightricks/LTX-Video-0.9.7-dev": Released(
         "ltx-condition", 13.043, {"num_layers": 48, "attention_head_dim": 128, "cross_attention_dim": 4096}
     ),
