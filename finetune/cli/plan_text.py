@@ -6,6 +6,7 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
 from finetune.config.recipe import Recipe
 from finetune.core.words import counted
@@ -33,6 +34,7 @@ class Plan:
         self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
         self._checks = checks(recipe.data, family.geometry)
         self._space = cache_space(self.survey, family)
+        self._levels = level_spreads(recipe, family, self.survey.samples)
         self._memory: Estimate | None = None
 
     def add_memory(self, processes: int | None, *, ddp: bool) -> None:
@@ -46,11 +48,13 @@ class Plan:
             "holdout": [self._described(sample) for sample in self.survey.holdout],
             "skipped": [skipped._asdict() for skipped in self.survey.skipped],
             "warnings": self._warnings(),
+            "noise_levels": self._levels,
             "memory": self._memory,
         }
 
     def as_text(self) -> str:
-        parts = [self._buckets(), self._sources(), self._facts(), self._memory_text()] if self.survey.samples else []
+        sections = (self._buckets, self._sources, self._facts, self._levels_text, self._memory_text)
+        parts = [section() for section in sections] if self.survey.samples else []
         parts.append(_listed(f"Skipped ({len(self.survey.skipped):,})", map(": ".join, self.survey.skipped)))
         parts.append(_listed("Warnings", self._warnings()))
         return "\n\n".join(filter(None, parts))
@@ -103,6 +107,12 @@ class Plan:
             "Previews": self._preview_folder and self._preview_folder.absolute(),
         }
         return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
+
+    def _levels_text(self) -> str:
+        if custom := self._recipe.objective.noise_levels:
+            return f"Noise levels are drawn by {custom}."
+        title = "Noise levels, from 0 (clean) to 1 (noise). High ones teach layout and motion; low ones detail."
+        return f"{title}\n{_table(*level_table(self._levels))}"
 
     def _memory_text(self) -> str:
         if self._memory is None:

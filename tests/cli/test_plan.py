@@ -80,6 +80,25 @@ def test_it_says_what_depends_on_the_machine_and_how_experts_share_the_updates(p
     assert "but 1.0 kB is free" in text
 
 
+def test_it_shows_where_each_experts_levels_fall(plan):
+    keys = ("objective.timesteps=uniform", "objective.shift=5")
+    high, low = plan("--json", *keys, variant="wan22-a14b-t2v")["noise_levels"]
+    assert (high["denoiser"], high["range"], high["below_0.5"]) == ("high_noise", [0.875, 1], 0)
+    # Before the shift, 0.5 is 1/6 and the boundary is 7/12.
+    assert (low["below_0.5"], low["median"]) == pytest.approx((2 / 7, 35 / 52), abs=0.005)
+    rows = [line.split() for line in plan(*keys, variant="wan22-a14b-t2v").splitlines()]
+    assert ["low_noise", "0", "to", "0.875", "0.24", "0.67", "0.85", "29%", "0%"] in rows
+    assert "drawn by mine:levels" in plan("objective.noise_levels=mine:levels")
+
+
+def test_it_warns_of_sizes_that_the_makers_do_not_support(plan):
+    assert "makers do not support; they give 80x96, and up to 17 frames" in plan(variant="cogvideox-2b")
+    found = plan("--json", "data.resolution=native", "data.frames=9", variant="cogvideox-2b")
+    assert {tuple(sample["bucket"][1:]) for sample in found["samples"]} == {(96, 80)}
+    assert not any("makers" in warning for warning in found["warnings"])
+    plan("data.resolution=native", status=2)
+
+
 def test_the_estimate_of_the_cache_is_near_its_size(tmp_path, tiny_model):
     from finetune.config.model import ModelSettings
     from finetune.data.outlook import cache_space

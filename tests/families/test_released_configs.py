@@ -1,0 +1,137 @@
+"""`finetune plan` for every bundled recipe, on the released models' configs.
+
+FINETUNE_TEST_CONFIGS names a folder of those, laid out as pipelines. It needs no weights and no tokenizers.
+"""
+
+import json
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from finetune import Recipe
+from finetune.cli import main
+from finetune.config.bundled import bundled_recipes
+from tests.support.media import write_clip
+from tests.support.tiny.parts import byte_tokenizer
+
+CONFIGS = os.environ.get("FINETUNE_TEST_CONFIGS")
+pytestmark = pytest.mark.skipif(not CONFIGS, reason="FINETUNE_TEST_CONFIGS is not set")
+
+# A model that has no folder of its own is planned on a sibling's, with the changes that bear on a plan.
+FOLDERS = {
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": "wan21-t2v-1.3b",
+    "Wan-AI/Wan2.1-T2V-14B-Diffusers": "wan21-t2v-14b",
+    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": "wan21-i2v-14b",
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": "wan22-ti2v-5b",
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": "wan22-t2v-a14b",
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": "wan22-i2v-a14b",
+    "Skywork/SkyReels-V2-DF-1.3B-540P-Diffusers": "skyreels-df-1.3b",
+    "Skywork/SkyReels-V2-DF-14B-540P-Diffusers": "skyreels-df-1.3b",
+    "Lightricks/LTX-Video": "ltx-2b",
+    "Lightricks/LTX-Video-0.9.5": "ltx-13b",
+    "Lightricks/LTX-Video-0.9.7-dev": "ltx-13b",
+    "hunyuanvideo-community/HunyuanVideo": "hunyuan-video",
+    "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v": "hunyuan-video15",
+    "THUDM/CogVideoX-2b": "cogvideox-2b",
+    "THUDM/CogVideoX-5b": "cogvideox-5b",
+    "THUDM/CogVideoX-5b-I2V": "cogvideox-5b-i2v",
+    "THUDM/CogVideoX1.5-5B": "cogvideox15-t2v",
+    "THUDM/CogVideoX1.5-5B-I2V": "cogvideox15-i2v",
+    "nvidia/Cosmos-1.0-Diffusion-7B-Text2World": "cosmos1-t2v-7b",
+    "nvidia/Cosmos-1.0-Diffusion-7B-Video2World": "cosmos1-t2v-7b",
+    "nvidia/Cosmos-Predict2-2B-Video2World": "cosmos2-i2v-2b",
+    "nvidia/Cosmos-Predict2-14B-Video2World": "cosmos2-i2v-2b",
+    "models/Cosmos-Predict2.5-2B": "cosmos25-2b",
+    "black-forest-labs/FLUX.1-dev": "flux1-dev",
+}
+CHANGES = {
+    "nvidia/Cosmos-1.0-Diffusion-7B-Video2World": {
+        "model_index.json": {"_class_name": "CosmosVideoToWorldPipeline"},
+        "transformer/config.json": {"in_channels": 17},
+    }
+}
+# For a wide, an upright and a square clip: frames, height and width.
+MAKERS_SIZES = {
+    "cogvideox-": [[49, 480, 720]] * 3,
+    "cogvideox15-t2v": [[81, 768, 1360]] * 3,
+    "cogvideox15-i2v": [[81, 768, 1360], [81, 1360, 768], [81, 768, 768]],
+    "cosmos1-": [[121, 704, 1280], [121, 1280, 704], [121, 960, 960]],
+}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("plans")
+    for index, (height, width) in enumerate([(36, 64), (64, 36), (48, 48)]):
+        write_clip(home / f"clips/{index}.mp4", frames=60, height=height, width=width, fps=8, caption="waves")
+    return home
+
+
+@pytest.fixture
+def plan(home, capsys):
+    def run(name, *overrides):
+        model = with_tokenizers(home, Recipe.load(name).model.path)
+        places = [f"model.path={model}", f"output_dir={home / 'run'}", f"data.sources={home / 'clips'}"]
+        capsys.readouterr()
+        assert main(["plan", "--recipe", name, "--json", "--no-memory", *places, "data.workers=0", *overrides]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@cache
+def with_tokenizers(home, path):
+    model = shutil.copytree(Path(CONFIGS, FOLDERS[path]), home / path, copy_function=shutil.copyfile)
+    for folder in (model, *model.glob("*/")):
+        folder.chmod(0o755)
+    names = [name for name in json.loads((model / "model_index.json").read_text()) if name.startswith("tokenizer")]
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ messages }}"
+    for name in names:
+        tokenizer.save_pretrained(model / name)
+    tokenizers = {name: ["transformers", type(tokenizer).__name__] for name in names}
+    for file, changes in [("model_index.json", tokenizers), *CHANGES.get(path, {}).items()]:
+        (model / file).write_text(json.dumps(json.loads((model / file).read_text()) | changes))
+    return model
+
+
+def unsupported(found):
+    return [warning for warning in found["warnings"] if "makers do not support" in warning]
+
+
+@pytest.mark.parametrize("name", sorted(bundled_recipes()))
+def test_a_bundled_recipe_is_planned_at_sizes_and_levels_that_suit_its_model(name, plan):
+    found = plan(name)
+    assert (len(found["samples"]), found["skipped"], unsupported(found)) == (3, [], [])
+    for prefix, sizes in MAKERS_SIZES.items():
+        if name.startswith(prefix):
+            assert [sample["bucket"] for sample in found["samples"]] == sizes
+    *_, lowest = found["noise_levels"]
+    assert lowest["above_0.9"] < 0.5
+    if "a14b" in name:
+        assert lowest["denoiser"] == "low_noise" and lowest["below_0.5"] >= 0.15
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("cogvideox-t2v-5b-lora", "data.resolution=720x480"),
+        ("cogvideox-t2v-5b-lora", "data.frames=57"),
+        ("cogvideox15-t2v-5b-lora", "data.resolution=1360x768"),
+        ("cogvideox15-i2v-5b-lora", "data.frames=41"),
+        ("cosmos1-t2v-7b-lora", "data.frames=57"),
+    ],
+)
+def test_a_size_that_the_makers_do_not_support_gets_a_warning(name, override, plan):
+    assert len(unsupported(plan(name, override))) == 1
+
+
+def test_ltx_keeps_middle_levels_at_its_largest_size(plan):
+    largest = "data.buckets=[{frames: 121, height: 704, width: 1216}]"
+    (limited,), (free,) = (
+        plan("ltx-t2v-2b-lora", largest, *more)["noise_levels"] for more in ([], ["objective.max_shift=1000"])
+    )
+    assert limited["above_0.9"] < 0.5 and free["above_0.9"] > 0.99
