@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.artifacts.skeleton import stock
 from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
 from finetune.config.recipe import Recipe
@@ -16,6 +18,7 @@ from finetune.data.concerns import checks
 from finetune.data.outlook import cache_space, cut_captions, footage
 from finetune.data.preview import Previews, write_previews
 from finetune.errors import UserError
+from finetune.families.downloads import Download, pending_download
 
 if TYPE_CHECKING:
     from finetune.core.family import Family
@@ -35,6 +38,7 @@ class Plan:
         self._checks = checks(recipe.data, family.geometry)
         self._space = cache_space(self.survey, family)
         self._levels = level_spreads(recipe, family, self.survey.samples)
+        self._download, self._download_problem = _look_at_download(recipe, family)
         self._memory: Estimate | None = None
 
     def add_memory(self, processes: int | None, *, ddp: bool) -> None:
@@ -49,6 +53,7 @@ class Plan:
             "skipped": [skipped._asdict() for skipped in self.survey.skipped],
             "warnings": self._warnings(),
             "noise_levels": self._levels,
+            "download": self._download and asdict(self._download) | {"folder": str(self._download.folder)},
             "memory": self._memory,
         }
 
@@ -103,6 +108,7 @@ class Plan:
             "Updates": len(denoisers) > 1 and ", ".join(shares),
             "Held out": self.survey.holdout and counted(len(self.survey.holdout), "sample"),
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
+            "Download": self._download and _download_text(self._download),
             "Cache": f"about {_size(self._space.needed)} in {self._recipe.cache_dir}; {_size(self._space.free)} free",
             "Previews": self._preview_folder and self._preview_folder.absolute(),
         }
@@ -138,11 +144,30 @@ class Plan:
         needed, taken, free = self._space
         if needed > taken + free:
             warnings.append(f"The cache needs about {_size(needed)}, but {_size(free)} is free; set `data.cache_dir`")
+        if self._download_problem:
+            warnings.append(f"Training would not start. {self._download_problem}")
         try:
             self.survey.check()
         except UserError as error:
             warnings.append(f"Training would not start. {str(error).splitlines()[0].rstrip(':')}")
         return warnings
+
+
+def _look_at_download(recipe: Recipe, family: "Family") -> tuple[Download | None, str | None]:
+    """What is still to be downloaded, and what would stop that: a full disk, a gated model or no connection."""
+    download = None
+    try:
+        if download := pending_download(recipe, stock(family)):
+            download.check()
+    except UserError as error:
+        return download, str(error)
+    return download, None
+
+
+def _download_text(download: Download) -> str:
+    if not download.needed:
+        return "nothing left"
+    return f"{_size(download.needed)} to {download.folder}; {_size(download.free)} free"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[int | str]]) -> str:

@@ -145,6 +145,15 @@ def test_users_text_is_never_markup_or_code(tiny_model, tmp_path):
     )
 
 
+def test_the_snippet_loads_a_base_that_has_only_a_variant_of_its_weights(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    for file in list(model.rglob("*.safetensors")):
+        file.rename(file.with_suffix(".bf16.safetensors"))
+    card_of(model, tmp_path)
+    with patch("diffusers.WanPipeline.__call__"):
+        assert run_snippet(tmp_path / "export")["pipe"].get_active_adapters()
+
+
 def test_the_snippet_warns_where_training_stored_the_model_in_less(tiny_model, tmp_path):
     for index, memory in enumerate(({}, {"quantize": "fp8"}, {"stream_blocks": True})):
         card = card_of(tiny_model(), tmp_path / str(index), {"memory": memory})
@@ -193,5 +202,5 @@ def test_a_base_model_on_the_hub(tiny_model, tmp_path, monkeypatch):
         card = card_of("lab/video", tmp_path)
     assert (card.data.base_model, card.data.license, card.data.license_name) == ("lab/video", "other", "lab-community")
     assert card.data.license_link.endswith(f"/lab/video/blob/{base.commit}/LICENSE")
-    assert 'from_pretrained("lab/video"' in card.text
+    assert f'from_pretrained("lab/video", revision="{base.commit}"' in card.text
     assert not [file for file in hub.downloads if file.endswith(".safetensors")]

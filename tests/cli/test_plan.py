@@ -10,6 +10,7 @@ from PIL import Image
 
 from finetune.cli import main
 from tests.data.kit import PoolingFamily, cut_short, fill, look
+from tests.support.hub import stand_in_hub
 from tests.support.media import write_clip, write_still
 
 BUCKETS = [{"frames": 9, "height": 32, "width": 48, "batch_size": 2}]
@@ -97,6 +98,17 @@ def test_it_warns_of_sizes_that_the_makers_do_not_support(plan):
     assert {tuple(sample["bucket"][1:]) for sample in found["samples"]} == {(96, 80)}
     assert not any("makers" in warning for warning in found["warnings"])
     plan("data.resolution=native", status=2)
+
+
+def test_it_states_the_download_beside_the_free_disk(plan, tiny_model, tmp_path, monkeypatch):
+    assert plan("--json")["download"] is None
+    weights = sum(file.stat().st_size for file in tiny_model().rglob("*.safetensors"))
+    with stand_in_hub(monkeypatch, tmp_path / "hub") as hub:
+        hub.publish("lab/video", tiny_model())
+        assert plan("--json", "model.path=lab/video")["download"]["needed"] == weights
+        monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=1000))
+        text = plan("model.path=lab/video")
+    assert "models--lab--video; 1.0 kB free" in text and "Training would not start. `model.path`" in text
 
 
 def test_the_estimate_of_the_cache_is_near_its_size(tmp_path, tiny_model):

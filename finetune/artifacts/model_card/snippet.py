@@ -28,17 +28,22 @@ def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, 
     # Wan's VAE is released and run in fp32, whatever the other components use.
     fp32_vae = "AutoencoderKLWan" in source.index.get("vae", ()) and not family.one_dtype
     dtype = '{"default": dtype, "vae": torch.float32}' if fp32_vae else "dtype"
+    pinned = f", revision={_quoted(source.revision)}" if source.revision else ""
+    variant = next(filter(None, map(source.variant, source.components)), None)
+    origin = "export" if whole else _quoted(base) + pinned + (f", variant={_quoted(variant)}" if variant else "")
     imports = ["import torch", f"from diffusers import {pipeline}"]
     lines = [
         export_line(),
         'device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)',
-        f"pipe = {pipeline}.from_pretrained({'export' if whole else _quoted(base)}, dtype={dtype})",
+        f"pipe = {pipeline}.from_pretrained({origin}, dtype={dtype})",
     ]
+    if recipe.model.files and not whole:
+        lines += ["# Training used other base weights, which the table above names. Load those for the same result."]
     if source.misnamed and not whole:
         imports += ["from transformers import PreTrainedTokenizerFast"]
         lines += ["# Training used this class. In transformers 5, the model's own drops a prompt's spaces."]
         lines += [
-            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({_quoted(base)}, subfolder="{name}")'
+            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({_quoted(base)}{pinned}, subfolder="{name}")'
             for name in source.misnamed
         ]
     for denoiser in () if whole else family.denoisers:
