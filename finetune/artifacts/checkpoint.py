@@ -6,7 +6,6 @@ A checkpoint is a `torch.distributed.checkpoint` folder and a manifest. Tensors 
 
 import json
 import logging
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,7 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.artifacts.run_folder import step_name
+from finetune.artifacts.identity import Identity
+from finetune.artifacts.run_folder import step_name, steps_in
 from finetune.core.files import rename, write_text
 from finetune.core.team import Team
 from finetune.errors import UserError
@@ -35,8 +35,7 @@ class Checkpoints:
         self._pending: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return steps_in(self.folder)
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
@@ -45,13 +44,14 @@ class Checkpoints:
         self,
         step: int,
         tensors: Mapping[str, Tensor],
-        progress: Mapping[str, Any],
+        record: Mapping[str, Any],
         team: Team,
         then: Callable[[], None],
     ) -> None:
         """Copy the tensors, then write them while training goes on. All ranks call this, and later `wait`.
 
-        `team` must be used for nothing else meanwhile. Once the checkpoint has its name, rank 0 calls `then`.
+        Rank 0's `record` goes into the manifest. `team` must be used for nothing else meanwhile. Once the checkpoint
+        has its name, rank 0 calls `then`.
         """
         assert self._pending is None
         partial = self.folder / f".{step_name(step)}.partial"
@@ -61,7 +61,7 @@ class Checkpoints:
         def publish(files: dict[str, Any]) -> None:
             if None in files.values():
                 raise OSError(f"some rank cannot see what the others wrote in {partial}")
-            manifest = {"version": CHECKPOINT_VERSION, "progress": progress, "files": files}
+            manifest = {"version": CHECKPOINT_VERSION, **record, "files": files}
             write_text(partial / MANIFEST, json.dumps(manifest | {"checksum": _text_checksum(manifest)}, indent=1))
             rename(partial, self.path(step))
 
@@ -99,20 +99,35 @@ class Checkpoints:
                 with suppress(OSError):
                     shutil.rmtree(rename(self.path(step), self.folder / f".{step_name(step)}.removed"))
 
-    def newest_whole(self, team: Team) -> int | None:
-        """The step to resume from. Damaged checkpoints after it are named and moved aside."""
+    def newest_whole(self, team: Team) -> tuple[int | None, dict[int, str]]:
+        """The step to resume from, and what is wrong with each checkpoint after it."""
         damaged: dict[int, str] = {}
         for step in reversed(team.first(self.steps)):
             if (problem := damage(self.path(step), team)) is None:
-                team.first(lambda: self._set_aside(damaged, step))  # noqa: B023
-                return step
+                return step, damaged
             damaged[step] = problem
         if damaged:
             listing = "; ".join(f"{self.path(step)}: {problem}" for step, problem in damaged.items())
             raise UserError(f"Every checkpoint is damaged ({listing}). Restore one, or choose another `output_dir`.")
-        return None
+        return None, {}
 
-    def _set_aside(self, damaged: Mapping[int, str], used: int) -> None:
+    def identify(self, identity: Identity | None) -> Identity:
+        """Refuse the checkpoints of another run. A run with no `identity` yet gets one that owns those it has."""
+        manifests = {step: manifest for step in self.steps() if (manifest := _intact_manifest(self.path(step)))}
+        if identity is None:
+            identity = Identity(adopted=[one["checksum"] for one in manifests.values() if "run" not in one])
+            if manifests and (known := manifests[min(manifests)].get("run")):
+                identity.id = known
+                log.warning("%s has lost its run.json, so its model and holdout are not checked.", self.folder.parent)
+        for step, manifest in manifests.items():
+            if manifest.get("run") != identity.id and manifest["checksum"] not in identity.adopted:
+                raise UserError(
+                    f"{self.path(step)} is a checkpoint of another run. Move it out of this one's folder. "
+                    "To build on that run, export it, and name the export in `lora.init_from` or `model.path`."
+                )
+        return identity
+
+    def set_aside(self, damaged: Mapping[int, str], used: int) -> None:
         for step, problem in damaged.items():
             count = len(list(self.folder.glob(f"{step_name(step)}.damaged*")))
             moved = rename(self.path(step), self.folder / f"{step_name(step)}.damaged{count or ''}")
@@ -123,20 +138,20 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def read_progress(path: Path) -> dict[str, Any]:
-    return json.loads((path / MANIFEST).read_text(encoding="utf-8"))["progress"]
+def read_manifest(path: Path) -> dict[str, Any]:
+    return json.loads((path / MANIFEST).read_text(encoding="utf-8"))
 
 
 def damage(path: Path, team: Team = Team()) -> str | None:  # noqa: B008
     """What is wrong with a checkpoint, or None. The ranks share the reading."""
     try:
-        manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-        version, checksum = int(manifest["version"]), manifest.pop("checksum", None)
+        manifest = read_manifest(path)
+        version = int(manifest["version"])
     except (OSError, ValueError, KeyError, TypeError):
         return f"{MANIFEST} is missing or unreadable"
     if version > CHECKPOINT_VERSION:
         raise UserError(f"{path} has format version {version}, from a newer release. Upgrade reeltune.")
-    if checksum != _text_checksum(manifest):
+    if manifest.get("checksum") != _text_checksum(manifest):
         return f"{MANIFEST} has changed since it was written"
     found = _checksums(path, sorted(manifest["files"]), team)
     wrong = [name for name, checksum in manifest["files"].items() if found[name] != checksum]
@@ -171,6 +186,13 @@ class _Under(Mapping[str, Tensor]):
         return len(self._names)
 
 
+def _intact_manifest(path: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (manifest := read_manifest(path))["checksum"] == _text_checksum(manifest):
+            return manifest
+    return None
+
+
 def _checksums(folder: Path, names: list[str], team: Team) -> dict[str, int | None]:
     shares = team.each(lambda: {name: _file_checksum(folder / name) for name in names[team.rank :: team.size]})
     return {name: checksum for share in shares for name, checksum in share.items()}
@@ -187,4 +209,5 @@ def _file_checksum(path: Path) -> int | None:
 
 
 def _text_checksum(manifest: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+    covered = {name: value for name, value in manifest.items() if name != "checksum"}
+    return zlib.crc32(json.dumps(covered, sort_keys=True).encode())

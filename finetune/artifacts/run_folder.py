@@ -1,8 +1,9 @@
-"""A run's folder: its lock, its recipe, its status and its logs."""
+"""A run's folder: its lock, its recipe, its identity, its status and its logs."""
 
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,18 +11,25 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
+from finetune.artifacts.identity import Identity
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
-from finetune.errors import UserError
+from finetune.errors import UserError, writing_to
 
 RUN_VERSION = 1
 State = Literal["running", "stopped", "failed", "done"]
 
-_OURS = ("recipe.yaml", "metrics.jsonl", "checkpoints", "snapshots", "export", "samples", "report.html")
+_OURS = ("recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "snapshots", "export", "samples", "report.html")
 
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
+
+
+def steps_in(folder: Path) -> list[int]:
+    """The steps that have a folder of their own in this one."""
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
 
 
 class RunFolder:
@@ -31,15 +39,17 @@ class RunFolder:
         self.path = path
         self.metrics = Journal(path / "metrics.jsonl")
         self.validation = Journal(path / "validation.jsonl")
+        self.journals = {"metrics": self.metrics, "validation": self.validation}
         self._lock: FileLock | None = None
 
     def claim(self) -> None:
         """Take the folder for this run. The operating system drops the lock of a process that dies."""
         self._lock = FileLock(self.path / ".lock", thread_local=False)
-        try:
-            self._lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"Another run is using {self.path}. Stop it, or choose another `output_dir`.") from None
+        with writing_to(self.path, "choose another `output_dir`"):
+            try:
+                self._lock.acquire(timeout=0)
+            except Timeout:
+                raise UserError(f"Another run is using {self.path}. Stop it, or choose another `output_dir`.") from None
         if self.status() is None and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(
                 f"{self.path} has no status.json, so it is not a run, yet it holds {taken[0]}, which a run would "
@@ -55,13 +65,27 @@ class RunFolder:
         if not path.exists():
             return None
         try:
-            status = json.loads(path.read_text(encoding="utf-8"))
+            status = json.loads(path.read_bytes())
             version = int(status["version"])
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{path} is not a run's status. Restore it, or choose another `output_dir`.") from None
         if version > RUN_VERSION:
             raise UserError(f"{self.path} has format version {version}, from a newer release. Upgrade reeltune.")
         return status
+
+    def identity(self) -> Identity | None:
+        path = self.path / "run.json"
+        if not path.exists():
+            return None
+        try:
+            return Identity.model_validate(json.loads(path.read_bytes()))
+        except ValueError:
+            raise UserError(
+                f"{path} is damaged. Restore it, or delete it to take the present model and data for the run's own."
+            ) from None
+
+    def write_identity(self, identity: Identity) -> None:
+        self.write_json("run.json", identity.model_dump())
 
     def write_status(self, state: State, step: int, message: str | None = None) -> None:
         self.write_json("status.json", {"state": state, "step": step} | ({"message": message} if message else {}))
@@ -98,24 +122,42 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unwritten: list[dict[str, Any]] = []  # lines that the disk has refused so far
 
     def has_lines(self) -> bool:
         return self.path.exists() and self.path.stat().st_size > 0
 
     def append(self, line: Mapping[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.write(json.dumps(_finite(line), ensure_ascii=False) + "\n")
+        """If this raises OSError, the file is as it was, and the line is written with the next."""
+        self.unwritten.append(_finite(line))
+        self.flush()
+
+    def flush(self) -> None:
+        if not self.unwritten:
+            return
+        size = self.path.stat().st_size if self.path.exists() else 0
+        try:
+            with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+                file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in self.unwritten)
+        except OSError:
+            with suppress(OSError):
+                os.truncate(self.path, size)
+            raise
+        self.unwritten = []
 
     def sync(self) -> None:
         """Make the lines as durable as the checkpoint that is about to follow them."""
         # A full disk is for the checkpoint to report, on all ranks.
         with suppress(OSError), self.path.open("ab") as file:
+            self.flush()
             os.fsync(file.fileno())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Blank and unreadable lines are passed over. The report counts them."""
         if self.path.exists():
             with self.path.open("rb") as file:
-                yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+                yield from filter(None, map(_parse, file))
+        yield from self.unwritten
 
     def cut_after(self, step: int) -> None:
         """Drop the lines of later steps, which are about to run again. Reads only as far back as it cuts."""
@@ -127,7 +169,7 @@ class Journal:
                 start = file.seek(max(0, end - span))
                 lines = file.read(end - start).splitlines(keepends=True)
                 for line in reversed(lines[1:] if start else lines):  # the first may be only a line's tail
-                    if _step_of(line) <= step:
+                    if (values := _parse(line)) and values["step"] <= step:
                         file.truncate(end)
                         return
                     end -= len(line)
@@ -135,11 +177,12 @@ class Journal:
             file.truncate(0)
 
 
-def _step_of(line: bytes) -> float:
+def _parse(line: bytes) -> dict[str, Any] | None:
     try:
-        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+        values = json.loads(line)
+        return values if line.endswith(b"\n") and isinstance(values["step"], int) else None
     except (ValueError, KeyError, TypeError):
-        return math.inf
+        return None
 
 
 def _finite(value: Any) -> Any:

@@ -14,7 +14,7 @@ from finetune import __version__
 from finetune.engine.console import show_messages
 from finetune.errors import STOPPED_STATUS, TrainingError, UserError
 
-COMMANDS = ("train", "plan", "cache", "export", "sample", "report", "recipes", "demo")
+COMMANDS = ("train", "plan", "cache", "export", "sample", "report", "doctor", "recipes", "demo")
 
 _GRACE_SECONDS = 20
 

@@ -3,9 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from finetune.artifacts.skeleton import skeleton
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Survey
+from finetune.engine.context import choose_context
 from finetune.engine.memory.budget import GB, gigabytes
 from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import MODES, Budget, fastest_modes
@@ -35,6 +37,10 @@ def estimate_memory(recipe: Recipe, family: Family, survey: Survey, processes: i
         layout = choose_layout(recipe, processes, ddp=ddp)
         check_weight_options(recipe, layout)
         resolved = resolve_hardware(recipe, None, precision="bf16", data_ranks=layout.data_ranks)
+        if resolved.parallel.context == "auto":
+            model = skeleton(family, family.denoisers[0].name)
+            context = choose_context(resolved, family, layout, model, survey).size
+            resolved, layout = resolved.with_overrides({"parallel.context": context}), layout.sharing_tokens(context)
         buckets = _buckets(resolved, family, layout, survey)
     except (NoEstimate, UserError) as reason:
         return {"unavailable": str(reason)}

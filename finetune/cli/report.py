@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from finetune.errors import writing_to
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="the run's output_dir; it may still be training")
@@ -11,4 +13,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from finetune.artifacts.report import write_report
 
-    print(write_report(args.run_dir))
+    with writing_to(args.run_dir, "copy the run to another disk"):
+        path = write_report(args.run_dir)
+    print(path)

@@ -23,6 +23,12 @@ class Team:
         """Run `work` on rank 0 alone, and give every rank its result or its error."""
         return work()
 
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank, and leave each its own result. If it raises on any rank, it raises on all."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
     def any(self, flag: bool) -> bool:
         """Whether `flag` is set on some rank."""
         return flag

@@ -38,16 +38,17 @@ class Survey:
     items: list[Item]
     skipped: list[Skipped]
     notices: list[str]  # from reading the sources
+    held_so_far: Mapping[str, str] | None = None  # the `held_out` of the run's last start
 
     @cached_property
     def samples(self) -> list[Sample]:
         """What one epoch trains on. A repeated sample is here that many times."""
-        trained = (item for item in self.items if item.samples[0].media.digest not in self._held_out)
+        trained = (item for item in self.items if item.samples[0].media.digest not in self.held_out)
         return [sample for item in trained for sample in item.samples * item.repeats]
 
     @cached_property
     def holdout(self) -> list[Sample]:
-        return content_order(s for item in self.items for s in item.samples if s.media.digest in self._held_out)
+        return content_order(s for item in self.items for s in item.samples if s.media.digest in self.held_out)
 
     @cached_property
     def distinct(self) -> list[Sample]:
@@ -56,7 +57,7 @@ class Survey:
 
     @cached_property
     def warnings(self) -> list[str]:
-        return self.notices + concerns(self.distinct, self.recipe.data, self.geometry)
+        return self.notices + self._holdout_changes() + concerns(self.distinct, self.recipe.data, self.geometry)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,10 +95,27 @@ class Survey:
             raise UserError(f"`data.holdout` is {data.holdout}, which leaves no file to train on. Lower it.")
 
     @cached_property
-    def _held_out(self) -> set[str]:
-        """Chosen by content, so that no window or copy of a held-out file trains, and added files move few."""
-        digests = {item.samples[0].media.digest for item in self.items} if self.recipe.data.holdout else set()
-        return set(sorted(digests, key=lambda digest: key_of(self.recipe.seed, digest))[: self.recipe.data.holdout])
+    def held_out(self) -> dict[str, str]:
+        """The digest and path of each held-out file. It goes by content, so that no window or copy of one trains.
+
+        A run keeps its choice. A file that has gone keeps its place too, since any other may have been trained on.
+        """
+        count = self.recipe.data.holdout
+        paths = {item.samples[0].media.digest: item.samples[0].path for item in self.items} if count else {}
+        earlier = self.held_so_far or {}
+        others = sorted(paths.keys() - earlier.keys(), key=lambda digest: key_of(self.recipe.seed, digest))
+        return {digest: paths.get(digest) or earlier[digest] for digest in [*earlier, *others][:count]}
+
+    def _holdout_changes(self) -> list[str]:
+        if self.held_so_far is None:
+            return []
+        present = {sample.media.digest for sample in self.holdout}
+        gone = (path for digest, path in self.held_out.items() if digest not in present)
+        added = (path for digest, path in self.held_out.items() if digest not in self.held_so_far)
+        return [
+            *naming(gone, "held out by this run, but gone or changed, so the held-out loss no longer compares"),
+            *naming(added, "held out from now on, but perhaps trained on already, which flatters the held-out loss"),
+        ]
 
 
 @contextmanager
@@ -113,7 +131,13 @@ def _collecting_seldom() -> Iterator[None]:
 
 @_collecting_seldom()
 def survey(
-    recipe: Recipe, geometry: Geometry, *, team: Team = ALONE, dataset: Any = None, check: bool = True
+    recipe: Recipe,
+    geometry: Geometry,
+    *,
+    team: Team = ALONE,
+    dataset: Any = None,
+    check: bool = True,
+    held_so_far: Mapping[str, str] | None = None,
 ) -> Survey:
     """List, probe and bucket the recipe's data, or `dataset` (a `datasets.Dataset` or a list of dicts) in its place.
 
@@ -144,7 +168,7 @@ def survey(
                 of_items.setdefault(what, []).append(record.path)
     noticings = [*(noticed for _, noticed in listings), of_items]
     notices = [line for noticed in noticings for what, paths in noticed.items() for line in naming(paths, what)]
-    found = Survey(recipe, geometry, items, skipped, notices)
+    found = Survey(recipe, geometry, items, skipped, notices, held_so_far)
     found = found.without(team.first(lambda: _remembered(items, Ledger(folder, FAILURES))))
     if check:
         found.check()

@@ -8,7 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from finetune.artifacts.lora_import import read_lora
+from finetune.artifacts.lora_import import Adapters, read_lora
 from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family, Weights
@@ -37,9 +37,11 @@ class Draft:
         return sum(p.numel() for p in self.model.parameters() if p.requires_grad or not trainable)
 
 
-def draft_denoiser(name: str, recipe: Recipe, family: Family) -> Draft:
+def draft_denoiser(name: str, recipe: Recipe, family: Family, start: Adapters | None = None) -> Draft:
+    """`start` is a LoRA to begin with, in place of `lora.init_from`."""
     lora = recipe.lora
-    start = read_lora(lora.init_from, family, name) if lora and lora.init_from else {}
+    if start is None:
+        start = read_lora(lora.init_from, family, name) if lora and lora.init_from else {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(recipe.seed, name, "added modules"))
         added = family.added_modules(name)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import fsum, isfinite, nan
 
 import torch
@@ -57,7 +58,8 @@ def _losses(run: Run, plan: UpdatePlan, level: float, stop: Callable[[], bool]) 
     for start in range(0, len(plan.slots), count):
         if run.runtime.update_team.any(stop()):
             raise Abandoned
-        work = run.feed.work(replace(plan, slots=plan.slots[start : start + count]), level=level)
+        part = replace(plan, slots=plan.slots[start : start + count])
+        work = run.runtime.update_team.together(partial(run.feed.work, part, level=level))
         scorer = Scorer(Functions())
         run.executor.evaluate(run.models[plan.denoiser.name], work, scorer)
         losses |= scorer.tally(run.runtime)[0].losses

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from finetune.engine.determinism import seed_libraries
@@ -14,7 +14,7 @@ from finetune.engine.profiling import traced
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
 from finetune.engine.saving import Saver
-from finetune.engine.update import NotFinite, Updater
+from finetune.engine.update import Updater
 from finetune.engine.validation import Validator
 from finetune.errors import STOPPED_STATUS, TrainingError
 from finetune.parallel.executor import Abandoned
@@ -35,14 +35,15 @@ class Loop:
         """The last step's report, or None if a signal stopped the run."""
         report, self.interrupted = None, False
         try:
-            self._validate()
-            while self.run.progress.step < target:
-                report = self._step()
-                if self.saver.save_if_due():
-                    self.monitor.refresh()
+            with self._rescuing():
                 self._validate()
-                if self.run.runtime.update_team.any(self.interrupts.requested()):
-                    raise Abandoned
+                while self.run.progress.step < target:
+                    report = self._step()
+                    if self.saver.save_if_due():
+                        self.monitor.refresh()
+                    self._validate()
+                    if self.run.runtime.update_team.any(self.interrupts.requested()):
+                        raise Abandoned
         except Abandoned:
             self._stop()
             return None
@@ -68,8 +69,8 @@ class Loop:
             raise TrainingError("An error cut the last optimizer step short. Build a new Trainer; it resumes.")
         if run.recipe.train.deterministic:
             seed_libraries(run.recipe.seed, run.progress.step)
-        with explaining_exhaustion(run), self._rescuing(), traced(run, run.progress.step + 1):
-            plan, work = run.feed.next(run.progress)
+        with explaining_exhaustion(run), traced(run, run.progress.step + 1):
+            plan, work = run.runtime.update_team.together(lambda: run.feed.next(run.progress))
             report = self.updater.run(plan, work, self.interrupts.requested)
         seconds = run.runtime.update_team.first(lambda: time.perf_counter() - started)
         tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in plan.slots)
@@ -84,17 +85,19 @@ class Loop:
 
     @contextmanager
     def _rescuing(self) -> Iterator[None]:
-        """Save the steps before an update that fails, such as for lack of memory, if all ranks are here to do it."""
+        """Save the finished steps when anything fails, if all ranks are here to do it."""
         try:
             yield
         except Abandoned:
             raise
-        except Exception as error:
+        except Exception:
             run = self.run
-            together = run.runtime.layout.processes == 1 or isinstance(error, NotFinite)
-            if together and run.progress.step and not run.progress.skips and not run.state.torn:
-                with suppress(Exception):
+            diverged = run.progress.skips >= run.recipe.train.max_skips
+            if run.progress.step and not diverged and run.runtime.rally(able=not run.state.torn):
+                try:
                     self.saver.save()
+                except Exception as failure:
+                    log.error("%s", failure)
             raise
 
     def _validate(self) -> None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -28,30 +28,37 @@ class Monitor:
         self._state: State = "running"
         self._status_time = time.monotonic()
         self._view: NotebookView | None = None
+        self._refused: set[str] = set()  # the files that could not be written at the last try
         self._trackers = None if self._silent else Trackers(run.recipe, run.folder, run.progress.step)
 
     @contextmanager
     def showing(self, until: int) -> Iterator[None]:
         """Show progress towards step `until` for the length of the block."""
-        with tqdm(desc="Training", total=until, initial=self._run.progress.step, disable=self._silent) as self._bar:
-            self._view = NotebookView(self._run.folder.path) if in_notebook() and not self._silent else None
-            try:
-                yield
-            finally:
-                self._draw(now=True)
-                self._bar = self._view = None
+        with suppress(OSError):
+            self._bar = tqdm(desc="Training", total=until, initial=self._run.progress.step, disable=self._silent)
+        self._view = NotebookView(self._run.folder.path) if in_notebook() and not self._silent else None
+        try:
+            yield
+        finally:
+            self._draw(now=True)
+            with suppress(OSError):
+                if self._bar is not None:
+                    self._bar.close()
+            self._bar = self._view = None
 
     def stepped(self, report: StepReport) -> None:
         if self._trackers is None:
             return
         line = report.line()
-        self._run.folder.metrics.append(line)
+        with self._writing("metrics.jsonl"):
+            self._run.folder.metrics.append(line)
         self._trackers.stepped(line)
         if self._state != "running" or time.monotonic() - self._status_time > _STATUS_SECONDS:
             self.set_state("running")
         if self._bar is not None:
             self._bar.set_postfix(loss=f"{report.loss:.4f}", norm=f"{report.grad_norm:.3g}", refresh=False)
-            self._bar.update()
+            with suppress(OSError):  # the console may be a file on the same disk
+                self._bar.update()
         self._draw()
 
     def validated(self, line: dict[str, Any]) -> None:
@@ -59,7 +66,8 @@ class Monitor:
             return
         if line["loss"] is not None:
             log.info("Step %d: the held-out loss is %.5g.", line["step"], line["loss"])
-        self._run.folder.validation.append(line)
+        with self._writing("validation.jsonl"):
+            self._run.folder.validation.append(line)
         self._trackers.validated(line)
         self.refresh()
         self._draw(now=True)
@@ -68,7 +76,8 @@ class Monitor:
         if self._silent:
             return
         self._state, self._status_time = state, time.monotonic()
-        self._run.folder.write_status(state, self._run.progress.step, message)
+        with self._writing("status.json"):
+            self._run.folder.write_status(state, self._run.progress.step, message)
         if state != "running":
             self.refresh()
 
@@ -86,6 +95,19 @@ class Monitor:
             self._trackers.close()
         if self._state == "running":
             self.set_state("stopped")
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        """A full disk may have room again by the next save, so it must not end the run. It is told of once."""
+        try:
+            yield
+        except OSError as error:
+            if name not in self._refused:
+                path = self._run.folder.path / name
+                log.warning("%s cannot be written: %s. The run goes on, and writes it later.", path, error.strerror)
+            self._refused.add(name)
+        else:
+            self._refused.discard(name)
 
     def _draw(self, *, now: bool = False) -> None:
         try:

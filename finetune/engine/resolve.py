@@ -1,7 +1,6 @@
 """From the recipe that a user wrote to the one that defines the run."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from finetune.config.recipe import Recipe
@@ -9,6 +8,8 @@ from finetune.core.family import Family
 from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import configure_family
+from finetune.families.source import local_path
+from finetune.parallel.layout import Layout
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     if recipe.lora:
         defaults["lora"] = {"alpha": recipe.lora.rank, "targets": list(family.lora_targets)}
     recipe = recipe.with_defaults(defaults).with_overrides(_absolute_paths(recipe))
+    recipe = recipe.with_overrides({"model.revision": family.source.revision})
     _check_objective(recipe, family)
     configure_family(family, recipe)
     return recipe, family
@@ -45,6 +47,18 @@ def resolve_hardware(recipe: Recipe, stored: Recipe | None, *, precision: str, d
     return recipe.with_overrides(chosen)
 
 
+def batch_origin(asked: Recipe, stored: Recipe | None, layout: Layout) -> str | None:
+    """Where the size of an update came from, if the recipe does not give it."""
+    if asked.train.batches_per_step != "auto":
+        return None
+    if stored:
+        return "`train.batches_per_step` is auto, and stays what the first start made it"
+    return (
+        f"`train.batches_per_step` is auto, so it comes from the number of GPUs ({layout.processes}), and this run "
+        "keeps it. Set it, and any number of GPUs starts the same run"
+    )
+
+
 def _absolute_paths(recipe: Recipe) -> dict[str, str]:
     """So that `finetune export RUN_DIR` finds the model from any working directory. Hub ids stay as they are."""
     paths: dict[str, Any] = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
@@ -52,7 +66,7 @@ def _absolute_paths(recipe: Recipe) -> dict[str, str]:
     paths["validation.image"] = recipe.validation.image
     for index, prompt in enumerate(recipe.validation.prompts):
         paths[f"validation.prompts.{index}.image"] = getattr(prompt, "image", None)
-    local = {dotted: Path(path).expanduser() for dotted, path in paths.items() if isinstance(path, str | Path)}
+    local = {dotted: local_path(path, dotted) for dotted, path in paths.items() if isinstance(path, str)}
     return {dotted: str(path.absolute()) for dotted, path in local.items() if path.exists()}
 
 

@@ -23,6 +23,7 @@ class Run:
     family: Family
     runtime: Runtime
     folder: RunFolder
+    id: str  # in each of its checkpoints
     cache: Cache
     functions: Functions
     models: Mapping[str, nn.Module]  # prepared, by denoiser

@@ -1,15 +1,22 @@
 """When a run is saved, and what comes of a save: a checkpoint, a snapshot, an export."""
 
 import logging
+import shutil
+import socket
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
 from finetune.artifacts.export import Format, write_export, write_snapshot
 from finetune.artifacts.run_folder import step_name
 from finetune.engine.run import Run
 from finetune.errors import TrainingError
+from finetune.parallel.storage import share_of_replicas
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +27,7 @@ class Saver:
     def __init__(self, run: Run) -> None:
         self._recipe, self._family, self._runtime = run.recipe, run.family, run.runtime
         self._folder, self._state, self._progress = run.folder, run.state, run.progress
+        self._id = run.id
         self._checkpoints = Checkpoints(run.folder.path / "checkpoints")
         # The step of the last save that was begun.
         self._step = max(run.runtime.team.first(self._checkpoints.steps), default=None)
@@ -34,6 +42,7 @@ class Saver:
         if not self._checkpoints.writing:
             self.wait()
         due = settings.every is not None and step // settings.every > (self._step or 0) // settings.every
+        due |= step == self._recipe.train.steps  # before the last validation, which may fail
         if settings.every_minutes and not due:
             due = self._runtime.update_team.any(time.monotonic() - self._time >= 60 * settings.every_minutes)
         # Not during a streak of skips: rotation would replace the checkpoints from before the trouble.
@@ -48,9 +57,11 @@ class Saver:
             self._begin()
             self.wait()
         if self._failure:
+            spare = self._save_elsewhere()
+            move = f"move {spare}, where that step is for now, into {self._checkpoints.folder}, " if spare else ""
             raise TrainingError(
                 f"Step {self._step} could not be saved ({self._failure}). Earlier checkpoints are whole. "
-                f"Make room in {self._folder.path}, and run the same command again."
+                f"Make room in {self._folder.path}, {move}and run the same command again."
             )
 
     def export(self, folder: Path, format: Format, ema: bool) -> Path:
@@ -85,9 +96,32 @@ class Saver:
             self._snapshot(step)
             self._checkpoints.rotate(self._recipe.checkpoint.keep, best)
 
-        self._checkpoints.start_saving(
-            step, self._state.tensors(), asdict(self._progress), self._runtime.save_team, then
-        )
+        self._write(self._checkpoints, then)
+
+    def _write(self, checkpoints: Checkpoints, then: Callable[[], None]) -> None:
+        runtime, tensors = self._runtime, self._state.tensors()
+        if not runtime.layout.fsdp:
+            tensors = share_of_replicas(tensors, runtime.rank, runtime.layout.processes)
+        record: dict[str, Any] = {"run": self._id, "progress": asdict(self._progress)}
+        # Lines that a full disk has refused travel with the checkpoint, so that the logs have no gap after a resume.
+        record |= {name: list(one.unwritten) for name, one in self._folder.journals.items() if one.unwritten}
+        checkpoints.start_saving(self._progress.step, tensors, record, runtime.save_team, then)
+
+    def _save_elsewhere(self) -> Path | None:
+        """The last resort of a run that is about to end: another of this machine's disks, if one has room."""
+        team, size = self._runtime.team, sum(tensor.nbytes for tensor in self._state.tensors().values())
+        machines = set(team.each(socket.gethostname))
+        spare = team.first(lambda: _spare_folder(self._folder.path, size)) if len(machines) == 1 else None
+        if spare is None:
+            return None
+        checkpoints = Checkpoints(spare)
+        try:
+            self._write(checkpoints, lambda: None)
+            checkpoints.wait()
+        except (OSError, TrainingError):
+            shutil.rmtree(spare, ignore_errors=True)
+            return None
+        return checkpoints.path(self._progress.step)
 
     def _snapshot(self, step: int) -> None:
         """Its failure, whatever the library calls a full disk, must not cost the checkpoint or the run."""
@@ -106,3 +140,11 @@ class Saver:
         saved = set(self._checkpoints.steps())
         lines = [line for line in self._folder.validation if line["step"] in saved and line.get("loss") is not None]
         return [min(lines, key=lambda line: line["loss"])["step"]] if lines else []
+
+
+def _spare_folder(full: Path, size: int) -> Path | None:
+    for place in (Path(tempfile.gettempdir()), Path("/dev/shm")):
+        with suppress(OSError):
+            if place.stat().st_dev != full.stat().st_dev and shutil.disk_usage(place).free > 2 * size:
+                return Path(tempfile.mkdtemp(prefix="reeltune-", dir=place))
+    return None

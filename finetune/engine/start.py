@@ -1,18 +1,21 @@
 """Starting a run. Everything that can be refused is refused before any weights load."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import fmean
 from typing import Any
 
-from finetune.artifacts.checkpoint import Checkpoints, read_progress
+from finetune.artifacts.checkpoint import Checkpoints, read_manifest
+from finetune.artifacts.identity import Identity, check_base, used_components
+from finetune.artifacts.rewind import rewind
 from finetune.artifacts.run_folder import RunFolder
-from finetune.config.changes import check_changes
+from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.core.memory import free_memory
 from finetune.data import Cache, Planner, Survey, build_cache, survey
+from finetune.engine.context import ContextChoice, choose_context, training_tokens
 from finetune.engine.custom import Functions
 from finetune.engine.denoisers import DTYPES, Draft, draft_denoiser, load_denoiser
 from finetune.engine.determinism import deterministic_kernels
@@ -22,9 +25,9 @@ from finetune.engine.memory.adamw8bit import check_optimizer
 from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import checkpointing_modes
 from finetune.engine.memory.exhaustion import explaining_loading
-from finetune.engine.plan import windows
 from finetune.engine.progress import Progress
-from finetune.engine.resolve import resolve, resolve_hardware
+from finetune.engine.resolve import batch_origin, resolve_hardware
+from finetune.engine.resume import ResumePoint, StoredRun, find_resume_point, next_identity, resolve_run
 from finetune.engine.run import Run
 from finetune.engine.speed.attention import check_backend
 from finetune.engine.speed.compiling import compiles
@@ -32,6 +35,8 @@ from finetune.engine.speed.passes import Passes
 from finetune.engine.state import TrainingState
 from finetune.engine.summary import summarize
 from finetune.engine.validation import check_validation, validation_prompts
+from finetune.errors import writing_to
+from finetune.families.downloads import check_download
 from finetune.objectives import build_objective
 from finetune.parallel.checks import check_layout, wrapped_classes
 from finetune.parallel.executor import Executor
@@ -41,9 +46,11 @@ from finetune.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
+_ANOTHER_MODEL = "Name the place where that model is now, or choose another `output_dir` for a new run."
 
-def join_launch(recipe: Recipe, stack: ExitStack) -> tuple[Recipe, Family, Runtime]:
-    """Join the other processes and resolve the recipe. Closing `stack` undoes it."""
+
+def join_launch(recipe: Recipe, stack: ExitStack) -> tuple[Recipe, Runtime]:
+    """Join the other processes, and take the launch config's settings into the recipe. Closing `stack` undoes it."""
     launch = Launch.from_environment()
     recipe = launch.apply(recipe)
     if recipe.train.deterministic:
@@ -53,13 +60,15 @@ def join_launch(recipe: Recipe, stack: ExitStack) -> tuple[Recipe, Family, Runti
     stack.callback(runtime.close)
     if not runtime.is_main:
         _log_only_errors(stack)
-    recipe, family = resolve(recipe)
-    return recipe, family, runtime
+    return recipe, runtime
 
 
-def survey_data(recipe: Recipe, family: Family, runtime: Runtime, dataset: Any = None) -> Survey:
+def survey_data(
+    recipe: Recipe, family: Family, runtime: Runtime, stored: StoredRun | None, dataset: Any = None
+) -> Survey:
     runtime.require_shared(recipe.cache_dir, "data.cache_dir")
-    return survey(recipe, family.geometry, team=runtime.team, dataset=dataset)
+    held = stored.holdout if stored else None
+    return survey(recipe, family.geometry, team=runtime.team, dataset=dataset, held_so_far=held)
 
 
 def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> Cache:
@@ -69,68 +78,81 @@ def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) 
 
 def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitStack) -> Run:
     """A new run, or the one in `output_dir` at its last whole checkpoint."""
-    recipe, family, runtime = join_launch(recipe, stack)
+    recipe, runtime = join_launch(recipe, stack)
     free_memory(runtime.device)  # an earlier run's models, which a pipeline or an error may have held past its close
-    drafts = [draft_denoiser(denoiser.name, recipe, family) for denoiser in family.denoisers]
     folder = RunFolder(recipe.output_dir.absolute())
     runtime.require_shared(recipe.output_dir, "output_dir")
     stack.callback(folder.release)
     runtime.team.first(folder.claim)
-    stored = runtime.team.first(folder.stored_recipe)
+    stored = runtime.team.first(lambda: StoredRun.read(folder))
     try:
-        return _assemble(recipe, stored, family, runtime, drafts, folder, dataset, functions)
+        return _assemble(recipe, stored, runtime, folder, dataset, functions)
     except (Exception, KeyboardInterrupt) as error:
         # A start that fails must leave a run that exists exactly as it was.
         if runtime.is_main and stored is None:
-            folder.write_status("failed" if isinstance(error, Exception) else "stopped", 0, str(error))
+            with suppress(OSError):
+                folder.write_status("failed" if isinstance(error, Exception) else "stopped", 0, str(error))
         raise
 
 
 def _assemble(
-    recipe: Recipe,
-    stored: Recipe | None,
-    family: Family,
-    runtime: Runtime,
-    drafts: list[Draft],
-    folder: RunFolder,
-    dataset: Any,
-    functions: Functions,
+    asked: Recipe, stored: StoredRun | None, runtime: Runtime, folder: RunFolder, dataset: Any, functions: Functions
 ) -> Run:
-    recipe = resolve_hardware(recipe, stored, precision=runtime.best_precision(), data_ranks=runtime.layout.data_ranks)
-    changes = check_changes(stored, recipe) if stored else []
-    found = survey_data(recipe, family, runtime, dataset)
+    team, earlier = runtime.team, stored.recipe if stored else None
+    recipe, family = resolve_run(asked, stored)
+    recipe = resolve_hardware(recipe, earlier, precision=runtime.best_precision(), data_ranks=runtime.layout.data_ranks)
+    changes = stored.check(recipe) if stored else []
+    point = find_resume_point(folder, stored, team)
+    recipe = point.reachable(recipe)
+    drafts = [
+        draft_denoiser(denoiser.name, recipe, family, point.adapters(recipe, denoiser.name))
+        for denoiser in family.denoisers
+    ]
+    found = survey_data(recipe, family, runtime, stored, dataset)
+    portable = recipe  # as it is stored, for any launch
+    recipe, context = _settle_context(recipe, family, runtime, drafts[0], found)
     longest = max(family.geometry.latent_size(sample.bucket.size)[0] for sample in (*found.samples, *found.holdout))
     per_frame = levels_per_frame(recipe, family, functions, longest)
     objective = build_objective(recipe.objective, family.process)
     _check(recipe, family, runtime, drafts, found)
-    checkpoints = Checkpoints(folder.path / "checkpoints")
-    resumed = checkpoints.newest_whole(runtime.team)
-    if stored and resumed is None:
-        runtime.team.first(folder.refuse_restart)
+    team.each(partial(check_download, recipe, stock(family)))
+    base = check_base(family, used_components(family), point.identity.base, _ANOTHER_MODEL, team)
 
     cache = fill_cache(recipe, family, runtime, found)
     # Like lengths share an update, so that frame sync has less to even out.
     group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
     planner = Planner(cache.survey.samples, recipe.seed, group)
-    modes = checkpointing_modes(recipe, family, runtime, cache.survey, cache)
+    modes = checkpointing_modes(point.without_start(recipe), family, runtime, cache.survey, cache)
     compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], cache.survey))
     passes = Passes(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
-    summary = summarize(recipe, family, runtime, drafts, cache.survey, planner, modes=modes, blocks=str(passes))
+    summary = summarize(
+        recipe,
+        family,
+        runtime,
+        drafts,
+        cache.survey,
+        planner,
+        modes=modes,
+        blocks=str(passes),
+        batch=batch_origin(asked, earlier, runtime.layout),
+        context=context,
+    )
     with explaining_loading(recipe, runtime.layout, runtime.device):
         models = {
             one.name: passes.prepare(one.model, runtime.device, partial(load_denoiser, one, recipe, family, runtime))
             for one in drafts
         }
         state, progress = TrainingState(models, recipe, runtime), Progress()
-    if resumed is not None:
-        runtime.team.each(lambda: state.restore(checkpoints.path(resumed)))
-        progress = Progress(**read_progress(checkpoints.path(resumed)))
-        log.info("Resuming from step %d.", progress.step)
+    if checkpoint := point.checkpoint:
+        team.each(lambda: state.restore(checkpoint))
+        progress = Progress(**read_manifest(checkpoint)["progress"])
+        log.info("Resuming %s from step %d.", recipe.output_dir, progress.step)
     elif stored:
         log.warning("The run in %s ended before its first checkpoint, so it starts again.", folder.path)
     stream = f"{cache.survey.fingerprint}/{recipe.train.batches_per_step}/{group}"
     _notice_changes(changes, progress, functions, stream, planner)
-    runtime.team.first(lambda: _open_folder(folder, recipe, progress.step, summary))
+    identity = next_identity(point.identity, stored, asked, portable, base, cache.survey)
+    team.first(lambda: _open_folder(folder, point, portable, identity, summary))
 
     kind = PipelineExecutor if runtime.layout.pipeline > 1 else Executor
     executor = kind(runtime, family, DTYPES[recipe.train.precision], passes.running, lora=recipe.lora is not None)
@@ -143,6 +165,7 @@ def _assemble(
         family=family,
         runtime=runtime,
         folder=folder,
+        id=identity.id,
         cache=cache,
         functions=functions,
         models=models,
@@ -153,16 +176,18 @@ def _assemble(
     )
 
 
+def _settle_context(
+    recipe: Recipe, family: Family, runtime: Runtime, draft: Draft, found: Survey
+) -> tuple[Recipe, ContextChoice | None]:
+    if recipe.parallel.context != "auto":
+        return recipe, None
+    choice = choose_context(recipe, family, runtime.layout, draft.model, found)
+    runtime.share_tokens(choice.size)
+    return recipe.with_overrides({"parallel.context": choice.size}), choice
+
+
 def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft], found: Survey) -> None:
-    geometry, tokens = family.geometry, {}
-    for size in {sample.bucket.size for sample in (*found.samples, *found.holdout)}:
-        frames, height, width = geometry.latent_size(size)
-        # Truncation can end a clip at any shorter bucket's length, so any length of window may occur.
-        lengths = range(1, frames + 1) if recipe.parallel.frame_sync == "truncate" else [frames]
-        for window in (window for length in lengths for window in windows(length, recipe.objective.chunks)):
-            seen = window.stop - window.start
-            name = ("bucket" if seen == frames else f"{seen} latent frames of bucket") + " {} x {} x {}".format(*size)
-            tokens[name] = geometry.tokens((seen, height, width))
+    tokens = training_tokens(recipe, family, found)
     for draft in drafts:
         check_layout(runtime.layout, family, draft.model, lora=recipe.lora is not None, tokens=tokens)
         wrapped_classes(recipe.parallel.wrap, family, draft.model)
@@ -195,12 +220,16 @@ def _notice_changes(changes: list[str], progress: Progress, functions: Functions
         log.warning("Changed since the last start: %s.", change)
 
 
-def _open_folder(folder: RunFolder, recipe: Recipe, step: int, summary: dict[str, Any]) -> None:
-    folder.write_status("running", step)
-    folder.write_recipe(recipe, step)
-    folder.write_json("summary.json", summary)
-    folder.metrics.cut_after(step)
-    folder.validation.cut_after(step or -1)
+def _open_folder(
+    folder: RunFolder, point: ResumePoint, recipe: Recipe, identity: Identity, summary: dict[str, Any]
+) -> None:
+    with writing_to(folder.path, "move the run to another disk"):
+        Checkpoints(folder.path / "checkpoints").set_aside(point.damaged, point.step)
+        rewind(folder, point.step)
+        folder.write_status("running", point.step)
+        folder.write_recipe(recipe, point.step)
+        folder.write_identity(identity)
+        folder.write_json("summary.json", summary)
 
 
 def _log_only_errors(stack: ExitStack) -> None:

@@ -11,6 +11,7 @@ from finetune.core.family import Family
 from finetune.core.words import counted
 from finetune.data import Planner, Survey
 from finetune.data.outlook import cut_captions
+from finetune.engine.context import ContextChoice
 from finetune.engine.denoisers import Draft
 from finetune.engine.memory.choice import Modes
 from finetune.engine.plan import plan_update, share_out
@@ -32,8 +33,10 @@ def summarize(
     *,
     modes: Modes,
     blocks: str,
+    batch: str | None,
+    context: ContextChoice | None,
 ) -> dict[str, Any]:
-    """Log the summary, and return it for `summary.json`."""
+    """Log the summary, and return it for `summary.json`. `batch` and `context` say how an `auto` was settled."""
     geometry, train = family.geometry, recipe.train
     counts = Counter(sample.bucket for sample in survey.samples)
     buckets = sorted(counts, key=lambda bucket: bucket.size, reverse=True)
@@ -56,6 +59,7 @@ def summarize(
     rows = [
         ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
         ("Layout", f"{summary['layout']}, {train.precision}"),
+        ("Context", context and f"{context.size} (auto): {context.reason}"),
         ("Blocks", blocks),
         ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({method})"),
         *(
@@ -63,10 +67,11 @@ def summarize(
             for bucket, facts in zip(buckets, summary["buckets"], strict=True)
         ),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
+        ("", batch),
         ("Steps", f"{train.steps:,}, {ceil(planner.batches_per_epoch / batches):,} to an epoch"),
         ("Output", str(recipe.output_dir)),
     ]
-    log.info("\n".join(f"{label:<10} {text}" for label, text in rows))
+    log.info("\n".join(f"{label:<10} {text}" for label, text in rows if text))
     if runtime.is_main:
         warn_about_data(survey, family)
         _warn_about_fillers(recipe, family, runtime, planner)

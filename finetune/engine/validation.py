@@ -33,7 +33,7 @@ def validation_prompts(recipe: Recipe) -> list[str]:
 def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn.Module, found: Survey) -> None:
     """Refuse, before weights load, what could not be validated or logged. `model` is on the meta device."""
     runtime.team.first(lambda: check_trackers(recipe))
-    shots, geometry = _shots(recipe, family, found), family.geometry
+    shots = _shots(recipe, family, found)
     if shots and runtime.layout.pipeline > 1:
         log.warning(
             "No rank holds the whole model under `parallel.pipeline`, so this run makes no videos for "
@@ -43,14 +43,22 @@ def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn
         return
     for shot in shots:
         runtime.team.each(partial(check_shot, shot, recipe, family, "`validation.{}`".format))
-        frames, height, width = geometry.latent_size(shot.size)
-        lengths = {window.stop - window.start for window in windows(frames, recipe.objective.chunks)}
-        name = "{} latent frames of the video for {!r}"
-        tokens = {name.format(n, shot.prompt[:60]): geometry.tokens((n, height, width)) for n in sorted(lengths)}
-        try:
-            check_layout(runtime.layout, family, model, lora=recipe.lora is not None, tokens=tokens)
-        except UserError as error:
-            raise UserError(f"{error} Or change `validation.frames`, `height` or `width`.") from None
+    try:
+        tokens = validation_tokens(recipe, family, found)
+        check_layout(runtime.layout, family, model, lora=recipe.lora is not None, tokens=tokens)
+    except UserError as error:
+        raise UserError(f"{error} Or change `validation.frames`, `height` or `width`.") from None
+
+
+def validation_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, int]:
+    """The length of every forward pass in sampling, under a name for messages."""
+    tokens = {}
+    for shot in _shots(recipe, family, found):
+        frames, height, width = family.geometry.latent_size(shot.size)
+        for length in sorted({window.stop - window.start for window in windows(frames, recipe.objective.chunks)}):
+            name = f"{length} latent frames of the {shot.width}x{shot.height} video for {shot.prompt[:60]!r}"
+            tokens[name] = family.geometry.tokens((length, height, width))
+    return tokens
 
 
 class Validator:

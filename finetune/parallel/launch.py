@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -62,6 +63,14 @@ def under_launcher() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_MODE" in os.environ
 
 
+def inherited(variable: str) -> bool:
+    """Whether the launcher was itself started with this environment variable, rather than adding it."""
+    try:
+        return variable in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
+
+
 def _flag(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes")
 
@@ -95,11 +104,7 @@ def _refuse_lost_processes() -> None:
     """
     if "WORLD_SIZE" in os.environ or not {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= set(os.environ):
         return
-    try:
-        inherited = "MASTER_ADDR" in psutil.Process(os.getppid()).environ()
-    except psutil.Error:
-        inherited = False
-    if not inherited:
+    if not inherited("MASTER_ADDR"):
         raise UserError(
             "Several processes were asked for, but this launch starts only one. "
             "Add --config_file accelerate_configs/ddp.yaml or fsdp2.yaml; both work on CPUs too."
@@ -109,8 +114,11 @@ def _refuse_lost_processes() -> None:
 def _accumulation() -> int | None:
     """`accelerate launch` accepts --gradient_accumulation_steps, but passes it on to DeepSpeed alone."""
     with suppress(psutil.Error):
-        command = " ".join(psutil.Process(os.getppid()).cmdline()) if under_launcher() else ""
-        if flag := re.search(r"--gradient[_-]accumulation[_-]steps[ =](\d+)", command):
+        launcher, own = psutil.Process(os.getppid()).cmdline() if under_launcher() else [], list(sys.orig_argv)
+        # The launcher's command ends with the script's own arguments, which may have a flag of that name.
+        while launcher and own and launcher[-1] == own[-1]:
+            del launcher[-1], own[-1]
+        if flag := re.search(r"--gradient[_-]accumulation[_-]steps[ =](\d+)", " ".join(launcher)):
             return int(flag[1])
     return _size("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
 

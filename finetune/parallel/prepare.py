@@ -34,7 +34,8 @@ def prepare_model(
     if dtype != torch.float32:
         model.forward = torch.autocast(runtime.device.type, dtype)(model.forward)
     if not layout.fsdp:
-        load_weights(model, weights, runtime.device)
+        # DDP begins with a broadcast, which would not wait for a rank that reads slowly.
+        runtime.team.each(lambda: load_weights(model, weights, runtime.device))
         return runtime.accelerator.prepare(model)
     model = _shard(model, runtime, classes, dtype)
     load_weights(model, weights, runtime.device, offload=bool(runtime.settings.cpu_offload))

@@ -1,11 +1,13 @@
 """This process's place in a launch: its Accelerator, device, meshes and teams."""
 
+import os
 import time
 import uuid
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
@@ -15,13 +17,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from finetune.config.training import ParallelSettings
 from finetune.core.team import Team
-from finetune.errors import UserError
+from finetune.errors import UserError, writing_to
 from finetune.parallel import workarounds
-from finetune.parallel.launch import Launch
+from finetune.parallel.launch import Launch, inherited, under_launcher
 from finetune.parallel.layout import Layout
 from finetune.parallel.teams import GroupTeam
 
 _PATIENCE = timedelta(days=7)
+_RALLY_SECONDS = 20.0
 _VISIBILITY_SECONDS = 15.0  # network file systems take a moment to show a new file
 
 
@@ -42,12 +45,17 @@ class Runtime:
             )
         # `team` waits as long as caching or an export takes. The others give up after `timeout_seconds`.
         self.team, self.update_team, self.save_team = (self._team(name) for name in ("patient", "update", "save"))
+        self._rally_team = self._team("rally")
         self.mesh: DeviceMesh | None = None
         self.context_mesh: DeviceMesh | None = None
         self.stage_group: dist.ProcessGroup | None = None  # for what travels between pipeline stages
         if launch.fsdp:
             self._build_meshes()
         self._set_timeouts(_PATIENCE)
+        self._threads = torch.get_num_threads()
+        # Launchers leave each process one thread, on which an offloaded optimizer takes seconds per billion parameters.
+        if settings.cpu_offload and self._threads == 1 and under_launcher() and not inherited("OMP_NUM_THREADS"):
+            torch.set_num_threads(_own_cores())
 
     @property
     def is_main(self) -> bool:
@@ -64,6 +72,22 @@ class Runtime:
         slow = self.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
         return "fp16" if self.team.any(slow) else "bf16"
 
+    def share_tokens(self, context: int) -> None:
+        """Settle `parallel.context: auto`, before any model is prepared."""
+        if context > 1:
+            self.layout = self.layout.sharing_tokens(context)
+            self._build_context_mesh()
+            self._set_timeouts(_PATIENCE)
+
+    def rally(self, able: bool) -> bool:
+        """After an error: whether every rank has met one, and is `able` to go on. The others may be anywhere."""
+        if isinstance(team := self._rally_team, GroupTeam):
+            workarounds.set_timeout(team.group, timedelta(seconds=min(_RALLY_SECONDS, self.settings.timeout_seconds)))
+        try:
+            return not team.any(not able)
+        except RuntimeError:
+            return False
+
     def start_clock(self) -> None:
         """Wait for all ranks to finish loading. From then on, a silent rank ends the job."""
         self.team.any(False)
@@ -73,11 +97,9 @@ class Runtime:
         """Refuse a folder that some rank cannot write to, or that is not the same folder on every node."""
 
         def leave_marker() -> str:
-            try:
+            with writing_to(folder, f"choose another `{key}`"):
                 folder.mkdir(parents=True, exist_ok=True)
                 (marker := folder / f".visible-{uuid.uuid4().hex}").touch()
-            except OSError as error:
-                raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another `{key}`.") from None
             return marker.name
 
         marker = folder / self.team.first(leave_marker)
@@ -92,6 +114,8 @@ class Runtime:
     def close(self) -> None:
         """Free Accelerate's state. The processes stay joined, so that another run can follow in the same launch."""
         workarounds.forget_accelerator()
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
 
     def _team(self, name: str) -> Team:
         # For a world of one too: a save needs a CPU back end, and the default group may be NCCL alone.
@@ -106,8 +130,12 @@ class Runtime:
         if layout.pipeline > 1:
             self.stage_group = _stage_group(dist.group.WORLD, layout.pipeline, self.settings.timeout_seconds)
         if layout.context > 1:
-            sizes = (layout.pipeline * layout.data_ranks, 1, layout.context, layout.tensor)
-            self.context_mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("outer", "ring", "ulysses", "inner"))
+            self._build_context_mesh()
+
+    def _build_context_mesh(self) -> None:
+        layout = self.layout
+        sizes = (layout.pipeline * layout.data_ranks, 1, layout.context, layout.tensor)
+        self.context_mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("outer", "ring", "ulysses", "inner"))
 
     def _set_timeouts(self, timeout: timedelta) -> None:
         if not dist.is_initialized() or dist.group.WORLD is None:
@@ -171,6 +199,13 @@ def _stage_group(world: object, stages: int, seconds: float) -> dist.ProcessGrou
     """The ranks of the mesh's `pp` group. Gloo's sends and receives keep the timeout that their group was made with."""
     pipelines = torch.arange(dist.get_world_size()).view(stages, -1).T.tolist()
     return dist.new_subgroups_by_enumeration(pipelines, timeout=timedelta(seconds=seconds))[0]
+
+
+def _own_cores() -> int:
+    """This process's share of the cores that the job may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def _appears(path: Path) -> bool:

@@ -1,21 +1,44 @@
 """Named tensors on disk through `torch.distributed.checkpoint`: written by all ranks, read by any number."""
 
+import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 
 from finetune.core.team import Team
+from finetune.errors import UserError
 from finetune.parallel.teams import GroupTeam
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+# All that the index of a folder of tensors is made of, besides dtypes. None of it runs anything.
+_INDEX_PARTS = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "TensorProperties", "ChunkStorageMetadata"),
+    ),
+}
+
+
+def share_of_replicas(tensors: Mapping[str, Tensor], rank: int, ranks: int) -> dict[str, Tensor]:
+    """What `rank` is to write of tensors that all ranks hold whole. Otherwise each would copy all to its host."""
+    loads, share = [0] * ranks, {}
+    for name in sorted(tensors, key=lambda name: (-tensors[name].nbytes, name)):
+        writer = loads.index(min(loads))
+        loads[writer] += tensors[name].nbytes
+        if writer == rank:
+            share[name] = tensors[name]
+    return share
 
 
 def start_writing(tensors: Mapping[str, Tensor], folder: Path, team: Team) -> Callable[[], None]:
@@ -69,12 +92,36 @@ class _Writer(dcp.FileSystemWriter):
 class _Reader(dcp.FileSystemReader):
     """Parses the index once, not once per tensor."""
 
-    @cached_property
-    def metadata(self) -> Metadata:
-        return super().read_metadata()
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.metadata = _read_index(folder / ".metadata")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _INDEX_PARTS.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _read_index(path: Path) -> Metadata:
+    """torch's own reader would unpickle anything. The tensors themselves it loads with `weights_only`."""
+    try:
+        with path.open("rb") as file:
+            index = _IndexUnpickler(file).load()
+        if not all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
+            raise pickle.UnpicklingError("it lists other things than tensors")
+    except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path} is not the index of a checkpoint ({error}), so nothing in it was run. "
+            "Move that checkpoint away, to use an earlier one or its snapshot."
+        ) from None
+    index.storage_meta = StorageMeta()
+    return index
 
 
 @contextmanager

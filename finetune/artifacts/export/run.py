@@ -1,13 +1,15 @@
 """Exporting any saved step of a run, from its folder alone."""
 
-import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
 from finetune.artifacts.export.lora import read_snapshot
 from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
-from finetune.artifacts.run_folder import RunFolder, step_name
+from finetune.artifacts.identity import check_base, used_components
+from finetune.artifacts.run_folder import RunFolder, step_name, steps_in
+from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.errors import UserError
@@ -22,6 +24,8 @@ def export_run(
     recipe, family = open_run(run)
     checkpoints = Checkpoints(run / "checkpoints")
     step = choose_step(run, step, checkpoints.steps(), ema)
+    whole_model = recipe.lora is None or format == "merged"
+    check_run_base(run, family, used_components(family) if whole_model else _denoisers_at_hand(family))
     snapshot = run / "snapshots" / step_name(step)
     if step in checkpoints.steps():
         if problem := damage(checkpoints.path(step)):
@@ -38,17 +42,35 @@ def export_run(
 def open_run(run: Path) -> tuple[Recipe, Family]:
     if RunFolder(run).status() is None or not (run / "recipe.yaml").is_file():
         raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
-    # The folder may have been moved since it was trained.
-    recipe = Recipe.load(run / "recipe.yaml", {"output_dir": run})
+    recipe = Recipe.load(run / "recipe.yaml")
+    if identity := RunFolder(run).identity():
+        Checkpoints(run / "checkpoints").identify(identity)
+    places = {"model.path": recipe.model.path} | {f"model.files.{n}": file for n, file in recipe.model.files.items()}
+    for key, path in places.items():
+        if Path(path).is_absolute() and not Path(path).exists():
+            raise UserError(f"{path} is gone. If it has moved, correct `{key}` in {run / 'recipe.yaml'}.")
     family = load_family(recipe.model)
     configure_family(family, recipe)
     return recipe, family
 
 
+def check_run_base(run: Path, family: Family, components: Iterable[str]) -> None:
+    """Refuse other base weights than those that the run trained with. One from before `run.json` cannot tell."""
+    if identity := RunFolder(run).identity():
+        remedy = f"Put that model back, or name the place where it is now in {run / 'recipe.yaml'}."
+        check_base(family, [name for name in components if name in identity.base], identity.base, remedy)
+
+
+def _denoisers_at_hand(family: Family) -> list[str]:
+    """A LoRA is exported from configs alone, so weights that are not on this machine are not asked for."""
+    source, replaced = stock(family).source, stock(family).settings.files
+    names = (denoiser.name for denoiser in family.denoisers)
+    return [name for name in names if name in replaced or any((source.folder / name).glob("*.safetensors"))]
+
+
 def choose_step(run: Path, wanted: int | None, checkpoints: list[int], ema: bool) -> int:
     """`wanted`, or the latest, if the run still has it in a checkpoint or a snapshot."""
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("snapshots/step-*"))
-    snapshots = {int(name[1]) for name in names if name}
+    snapshots = steps_in(run / "snapshots")
     steps = sorted({*checkpoints, *(() if ema else snapshots)})
     if wanted in steps or (steps and wanted is None):
         return steps[-1] if wanted is None else wanted

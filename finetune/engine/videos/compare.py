@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from finetune.artifacts.checkpoint import Checkpoints
-from finetune.artifacts.export.run import choose_step, open_run
+from finetune.artifacts.export.run import check_run_base, choose_step, open_run
+from finetune.artifacts.identity import used_components
 from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
@@ -26,12 +27,13 @@ from finetune.engine.videos.grid import Grid
 from finetune.engine.videos.rollout import generate
 from finetune.engine.videos.saved_model import SavedModel, SavedStep
 from finetune.engine.videos.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
-from finetune.errors import UserError
+from finetune.errors import UserError, writing_to
 
 log = logging.getLogger(__name__)
 
 SETTINGS_VERSION = 1
 _GRID, _SETTINGS = "grid.mp4", "settings.json"
+_ELSEWHERE = "choose another --output"
 
 
 def sample_run(
@@ -57,6 +59,7 @@ def sample_run(
     labels = {f"{strength + 0.0:g}": strength for strength in strengths or [1.0]}
     names = {(step, label): f"{step_name(step)}-strength-{label}.mp4" for step, label in product(steps, labels)}
     saved = {step: SavedStep(recipe, family, step, ema) for step in steps}
+    check_run_base(run, family, used_components(family))
     folder = _claim(run, output, [*names.values(), _GRID, _SETTINGS])
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -76,13 +79,15 @@ def sample_run(
                 video = generate(recipe, family, pipeline, request, device)
         if strength == 0 and same_base:
             base[strength] = video
-        write_video(folder / names[step, label], video, frame_rate(recipe, family))
+        with writing_to(folder, _ELSEWHERE):
+            write_video(folder / names[step, label], video, frame_rate(recipe, family))
         log.info("Wrote %s", folder / names[step, label])
         grid.place(row, column, video)
-    write_video(folder / _GRID, grid.frames, frame_rate(recipe, family))
     videos = [{"step": step, "strength": labels[label], "file": name} for (step, label), name in names.items()]
     settings = {"version": SETTINGS_VERSION, **asdict(shot), "ema": ema, "videos": videos}
-    write_text(folder / _SETTINGS, json.dumps(settings, indent=1) + "\n")
+    with writing_to(folder, _ELSEWHERE):
+        write_video(folder / _GRID, grid.frames, frame_rate(recipe, family))
+        write_text(folder / _SETTINGS, json.dumps(settings, indent=1) + "\n")
     return folder / _GRID
 
 
@@ -101,10 +106,8 @@ def _claim(run: Path, output: Path | None, names: list[str]) -> Path:
     folder = output or next(folder for folder in numbered if not folder.exists())
     if taken := [name for name in names if (folder / name).exists()]:
         raise UserError(f"{folder / taken[0]} exists and would be lost. Choose another --output, or move it away.")
-    try:
+    with writing_to(folder, _ELSEWHERE):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from None
     return folder
 
 

@@ -1,0 +1,57 @@
+"""What a start of the recipe would settle and refuse, for `finetune plan`."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from finetune.artifacts.run_folder import RunFolder, steps_in
+from finetune.cli.plan_memory import choose_layout
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.engine.denoisers import draft_denoiser
+from finetune.engine.resolve import resolve, resolve_hardware
+from finetune.engine.resume import StoredRun
+from finetune.errors import UserError
+from finetune.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class PlannedStart:
+    recipe: Recipe  # resolved, with `train.batches_per_step` settled
+    family: Family
+    batch_note: str | None  # where that number came from, if the recipe does not give it
+    holdout: dict[str, str] | None  # of the run that the start would resume
+    warnings: list[str]
+
+
+def plan_start(asked: Recipe, processes: int | None, *, ddp: bool) -> PlannedStart:
+    layout = Layout()
+    with suppress(UserError):  # the memory estimate says why
+        layout = choose_layout(asked, processes, ddp=ddp)
+    try:
+        if stored := StoredRun.read(RunFolder(asked.output_dir)):
+            return _resuming(asked, stored, layout)
+        warnings = []
+    except UserError as refusal:
+        warnings = [f"Training would not start. {refusal}"]
+    recipe, family = resolve(asked)
+    _check_adapters(recipe, family)
+    settled = resolve_hardware(recipe, None, precision="auto", data_ranks=layout.data_ranks)
+    note = f"on {layout}: `train.batches_per_step` is auto, so it grows with the GPUs of the first start"
+    return PlannedStart(settled, family, note if asked.train.batches_per_step == "auto" else None, None, warnings)
+
+
+def _resuming(asked: Recipe, stored: StoredRun, layout: Layout) -> PlannedStart:
+    recipe, family = stored.resolve(asked)
+    recipe = resolve_hardware(recipe, stored.recipe, precision="auto", data_ranks=layout.data_ranks)
+    warnings = [f"Changed since the last start: {change}" for change in stored.check(recipe)]
+    if recipe.lora and steps_in(recipe.output_dir / "checkpoints"):
+        recipe = recipe.with_overrides({"lora.init_from": None})  # a resume does not read it
+    _check_adapters(recipe, family)
+    note = f"as the run in {recipe.output_dir} has it" if asked.train.batches_per_step == "auto" else None
+    return PlannedStart(recipe, family, note, stored.holdout, warnings)
+
+
+def _check_adapters(recipe: Recipe, family: Family) -> None:
+    """Drafting reads `lora.init_from`, and matches `lora.targets` and `model.trainable`."""
+    for denoiser in family.denoisers:
+        draft_denoiser(denoiser.name, recipe, family)

@@ -1,0 +1,74 @@
+"""`parallel.context: auto`: ranks that would get no micro-batch share the tokens of those that do."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from finetune.config.recipe import Recipe
+from finetune.core.family import Family
+from finetune.core.words import counted
+from finetune.data import Survey
+from finetune.engine.plan import windows
+from finetune.engine.validation import validation_tokens
+from finetune.parallel.layout import Layout
+
+
+class ContextChoice(NamedTuple):
+    size: int
+    reason: str
+
+
+def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Module, found: Survey) -> ContextChoice:
+    """The largest size that leaves every pass of an update a data rank. `layout` is the one with a size of 1."""
+    split = family.context_split(model)
+    if obstacle := next(_obstacles(recipe, family, layout, model), None):
+        return ContextChoice(1, obstacle)
+    assert split is not None
+    frames = max(family.geometry.latent_size(sample.bucket.size)[0] for sample in found.samples)
+    passes = int(recipe.train.batches_per_step) * len(windows(frames, recipe.objective.chunks))
+    # Only shards are given up, so that under HSDP the tokens travel no further than the weights do.
+    spare = [size for size in range(2, layout.data_ranks // passes + 1) if layout.shards % size == 0]
+    if not spare:
+        return ContextChoice(1, f"an update has work for {'all' if passes >= layout.data_ranks else 'most'} ranks")
+    tokens = training_tokens(recipe, family, found) | validation_tokens(recipe, family, found)
+    counts = {"the attention heads": split.heads, "the text tokens": split.text_tokens}
+    counts |= {f"the tokens of {name}": count for name, count in tokens.items()}
+    if dividing := [size for size in spare if all(count % size == 0 for count in counts.values())]:
+        reason = f"{layout.data_ranks} ranks share the tokens of an update's {counted(passes, 'forward pass')}"
+        return ContextChoice(max(dividing), reason)
+    name = next(name for name, count in counts.items() if count % spare[0])
+    return ContextChoice(1, f"{spare[0]} does not divide {name} ({counts[name]})")
+
+
+def training_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, int]:
+    """The length of every forward pass in training and in the held-out loss, under a name for messages."""
+    geometry, tokens = family.geometry, {}
+    for size in sorted({sample.bucket.size for sample in (*found.samples, *found.holdout)}):
+        frames, height, width = geometry.latent_size(size)
+        # Truncation can end a clip at any shorter bucket's length, so any length of window may occur.
+        lengths = range(1, frames + 1) if recipe.parallel.frame_sync == "truncate" else [frames]
+        for window in (window for length in lengths for window in windows(length, recipe.objective.chunks)):
+            seen = window.stop - window.start
+            name = ("bucket" if seen == frames else f"{seen} latent frames of bucket") + " {} x {} x {}".format(*size)
+            tokens[name] = geometry.tokens((seen, height, width))
+    return tokens
+
+
+def _obstacles(recipe: Recipe, family: Family, layout: Layout, model: nn.Module) -> Iterator[str]:
+    if layout.processes == 1:
+        yield "there is one process"
+    if not layout.fsdp:
+        yield "sharing tokens needs FSDP2, as in accelerate_configs/fsdp2.yaml"
+    if layout.pipeline > 1 or layout.tensor > 1:
+        yield f"`parallel.{'pipeline' if layout.pipeline > 1 else 'tensor'}` is set"
+    inside = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
+    if inside or (recipe.lora and recipe.lora.dropout):
+        yield "dropout would draw other numbers on shared tokens"
+    if family.context_split(model) is None:
+        yield f"{family.name} has no context parallelism"
+    kind = type(family)
+    if not kind.__module__.startswith("finetune.families.") and "context_split" not in vars(kind):
+        yield f"{kind.__name__} may add to the model, and defines no `context_split` of its own"
+    if recipe.train.attention_backend:
+        yield "not every `train.attention_backend` can share tokens"
