@@ -16,8 +16,9 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-MAIN_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export MAIN_NODE PORT=${PORT:-29500}
+NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+MAIN_NODE=$(head -n 1 <<< "$NODES")
+export NODES MAIN_NODE PORT=${PORT:-29500}
 
 # The signal goes to a worker, which tells all the others. Sent to the launcher, it would leave them only 30 seconds.
 # This node's workers are the launcher's children, and the launcher leaves its process id here.
@@ -33,6 +34,18 @@ trap stop_workers USR1
 # shellcheck disable=SC2016  # each node expands these for itself
 srun --kill-on-bad-exit=1 bash -c '
     ((SLURM_NODEID == 0)) && echo $$ > "$LAUNCHER_FILE"
+    # Small messages travel over gloo, which would listen where the host name points: often at loopback.
+    # It gets the interface that reaches another node.
+    peer=$(sed "$((SLURM_NODEID + 1))d" <<< "$NODES" | head -n 1)
+    if [[ -n $peer && -z ${GLOO_SOCKET_IFNAME:-} ]]; then
+        address=$(getent ahostsv4 "$peer" | head -n 1 | cut -d " " -f 1)
+        interface=$(PATH=$PATH:/usr/sbin:/sbin ip -o route get "$address" | sed -n "s/.* dev \([^ ]*\).*/\1/p")
+        if [[ -n $interface ]]; then
+            export GLOO_SOCKET_IFNAME=$interface
+        else
+            echo "Found no route to $peer. If the ranks cannot connect, set GLOO_SOCKET_IFNAME." >&2
+        fi
+    fi
     exec accelerate launch --config_file accelerate_configs/multi_node.yaml \
         --num_machines "$SLURM_JOB_NUM_NODES" --machine_rank "$SLURM_NODEID" \
         --num_processes $((SLURM_JOB_NUM_NODES * SLURM_GPUS_ON_NODE)) \

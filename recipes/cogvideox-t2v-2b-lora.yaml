@@ -11,3 +11,5 @@ optimizer:
   lr: 1.0e-4
 train:
   steps: 2000
+parallel:
+  context: auto

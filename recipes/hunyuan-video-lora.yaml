@@ -11,3 +11,5 @@ optimizer:
   lr: 5.0e-5
 train:
   steps: 2000
+parallel:
+  context: auto

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the tables")
     parser.add_argument("--preview", type=Path, metavar="DIR", help="write each sample's frames there, as a PNG")
-    parser.add_argument("--processes", type=int, metavar="N", help="estimate memory for FSDP2 on this many GPUs")
+    parser.add_argument("--processes", type=int, metavar="N", help="plan for FSDP2 on this many GPUs")
     parser.add_argument("--ddp", action="store_true", help="with --processes: for DDP in place of FSDP2")
     parser.add_argument("--no-memory", action="store_true", help="leave out the memory estimate, which takes seconds")
 
@@ -25,10 +25,10 @@ def run(args: Namespace) -> None:
         raise UserError(f"--processes is {args.processes}. Give the number of GPUs, 1 or more.")
     # Whatever a library prints must stay out of the JSON.
     with redirect_stdout(sys.stderr):
+        from finetune.cli.plan_start import plan_start
         from finetune.cli.plan_text import Plan
-        from finetune.engine.resolve import resolve
 
-        plan = Plan(*resolve(recipe), preview=args.preview)
+        plan = Plan(plan_start(recipe, args.processes, ddp=args.ddp), preview=args.preview)
         if not args.no_memory:
             plan.add_memory(args.processes, ddp=args.ddp)
         text = json.dumps(plan.as_json(), indent=2) if args.json else plan.as_text()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from finetune.artifacts.skeleton import stock
 from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
+from finetune.cli.plan_start import PlannedStart
 from finetune.config.recipe import Recipe
 from finetune.core.words import counted
 from finetune.data import Sample, survey
@@ -23,11 +24,14 @@ from finetune.families.downloads import Download, pending_download
 if TYPE_CHECKING:
     from finetune.core.family import Family
 
+_NAMED = 5  # held-out files
+
 
 class Plan:
-    def __init__(self, recipe: Recipe, family: "Family", preview: Path | None = None) -> None:
-        self._recipe, self._family, self._preview_folder = recipe, family, preview
-        self.survey = survey(recipe, family.geometry, check=False)
+    def __init__(self, start: PlannedStart, preview: Path | None = None) -> None:
+        recipe, family = start.recipe, start.family
+        self._start, self._recipe, self._family, self._preview_folder = start, recipe, family, preview
+        self.survey = survey(recipe, family.geometry, check=False, held_so_far=start.holdout)
         self._previews = Previews({}, {}, {})
         if preview:
             self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers)
@@ -106,13 +110,18 @@ class Plan:
             "Footage": offered and f"{_time(used)} of {_time(offered)} used ({used / offered:.0%}){more}",
             "Epoch": self._epoch(),
             "Updates": len(denoisers) > 1 and ", ".join(shares),
-            "Held out": self.survey.holdout and counted(len(self.survey.holdout), "sample"),
+            "Held out": self.survey.holdout and self._held_out(),
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
             "Download": self._download and _download_text(self._download),
             "Cache": f"about {_size(self._space.needed)} in {self._recipe.cache_dir}; {_size(self._space.free)} free",
             "Previews": self._preview_folder and self._preview_folder.absolute(),
         }
         return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
+
+    def _held_out(self) -> str:
+        paths = sorted({sample.path for sample in self.survey.holdout})
+        more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+        return f"{counted(len(self.survey.holdout), 'sample')}: {', '.join(paths[:_NAMED])}{more}"
 
     def _levels_text(self) -> str:
         if custom := self._recipe.objective.noise_levels:
@@ -130,17 +139,16 @@ class Plan:
 
     def _epoch(self) -> str:
         train, batches = self._recipe.train, sum(self._batches.values())
-        is_auto = train.batches_per_step == "auto"
-        per_step = (train.gradient_accumulation_steps or 1) if is_auto else int(train.batches_per_step)
+        per_step, note = int(train.batches_per_step), self._start.batch_note
         steps = f"{batches / per_step:,.1f}".removesuffix(".0")
-        caveat = f"\n{'':<10}(on one process: `train.batches_per_step` is auto, so it grows with the data ranks)"
+        caveat = f"\n{'':<10}({note})" if note else ""
         return (
             f"{counted(len(self.survey.samples), 'sample')} in {steps} steps of {counted(per_step, 'micro-batch')}; "
-            f"{train.steps:,} steps are {train.steps * per_step / batches:,.1f} epochs{caveat * is_auto}"
+            f"{train.steps:,} steps are {train.steps * per_step / batches:,.1f} epochs{caveat}"
         )
 
     def _warnings(self) -> list[str]:
-        warnings = self.survey.warnings + cut_captions(self.survey, self._family)
+        warnings = self._start.warnings + self.survey.warnings + cut_captions(self.survey, self._family)
         needed, taken, free = self._space
         if needed > taken + free:
             warnings.append(f"The cache needs about {_size(needed)}, but {_size(free)} is free; set `data.cache_dir`")

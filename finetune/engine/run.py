@@ -12,6 +12,7 @@ from finetune.data import Cache
 from finetune.engine.custom import Functions
 from finetune.engine.feed import Feed
 from finetune.engine.progress import Progress
+from finetune.engine.speed.passes import Passes
 from finetune.engine.state import TrainingState
 from finetune.parallel.executor import Executor
 from finetune.parallel.runtime import Runtime
@@ -29,6 +30,7 @@ class Run:
     models: Mapping[str, nn.Module]  # prepared, by denoiser
     state: TrainingState
     progress: Progress
+    passes: Passes
     executor: Executor
     feed: Feed
 

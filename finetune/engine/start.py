@@ -171,6 +171,7 @@ def _assemble(
         models=models,
         state=state,
         progress=progress,
+        passes=passes,
         executor=executor,
         feed=Feed(planner, drawer, runtime),
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from finetune.artifacts.sizes import usual_size
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Survey
@@ -16,7 +17,7 @@ from finetune.engine.plan import windows
 from finetune.engine.run import Run
 from finetune.engine.trackers import check_trackers
 from finetune.engine.videos.sampling import Sampler
-from finetune.engine.videos.shots import Shot, check_shot, plan_shot, usual_size
+from finetune.engine.videos.shots import Shot, check_shot, plan_shot
 from finetune.errors import UserError
 from finetune.parallel.checks import check_layout
 from finetune.parallel.runtime import Runtime

@@ -14,11 +14,11 @@ from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.export.run import check_run_base, choose_step, open_run
 from finetune.artifacts.identity import used_components
 from finetune.artifacts.run_folder import step_name
+from finetune.artifacts.sizes import trained_sizes, usual_size
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
 from finetune.core.family import Family, SampleRequest
 from finetune.core.files import write_text
-from finetune.core.geometry import Size
 from finetune.core.memory import free_memory
 from finetune.engine.denoisers import with_other_experts
 from finetune.engine.memory.checks import check_library
@@ -26,7 +26,7 @@ from finetune.engine.memory.exhaustion import explaining_sampling
 from finetune.engine.videos.grid import Grid
 from finetune.engine.videos.rollout import generate
 from finetune.engine.videos.saved_model import SavedModel, SavedStep
-from finetune.engine.videos.shots import Shot, check_shot, frame_rate, plan_shot, usual_size
+from finetune.engine.videos.shots import Shot, check_shot, frame_rate, plan_shot
 from finetune.errors import UserError, writing_to
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def sample_run(
     """
     recipe, family = open_run(run)
     check_library(recipe.memory.quantize)
-    shot = plan_shot(prompt, recipe.validation, usual_size(recipe, family.geometry, _trained_sizes(run)))
+    shot = plan_shot(prompt, recipe.validation, usual_size(recipe, family.geometry, trained_sizes(run)))
     check_shot(shot, recipe, family, "--{}".format)
     checkpoints = Checkpoints(run / "checkpoints").steps()
     wanted: Sequence[int | None] = steps or [None]
@@ -89,15 +89,6 @@ def sample_run(
         write_video(folder / _GRID, grid.frames, frame_rate(recipe, family))
         write_text(folder / _SETTINGS, json.dumps(settings, indent=1) + "\n")
     return folder / _GRID
-
-
-def _trained_sizes(run: Path) -> list[Size]:
-    """The size of each of the run's samples."""
-    try:
-        buckets = json.loads((run / "summary.json").read_text(encoding="utf-8"))["buckets"]
-        return [(one["frames"], one["height"], one["width"]) for one in buckets for _ in range(one["samples"])]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
 
 
 def _claim(run: Path, output: Path | None, names: list[str]) -> Path:

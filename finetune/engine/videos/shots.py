@@ -8,7 +8,6 @@ from typing import Any
 
 from PIL import Image
 
-from finetune.artifacts.sizes import usual_size as usual_size
 from finetune.artifacts.skeleton import stock
 from finetune.config.data import MAX_PIXELS
 from finetune.config.monitoring import PromptSettings, SampleSettings
