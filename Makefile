@@ -1,8 +1,10 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-quick test-full lint
+.PHONY: install demo test test-quick test-full lint gpu-pack
 
 install: .venv/installed
 
@@ -29,3 +31,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Wheels for a GPU machine with no network; see docs/doctor.md. GPU_EXTRAS=bitsandbytes adds that package.
+gpu-pack:
+	$(PYTHON) scripts/pack_for_gpu.py --python $(GPU_PYTHON) --machine $(GPU_MACHINE) $(GPU_EXTRAS)

@@ -26,11 +26,12 @@ def tensor_memory(device: torch.device | str = "cpu") -> Iterator[Usage]:
     """Kernels' own buffers count too. On a CPU, only this thread's allocations do."""
     usage = Usage()
     if torch.device(device).type != "cpu":
-        before = torch.accelerator.memory_allocated()
-        torch.accelerator.reset_peak_memory_stats()
+        module = torch.get_device_module(device)
+        before = module.memory_allocated()
+        module.reset_peak_memory_stats()
         yield usage
-        usage.peak = torch.accelerator.max_memory_allocated() - before
-        usage.left = torch.accelerator.memory_allocated() - before
+        usage.peak = module.max_memory_allocated() - before
+        usage.left = module.memory_allocated() - before
         return
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         yield usage

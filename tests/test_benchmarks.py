@@ -34,10 +34,10 @@ SHRUNK = {
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "matmul_rate", lambda device: 1e11)
 
-    def run(case, rounds=1):
+    def run(case, rounds=1, profile=True):
         with ThreadPoolExecutor(1) as pool:
             pools = {"stock": pool, "ours": pool}
-            return contest(case, tmp_path, pools, rounds=rounds, compile_ours=False, profile=True)
+            return contest(case, tmp_path, pools, rounds=rounds, compile_ours=False, profile=profile)
 
     return run
 
@@ -68,6 +68,15 @@ def test_every_kind_of_case_runs(run, name):
     assert stock["work"] == ours["work"]
     assert any("lora" in parameter for parameter in ours["work"]["trained"]) == (name != "full")
     assert result["caption_tokens"] == 50
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tiny", *(pytest.param(name, marks=pytest.mark.full) for name in SHRUNK)])
+def test_on_a_gpu(run, name):
+    stock, ours = run(SHRUNK.get(name, TINY), profile=False)["contenders"].values()
+    assert stock["work"] == ours["work"]
+    # The peak is that of the device's allocator, so the contenders did run there.
+    assert all(0 < figures["peak_bytes"] < 1e9 for figures in (stock, ours))
 
 
 @pytest.mark.slow

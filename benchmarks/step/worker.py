@@ -1,6 +1,5 @@
 """What a contender's process does when its turn comes. Each has its own, since a process holds one `Trainer`."""
 
-import gc
 import multiprocessing
 import os
 import re
@@ -20,6 +19,7 @@ from benchmarks.step.clock import default_device, matmul_rate, now
 from benchmarks.step.ours import Ours
 from benchmarks.step.stock import Stock
 from benchmarks.step.widening import lacks_bf16, widened_kernels
+from finetune.core.memory import free_memory
 from finetune.engine.trainable import stored_name
 
 CONTENDERS = ("stock", "compiled", "ours", "default")
@@ -50,9 +50,7 @@ def end(name: str) -> None:
     if name in _workers:
         _workers.pop(name).stack.close()
     torch.compiler.reset()  # or the next case's shapes would be compiled as dynamic
-    gc.collect()
-    if default_device().type != "cpu":
-        torch.accelerator.empty_cache()
+    free_memory(default_device())
 
 
 class Worker:
