@@ -1,6 +1,7 @@
 """The checks of one process. Each trains the miniature in two ways that must agree."""
 
 import shutil
+from collections.abc import Collection
 from functools import cached_property
 from importlib.util import find_spec
 
@@ -39,7 +40,7 @@ class Checks:
         self._miniature, self._device = miniature, device
         self._references: dict[str, Update] = {}
 
-    def run(self, report: Report) -> None:
+    def run(self, report: Report, only: Collection[str] | None = None) -> None:
         device_remedy = _REINSTALL if self._device == CPU else _DRIVER
         remedies = {
             self.backward: _REINSTALL,
@@ -60,7 +61,8 @@ class Checks:
         }
         with alone(self._device):
             for check, remedy in remedies.items():
-                report.run(check.__name__, check, remedy)
+                if only is None or check.__name__ in only:
+                    report.run(check.__name__, check, remedy)
 
     def backward(self) -> str:
         """The CPU is the reference for all else. Its gradient is checked without a backward pass."""

@@ -1,5 +1,6 @@
 """`--recipe`: a few steps of the recipe's largest bucket, with random weights, in a folder of our own."""
 
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -57,8 +58,9 @@ class _Plan:
 def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
     """All ranks call it, with the same `folder`."""
     with ExitStack() as stack:
-        plan = _plan(*join_launch(_detached(recipe, folder), stack), folder)
-    with _watching_host() as host, Trial(plan.recipe, dataset=plan.rows) as trial:
+        recipe, family, runtime = join_launch(_detached(recipe, folder), stack)
+        plan = _plan(recipe, family, runtime, folder)
+    with _watching_host() as host, _within_budget(runtime.device), Trial(plan.recipe, dataset=plan.rows) as trial:
         runtime, train = trial.run.runtime, trial.recipe.train
         module = None if runtime.device.type == "cpu" else torch.get_device_module(runtime.device)
         if module:
@@ -223,8 +225,26 @@ def _time_steps(trial: Trial) -> tuple[float, float]:
 
 
 @contextmanager
+def _within_budget(device: torch.device) -> Iterator[None]:
+    """Should the estimate be too low, an allocation fails and is explained, before Linux kills the process."""
+    if device.type != "cpu" or sys.platform != "linux":
+        yield
+        return
+    process = psutil.Process()
+    usual, ceiling = process.rlimit(psutil.RLIMIT_DATA)
+    limit = process.memory_info().data + host_budget()
+    process.rlimit(psutil.RLIMIT_DATA, (limit if usual == psutil.RLIM_INFINITY else min(limit, usual), ceiling))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, (usual, ceiling))
+
+
+@contextmanager
 def _watching_host() -> Iterator[list[int]]:
     """This process's resident bytes, from now on. A CPU's allocator keeps no peak."""
+    if hasattr(psutil, "heap_trim"):
+        psutil.heap_trim()  # or memory that the other checks have freed would be used again, unseen
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 

@@ -1,0 +1,120 @@
+"""`finetune doctor --recipe`."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+
+from finetune.doctor import rehearsal
+from finetune.doctor.rehearsal import rehearse
+from finetune.doctor.report import Failed
+from finetune.doctor.trials import Trial
+from tests.support.tiny import VARIANTS
+from tests.support.variants import Variant
+
+
+@pytest.fixture
+def configs(tiny_model, tmp_path):
+    """`configs(variant)` is a pipeline's folder with no weights and no tokenizers."""
+
+    def copy(variant="wan21-t2v", **transformer):
+        ignored = shutil.ignore_patterns("*.safetensors", "tokenizer*")
+        folder = shutil.copytree(tiny_model(variant), tmp_path / "configs", ignore=ignored)
+        config = folder / "transformer" / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | transformer))
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def measure(tmp_path):
+    def measure(recipe):
+        facts = {}
+        text = rehearse(recipe, tmp_path, facts)
+        return text, facts["recipe"]
+
+    return measure
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The arguments of each call of a denoiser."""
+    calls, build = [], Trial.__init__
+
+    def watched(trial, *args, **kwargs):
+        build(trial, *args, **kwargs)
+        for model in trial.models.values():
+            model.register_forward_pre_hook(lambda _, __, arguments: calls.append(arguments), with_kwargs=True)
+
+    monkeypatch.setattr(Trial, "__init__", watched)
+    return calls
+
+
+def test_the_largest_bucket_of_the_data_runs_and_nothing_of_the_run_is_touched(
+    new_recipe, configs, measure, passes, tmp_path
+):
+    unused = {"lora.init_from": "nowhere", "validation.prompts": ["a fox"], "logging.trackers": ["wandb"]}
+    places = {"output_dir": tmp_path / "run", "data.cache_dir": tmp_path / "cache"}
+    text, figures = measure(new_recipe({"model.path": configs(), "train.steps": 7200}, unused, places))
+    assert not any(path.exists() for path in places.values())
+    assert (figures["bucket"], figures["batch_size"]) == ((9, 32, 64), 2)
+    # One step to warm up and three that are timed, of three micro-batches each.
+    assert [tuple(call["hidden_states"].shape) for call in passes] == 12 * [(2, 16, 3, 4, 8)]
+    # An epoch's seven micro-batches: five wide clips of 24 tokens, three square ones of 8, and two stills of 8.
+    assert figures["hours"] == pytest.approx(2 * figures["seconds_per_step"] * (5 * 24 + 3 * 8 + 2 * 8) / 7 / 48)
+    assert figures["estimated_bytes"] > 0 and f"{figures['hours']:.2f} hours for 7,200 steps" in text
+
+
+def test_a_recipe_with_no_data_runs_the_largest_bucket_that_it_allows(new_recipe, configs, measure):
+    shapes = {"data.sources": ["someone/clips"], "data.resolution": 32, "data.frames": 5, "data.batch_size": 3}
+    variant = "wan22-i2v-a14b"
+    text, figures = measure(new_recipe({"model.path": configs(variant), "train.batches_per_step": 1}, shapes))
+    assert (figures["bucket"][0], figures["batch_size"]) == (5, 3)
+    assert figures["hours"] == pytest.approx(10 * figures["seconds_per_step"] / 3600)
+    assert "its data is not on this disk" in text
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(new_recipe, configs, measure):
+    with pytest.raises(Failed, match=r"does not fit.* GB of .* memory") as failure:
+        measure(new_recipe({"model.path": configs(ffn_dim=10**11), "lora.targets": ["to_q"]}))
+    assert "`memory.quantize: int8`" in failure.value.remedy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+def test_a_cpu_that_needs_more_than_was_estimated_raises_before_it_is_killed(monkeypatch):
+    monkeypatch.setattr(rehearsal, "host_budget", lambda: 10**9)
+    with rehearsal._within_budget(torch.device("cpu")), pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        torch.empty(2 * 10**9, dtype=torch.uint8)
+    torch.empty(2 * 10**9, dtype=torch.uint8)
+
+
+@pytest.mark.full
+def test_a_step_that_would_take_a_cpu_too_long_is_not_begun(new_recipe, configs, measure, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(rehearsal, "_LONGEST_CPU_STEP", 0)
+    with pytest.raises(Failed, match=r"It fits.*was not run"):
+        measure(new_recipe({"model.path": configs()}))
+
+
+@pytest.mark.gpu
+def test_the_measured_memory_is_near_the_estimate(new_recipe, configs, measure):
+    model = configs(num_attention_heads=4, attention_head_dim=64, ffn_dim=2**16, num_layers=4)
+    small = {"data.sources": [], "data.buckets": [{"frames": 1, "height": 32, "width": 32}]}
+    _, figures = measure(new_recipe({"model.path": model, "train.batches_per_step": 1}, small))
+    assert figures["measured_bytes"] > 4 * 2 * 256 * 2**16 * 4  # the wide layers' weights
+    assert figures["measured_bytes"] == pytest.approx(figures["estimated_bytes"], rel=0.25)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_runs_on_configs_alone(variant, new_recipe, configs, measure, passes):
+    tiny = Variant(variant, configs(variant))
+    recipe = new_recipe({"model.path": tiny.folder, "data.sources": [], "train.batches_per_step": 1}, tiny.overrides)
+    frames, height, width = tiny.size
+    _, figures = measure(
+        recipe.with_overrides({"data.buckets": [{"frames": frames, "height": height, "width": width}]})
+    )
+    assert len(passes) >= 4 and figures["estimated_bytes"] > 0
