@@ -70,7 +70,7 @@ def test_the_largest_bucket_of_the_data_runs_and_nothing_of_the_run_is_touched(
 
 def test_a_recipe_with_no_data_runs_the_largest_bucket_that_it_allows(new_recipe, configs, measure):
     shapes = {"data.sources": ["someone/clips"], "data.resolution": 32, "data.frames": 5, "data.batch_size": 3}
-    variant = "wan22-i2v-a14b"
+    variant = 
     text, figures = measure(new_recipe({"model.path": configs(variant), "train.batches_per_step": 1}, shapes))
     assert (figures["bucket"][0], figures["batch_size"]) == (5, 3)
     assert figures["hours"] == pytest.approx(10 * figures["seconds_per_step"] / 3600)
