@@ -95,7 +95,9 @@ def with_random_model(recipe: Recipe, family: Family, sample: Sample) -> Recipe:
         members["tuning"] = type(family).tuning  # a subclass must claim it
     # A recipe can name a family only by its place in a module.
     globals()["RandomModel"] = type("RandomModel", (_MadeUp, type(family)), members)
-    return recipe.with_overrides({"model.family": f"{__name__}:RandomModel"})
+    # As a folder, so that a Hub model's weights are not counted as still to be downloaded.
+    configs = {"model.path": stock(family).source.folder, "model.revision": None}
+    return recipe.with_overrides({"model.family": f"{__name__}:RandomModel", **configs})
 
 
 def lend_tokenizers(family: Family) -> None:

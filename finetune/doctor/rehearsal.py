@@ -20,6 +20,7 @@ from finetune.artifacts.video import write_video
 from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
+from finetune.core.team import Team
 from finetune.core.words import counted
 from finetune.data import Bucket, Planner, Survey, survey
 from finetune.data.buckets import source_buckets
@@ -27,13 +28,14 @@ from finetune.data.sources.record import Extra
 from finetune.doctor.random_model import lend_tokenizers, with_random_model
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import Trial
+from finetune.engine.context import choose_context
 from finetune.engine.denoisers import DTYPES
 from finetune.engine.memory.budget import device_budget, gigabytes, host_budget
 from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import checkpointing_modes
 from finetune.engine.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
 from finetune.engine.memory.exhaustion import bucket_name, remedies
-from finetune.engine.resolve import resolve_hardware
+from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.start import join_launch
 from finetune.parallel.runtime import Runtime
 
@@ -58,8 +60,8 @@ class _Plan:
 def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
     """All ranks call it, with the same `folder`."""
     with ExitStack() as stack:
-        recipe, family, runtime = join_launch(_detached(recipe, folder), stack)
-        plan = _plan(recipe, family, runtime, folder)
+        recipe, runtime = join_launch(_detached(recipe, folder), stack)
+        plan = _plan(*resolve(recipe), runtime, folder)
     with _watching_host() as host, _within_budget(runtime.device), Trial(plan.recipe, dataset=plan.rows) as trial:
         runtime, train = trial.run.runtime, trial.recipe.train
         module = None if runtime.device.type == "cpu" else torch.get_device_module(runtime.device)
@@ -101,12 +103,17 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     recipe = resolve_hardware(recipe, None, precision=runtime.best_precision(), data_ranks=layout.data_ranks)
     check_weight_options(recipe, layout)
     runtime.require_shared(recipe.cache_dir, "TMPDIR")
-    bucket, mean_share, extras = _largest_bucket(recipe, family, runtime)
+    own = _local_data(recipe, family, team)
+    bucket, mean_share, extras = _largest_bucket(recipe, family, own)
     rows = team.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
     shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True))
     only = {"data.sources": [], "data.buckets": [shape | {"batch_size": bucket.batch_size}], "data.holdout": 0}
     recipe = recipe.with_overrides(only | {"data.workers": 0, "data.windows": None})
     found = survey(recipe, family.geometry, team=team, dataset=rows)
+    if recipe.parallel.context == "auto":
+        context = choose_context(recipe, family, layout, skeleton(family, family.denoisers[0].name), own or found).size
+        runtime.share_tokens(context)
+        recipe = recipe.with_overrides({"parallel.context": context})
     lend_tokenizers(family)
     modes = checkpointing_modes(recipe, family, runtime, found)
     # Fixed here, so that the estimate and the measurement are of one mode.
@@ -124,17 +131,25 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     )
 
 
-def _largest_bucket(recipe: Recipe, family: Family, runtime: Runtime) -> tuple[Bucket, float | None, tuple[Extra, ...]]:
-    """Of the data, if all of it is on this disk. Otherwise the largest that the recipe allows."""
+def _local_data(recipe: Recipe, family: Family, team: Team) -> Survey | None:
+    """None unless all of it is on this disk, since nothing may be downloaded."""
+    paths = [Path(source.path).expanduser() for source in recipe.data.sources]
+    if team.first(lambda: bool(paths) and all(path.exists() for path in paths)):
+        return survey(recipe, family.geometry, team=team)
+    return None
+
+
+def _largest_bucket(
+    recipe: Recipe, family: Family, own: Survey | None
+) -> tuple[Bucket, float | None, tuple[Extra, ...]]:
+    """With `mean_share` and its extras. Without data of its `own`, it is the largest that the recipe allows."""
     data, geometry = recipe.data, family.geometry
 
     def tokens(bucket: Bucket, samples: int | None = None) -> int:
         return (samples or bucket.batch_size) * geometry.tokens(geometry.latent_size(bucket.size))
 
-    local = runtime.team.first(lambda: all(Path(source.path).expanduser().exists() for source in data.sources))
-    if data.sources and local:
-        samples = survey(recipe, geometry, team=runtime.team).samples
-        planner = Planner(samples, recipe.seed)
+    if own is not None:
+        planner = Planner(own.samples, recipe.seed)
         batches = planner.batches(0, planner.batches_per_epoch)
         largest = max(batches, key=lambda batch: tokens(batch.bucket, len(batch.samples)))
         bucket = Bucket(*largest.bucket.size, len(largest.samples))

@@ -11,6 +11,7 @@ from finetune.doctor import rehearsal
 from finetune.doctor.rehearsal import rehearse
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import Trial
+from tests.support.hub import stand_in_hub
 from tests.support.tiny import VARIANTS
 from tests.support.variants import Variant
 
@@ -68,10 +69,14 @@ def test_the_largest_bucket_of_the_data_runs_and_nothing_of_the_run_is_touched(
     assert figures["estimated_bytes"] > 0 and f"{figures['hours']:.2f} hours for 7,200 steps" in text
 
 
-def test_a_recipe_with_no_data_runs_the_largest_bucket_that_it_allows(new_recipe, configs, measure):
+def test_a_recipe_on_the_hub_runs_its_largest_bucket_with_no_weights_and_no_data(
+    new_recipe, tiny_model, measure, monkeypatch, tmp_path
+):
     shapes = {"data.sources": ["someone/clips"], "data.resolution": 32, "data.frames": 5, "data.batch_size": 3}
-    variant = 
-    text, figures = measure(new_recipe({"model.path": configs(variant), "train.batches_per_step": 1}, shapes))
+    with stand_in_hub(monkeypatch, tmp_path / "hub") as hub:
+        hub.publish("someone/tiny", tiny_model("wan22-a14b-i2v"))
+        text, figures = measure(new_recipe({"model.path": "someone/tiny", "train.batches_per_step": 1}, shapes))
+    assert hub.downloads and not [file for file in hub.downloads if file.endswith(".safetensors")]
     assert (figures["bucket"][0], figures["batch_size"]) == (5, 3)
     assert figures["hours"] == pytest.approx(10 * figures["seconds_per_step"] / 3600)
     assert "its data is not on this disk" in text
