@@ -5,6 +5,7 @@ from array import array
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf, isfinite
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from finetune.artifacts.run_folder import RUN_VERSION, RunFolder
+from finetune.artifacts.run_folder import RUN_VERSION, RunFolder, steps_in
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError
 
@@ -129,7 +130,7 @@ class History:
         self.status = RunFolder(folder).status() or {}
         self.summary = self._read_summary()
         self.recipe_text, self._recipe = self._read_recipe()
-        self.saved = _steps_in(folder / "checkpoints") | _steps_in(folder / "snapshots")
+        self.saved = {*steps_in(folder / "checkpoints"), *steps_in(folder / "snapshots")}
         by_step = {line.step: line for line in self._lines("validation.jsonl", Validation)}
         self.validations = [by_step[step] for step in sorted(by_step)]
 
@@ -206,11 +207,16 @@ class History:
         path = self.folder / "recipe.yaml"
         text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         try:
-            recipe = parse_yaml(text, path.name)
+            recipe = _parse_recipe(text)
         except UserError as error:
             self.notices.append(str(error))
             recipe = None
         return text, recipe if isinstance(recipe, dict) else {}
+
+
+@lru_cache(maxsize=1)  # a run refreshes its report at every save
+def _parse_recipe(text: str) -> Any:
+    return parse_yaml(text, "recipe.yaml")
 
 
 def _parse(data: bytes, kind: type[Record]) -> Record | None:
@@ -222,8 +228,3 @@ def _parse(data: bytes, kind: type[Record]) -> Record | None:
         return kind.model_validate(json.loads(data))
     except (ValueError, RecursionError):
         return None
-
-
-def _steps_in(folder: Path) -> set[int]:
-    names = (path.name.removeprefix("step-") for path in folder.glob("step-*") if path.is_dir())
-    return {int(name) for name in names if name.isdecimal()}

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from functools import cache
 from importlib import resources
 from pathlib import Path
 
@@ -34,13 +35,18 @@ def write_report(run_dir: Path | str) -> Path:
     return path
 
 
-def _render(history: History) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(number=number, count="{:,}".format, duration=_duration, points=_points)
+    return environment.from_string(_asset("page.html.jinja"))
+
+
+def _render(history: History) -> str:
     script = _asset("page.js")
-    return environment.from_string(_asset("page.html.jinja")).render(
+    return _template().render(
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
