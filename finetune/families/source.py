@@ -5,6 +5,7 @@ import json
 import os
 import re
 import reprlib
+from collections.abc import Iterable
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -160,18 +161,21 @@ class ModelSource:
         component, from_diffusers = self.component_class(name), self.index[name][0] == "diffusers"
         # The modules that `from_pretrained` keeps in fp32. transformers does so only where fp16 would overflow.
         exact = set(component._keep_in_fp32_modules or ()) if from_diffusers or dtype == torch.float16 else set()
-        state = {}
-        for key in weights.keys():  # noqa: SIM118
-            tensor, wanted = weights.read(key), torch.float32 if exact & set(key.split(".")) else dtype
-            state[key] = tensor.to(wanted) if tensor.is_floating_point() else tensor
+
+        def read(keys: Iterable[str]) -> dict[str, torch.Tensor]:
+            return {
+                key: _cast(weights.read(key), torch.float32 if exact & {*key.split(".")} else dtype) for key in keys
+            }
+
         if not from_diffusers:
-            return self._from_pretrained(name, None, config=self._text_config(name), state_dict=state, dtype=dtype)
+            config = self._text_config(name)
+            return self._from_pretrained(name, None, config=config, state_dict=read(weights.keys()), dtype=dtype)
         with init_empty_weights():  # unlike the meta device, it leaves the buffers that no file holds
             model = self._build(name)
-        needed = model.state_dict()
-        if unfilled := [key for key, tensor in needed.items() if key not in state or state[key].shape != tensor.shape]:
+        needed, stored = model.state_dict(), weights.keys()
+        if unfilled := [key for key in needed if key not in stored or weights.shape(key) != needed[key].shape]:
             self._refuse_unfilled(name, unfilled)
-        model.load_state_dict({key: state[key] for key in needed}, assign=True)
+        model.load_state_dict(read(needed), assign=True)
         return model
 
     def _refuse_missing(self, name: str, missing: list[Path]) -> None:
@@ -248,6 +252,10 @@ def _variant_files(stem: Path, variant: str | None) -> tuple[Path, ...]:
         if index.is_file() and (shards := _read_json(index).get("weight_map")):
             return tuple(stem.parent / shard for shard in sorted(set(shards.values())))
     return (Path(f"{stem}{tag}.safetensors"),)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def _can_map(files: tuple[Path, ...]) -> bool:

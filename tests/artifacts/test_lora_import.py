@@ -4,14 +4,18 @@ import math
 import pytest
 import torch
 from diffusers import FluxPipeline, FluxTransformer2DModel, WanPipeline
+from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpoint_to_diffusers
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from finetune.artifacts.export import write_export
 from finetune.artifacts.lora_import import read_adapters, read_lora
+from finetune.artifacts.skeleton import skeleton
+from finetune.engine.denoisers import draft_denoiser
 from finetune.errors import UserError
 from tests.support.exports import assert_same, loaded_deltas, random_lora, setup, true_deltas
 from tests.support.hub import stand_in_hub
+from tests.support.single_files import hunyuan15_denoiser
 
 ORIGINAL = {"attn1.to_q": "self_attn.q", "attn2.to_out.0": "cross_attn.o", "ffn.net.0.proj": "ffn.0"}
 Q = "transformer.blocks.0.attn1.to_q"
@@ -134,12 +138,98 @@ def test_each_expert_takes_its_own_file_from_a_folder_or_the_hub(tiny_model, tmp
                     deltas(one, both)
         with pytest.raises(UserError, match="hf auth login"):
             deltas("me/missing", both)
+        hub.failure = 503
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
+        assert_same(deltas("me/lora", both), true_deltas(trained["transformer"]))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         assert_same(deltas("me/lora", both), true_deltas(trained["transformer"]))
 
 
+@pytest.mark.parametrize("fused", [False, True], ids=["as trained", "converted for ComfyUI"])
+def test_musubi_tuners_hunyuan_video_15(tiny_model, tmp_path, fused):
+    recipe, family = setup(
+        tiny_model("hunyuan-video15"), tmp_path, {"lora.init_from": tmp_path, "lora.targets": ["to_q"]}
+    )
+    zeros = {name: torch.zeros(t.shape) for name, t in skeleton(family, "transformer").state_dict().items()}
+    file, expected, generator = {}, {}, torch.Generator().manual_seed(0)
+    for name, weight in hunyuan15_denoiser(zeros, fused).items():
+        if name.startswith("double_blocks.") and weight.ndim == 2:
+            down, up = (torch.randn(shape, generator=generator) for shape in ((2, weight.shape[1]), (len(weight), 2)))
+            module = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            file |= {
+                f"{module}.lora_down.weight": down,
+                f"{module}.lora_up.weight": up,
+                f"{module}.alpha": torch.tensor(1.0),
+            }
+            expected[name] = up @ down / 2
+    assert f"lora_unet_double_blocks_1_txt_attn_{'qkv' if fused else 'k'}.alpha" in file
+    save_file(file, tmp_path / "lora.safetensors")
+    found = {f"{name}.weight": delta for name, delta in deltas(tmp_path, family).items()}
+    assert_same(
+        {name: delta for name, delta in hunyuan15_denoiser(zeros | found, fused).items() if delta.any()}, expected
+    )
+    # It trains on, but for the last block's text layers, which nothing reads.
+    start = true_deltas(draft_denoiser("transformer", recipe, family).new_values)
+    unused = ("transformer_blocks.1.ff_context", "transformer_blocks.1.attn.to_add_out")
+    assert_same(
+        {f"{name}.weight": delta for name, delta in start.items() if delta.any()},
+        {name: delta for name, delta in found.items() if not name.startswith(unused)},
+    )
+
+
+# Rows and columns, in Flux's own names.
+FLUX_LAYERS = {
+    "img_in": (3072, 64),
+    "txt_in": (3072, 4096),
+    "time_in.in_layer": (3072, 256),
+    "guidance_in.in_layer": (3072, 256),
+    "vector_in.out_layer": (3072, 3072),
+    **{
+        f"double_blocks.0.{side}_{name}": shape
+        for side in ("img", "txt")
+        for name, shape in {
+            "mod.lin": (18432, 3072),
+            "attn.qkv": (9216, 3072),
+            "attn.proj": (3072, 3072),
+            "mlp.0": (12288, 3072),
+            "mlp.2": (3072, 12288),
+        }.items()
+    },
+    "single_blocks.0.modulation.lin": (9216, 3072),
+    "single_blocks.0.linear1": (21504, 3072),
+    "single_blocks.0.linear2": (3072, 15360),
+    "final_layer.adaLN_modulation.1": (6144, 3072),
+    "final_layer.linear": (64, 3072),
+}
+
+
+class _Checkpoint(dict):
+    """Whatever it lacks is zeros, in as many rows as the converter may split."""
+
+    def pop(self, name):
+        return super().pop(name, torch.zeros(21504))
+
+
+def test_ai_toolkits_flux_in_original_names_changes_what_diffusers_converts_it_to(tmp_path):
+    with torch.device("meta"):
+        model = FluxTransformer2DModel(num_layers=1, num_single_layers=1, guidance_embeds=True)
+    generator, file, changes = torch.Generator().manual_seed(0), {}, _Checkpoint()
+    # Three columns stand for each change of a weight. The converter only moves rows.
+    for name, (rows, columns) in FLUX_LAYERS.items():
+        down, up = torch.randn(2, columns, generator=generator), torch.randn(rows, 2, generator=generator)
+        file |= {f"diffusion_model.{name}.lora_A.weight": down, f"diffusion_model.{name}.lora_B.weight": up}
+        changes[f"{name}.weight"] = up @ down[:, :3]
+    save_file(file, path := tmp_path / "lora.safetensors")
+    converted = convert_flux_transformer_checkpoint_to_diffusers(changes)
+    found = read_adapters(path, model, FluxPipeline.lora_state_dict)
+    assert_same(
+        {f"{name}.weight": up @ down[:, :3] for name, (down, up) in found.items()},
+        {name: change for name, change in converted.items() if change.any()},
+    )
+
+
 @pytest.mark.parametrize("naming", ["kohya", "xlabs"])
-def test_namings_that_only_diffusers_knows_go_through_its_converter(tmp_path, naming):
+def test_other_flux_namings(tmp_path, naming):
     with torch.device("meta"):
         model = FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=1)
     down, up = torch.rand(2, 128), torch.rand(3 * 128, 2)

@@ -73,6 +73,55 @@ def test_older_comfyui_norms_and_an_all_in_one_file(tiny_model, tmp_path):
         assert_equal(read_all(open_file(model, tmp_path, tensors, component=name).weights(name)), expected)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_hunyuan_video_15_in_its_original_names(tiny_model, tmp_path, fused):
+    stock = stock_tensors(model := tiny_model("hunyuan-video15"), "transformer")
+    stored = {name: tensor.clone() for name, tensor in single_files.hunyuan15_denoiser(stock, fused).items()}
+    assert_equal(read_all(open_file(model, tmp_path, stored).weights("transformer")), stock)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_kijais_marker_of_the_model_type_is_left_alone(tiny_model, tmp_path, prefix):
+    stock = stock_tensors(tiny_model(), "transformer")
+    stored = prefixed(prefix, wan_denoiser(stock) | {"model_type.Wan2_1-T2V-14B": torch.empty(0)})
+    assert_equal(read_all(open_file(tiny_model(), tmp_path, stored).weights("transformer")), stock)
+
+
+# The VAE of each release, narrowed; and its encoder's layers, as the metadata of a checkpoint lists them.
+LTX_VAES = {
+    "Lightricks/LTX-Video": {"block_out_channels": (2, 4, 8, 8)},
+    "Lightricks/LTX-Video-0.9.5": {
+        "block_out_channels": (8, 16, 32, 64, 128),
+        "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+        "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+        "spatio_temporal_scaling": (True,) * 4,
+    },
+}
+LTX_LAYERS = {"Lightricks/LTX-Video": "compress_all", "Lightricks/LTX-Video-0.9.5": "compress_space_res"}
+
+
+@pytest.mark.parametrize("evidence", ["original VAE", "diffusers VAE", "metadata", None])
+@pytest.mark.parametrize("pipeline", LTX_VAES)
+@pytest.mark.parametrize("release", LTX_VAES)
+def test_an_ltx_file_is_refused_beside_the_vae_of_another_release(tiny_model, tmp_path, release, pipeline, evidence):
+    model = shutil.copytree(tiny_model("ltx-t2v"), tmp_path / "model")
+    with torch.device("meta"):
+        vaes = {name: diffusers.AutoencoderKLLTXVideo(**config) for name, config in LTX_VAES.items()}
+    vaes[pipeline].save_config(model / "vae")
+    stored = prefixed("model.diffusion_model.", single_files.ltx_denoiser(stock_tensors(model, "transformer")))
+    vae = {name: torch.zeros(1) for name in vaes[release].state_dict() if name.startswith("encoder.down_blocks.0.")}
+    if evidence == "original VAE":
+        vae = single_files.replaced(vae, ("0.downsamplers.0", "1"), ("0.conv_out", "2"), ("resnets", "res_blocks"))
+    stored |= prefixed("vae.", vae) if "VAE" in str(evidence) else {}
+    config = {"encoder_blocks": [["res_x", {}], [LTX_LAYERS[release], {}]], "decoder_blocks": [["compress_all", {}]]}
+    metadata = {"config": json.dumps({"vae": config})} if evidence == "metadata" else None
+    if release == pipeline or evidence is None:
+        assert open_file(model, tmp_path, stored, metadata).weights("transformer").keys()
+    else:
+        with pytest.raises(UserError, match=rf"would give noise. Set `model.path` to {release}\.$"):
+            open_file(model, tmp_path, stored, metadata)
+
+
 @pytest.mark.parametrize(("variant", "name"), [("wan21-i2v", "image_encoder"), ("hunyuan-video", "text_encoder_2")])
 def test_clip_encoders(tiny_model, tmp_path, variant, name):
     inside = "vision_model." if name == "image_encoder" else "text_model."
@@ -135,6 +184,11 @@ def test_a_part_reads_only_its_own_rows(fused, monkeypatch):
         ("AutoencoderKLWan", {}, "wan_vae"),
         ("LTXVideoTransformer3DModel", {"num_layers": 2}, "ltx_transformer_checkpoint"),
         ("HunyuanVideoTransformer3DModel", {"num_layers": 2, "num_single_layers": 2}, "hunyuan_video_transformer"),
+        (
+            "FluxTransformer2DModel",
+            {"num_layers": 2, "num_single_layers": 2, "guidance_embeds": True},
+            "flux_transformer_checkpoint",
+        ),
     ],
 )
 def test_at_released_widths_our_names_are_the_inverse_of_diffusers_converters(model, config, converter):
@@ -143,7 +197,7 @@ def test_at_released_widths_our_names_are_the_inverse_of_diffusers_converters(mo
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     # Each row is stood for by a number of its own.
     rows = {name: torch.arange(shape[0]) + 10**6 * index for index, (name, shape) in enumerate(shapes.items())}
-    layout = namings(model, {})[1].layout(shapes)
+    layout = namings(model, {})[2 if "flux" in converter else 1].layout(shapes)
     original = {name: torch.cat([rows[p.name][p.start : p.stop] for p in pieces]) for name, pieces in layout.items()}
     assert not original.keys() >= rows.keys()
     assert_equal(getattr(single_file_utils, f"convert_{converter}_to_diffusers")(original), rows)

@@ -95,6 +95,15 @@ def test_two_ranks_read_their_shards_of_fused_layers(tiny_model, tmp_path, recip
     assert_same_run(ranks, observe(recipe_for("stock-run", model), 2))
 
 
+@pytest.mark.gpu
+def test_gpus_train_from_single_files_as_a_cpu_does_from_the_folder(tiny_model, tmp_path, recipe_for):
+    bare, files = split_into_files(tiny_model(), tmp_path, "wan", "comfyui")
+    recipe = recipe_for("files", bare, files, **{"data.cache_dir": tmp_path / "gpu-cache"})
+    found = run_ranks(observe, min(2, torch.cuda.device_count()), recipe, 2, env=FSDP2, gpu=True)[0]
+    expected = run_ranks(observe, 1, recipe_for("folder", tiny_model()), 2)[0]
+    assert [one.loss for one in found.reports] == pytest.approx([one.loss for one in expected.reports], rel=2e-3)
+
+
 def test_the_page_s_recipe_trains_and_exports(tiny_model, clips, tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs/comfyui-files.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)

@@ -7,6 +7,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -24,7 +25,7 @@ class Repository:
 
     @property
     def commit(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        return _oid(repr(sorted((name, _oid(content)) for name, content in self.files.items())).encode())
 
     def at(self, revision):
         states = {"main": self, **self.tags}
@@ -71,7 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
         file, headers = "/".join(parts[4:]), {"X-Repo-Commit": repository.commit}
         if file not in files:
             return self.reply({"error": "Entry not found"}, 404, headers | {"X-Error-Code": "EntryNotFound"})
-        self.server.downloads.append(file)
+        if self.command == "GET":
+            self.server.downloads.append(file)
         return self.reply(files[file], 200, headers | {"ETag": f'"{_oid(files[file])}"'})
 
     do_HEAD = do_GET
@@ -114,6 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+@lru_cache
 def _oid(content):
     return hashlib.sha1(content).hexdigest()
 

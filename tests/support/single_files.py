@@ -196,6 +196,23 @@ def hunyuan_denoiser(tensors):
     return stored
 
 
+def hunyuan15_denoiser(tensors, fused=False):
+    """As released, with q, k and v apart in the blocks; or `fused`."""
+    others = ("context_embedder_2.", "image_embedder.", "cond_type_embed.")
+    as_in_1_0 = {name: tensor for name, tensor in tensors.items() if not name.startswith(others)}
+    stored = hunyuan_denoiser(replaced(as_in_1_0, (".time_embed.", ".time_text_embed.")))
+    for name in [name for name in stored if name.startswith("double_blocks.") and "_qkv." in name and not fused]:
+        stored |= {name.replace("qkv", x): rows for x, rows in zip("qkv", stored.pop(name).chunk(3), strict=True)}
+    return stored | replaced(
+        {name: tensor for name, tensor in tensors.items() if name.startswith(others)},
+        ("cond_type_embed", "cond_type_embedding"),
+        ("context_embedder_2.norm", "byt5_in.layernorm"),
+        ("context_embedder_2.linear_", "byt5_in.fc"),
+        ("image_embedder", "vision_in.proj"),
+        *(("norm_in", "0"), ("linear_1", "1"), ("linear_2", "3"), ("norm_out", "4")),
+    )
+
+
 def comfyui_hunyuan_denoiser(tensors, norm="weight"):
     return replaced(
         hunyuan_denoiser(tensors),
