@@ -170,7 +170,11 @@ def test_a_fault_or_a_stop_on_one_rank_hangs_nobody(new_recipe):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", [{}, CHUNKS, {"parallel.cpu_offload": True}], ids=["stock", "rollout", "offloaded"])
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"validation.shift": 7}, CHUNKS, {"parallel.cpu_offload": True}],
+    ids=["stock", "shifted", "rollout", "offloaded"],
+)
 def test_samples_on_gpus(new_recipe, keys):
     recipe = new_recipe(COMMON, {"train.precision": "bf16", "validation": SMALL | {"prompts": THREE}}, keys)
     run_ranks(watch, min(2, torch.cuda.device_count()), recipe, env=FSDP2, gpu=True)

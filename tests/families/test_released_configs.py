@@ -72,11 +72,12 @@ def home(tmp_path_factory):
 
 @pytest.fixture
 def plan(home, capsys):
-    def run(name, *overrides):
+    def run(name, *overrides, memory=False):
         model = with_tokenizers(home, Recipe.load(name).model.path)
         places = [f"model.path={model}", f"output_dir={home / 'run'}", f"data.sources={home / 'clips'}"]
+        options = ["--json"] if memory else ["--json", "--no-memory"]
         capsys.readouterr()
-        assert main(["plan", "--recipe", name, "--json", "--no-memory", *places, "data.workers=0", *overrides]) == 0
+        assert main(["plan", "--recipe", name, *options, *places, "data.workers=0", *overrides]) == 0
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -113,6 +114,13 @@ def test_a_bundled_recipe_is_planned_at_sizes_and_levels_that_suit_its_model(nam
     assert lowest["above_0.9"] < 0.5
     if "a14b" in name:
         assert lowest["denoiser"] == "low_noise" and lowest["below_0.5"] >= 0.15
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in sorted(bundled_recipes()) if name.endswith("-lora")])
+def test_a_bundled_lora_gets_a_memory_estimate(name, plan):
+    memory = plan(name, memory=True)["memory"]
+    assert "unavailable" not in memory and all(bucket["modes"]["full"]["device"] > 1e9 for bucket in memory["buckets"])
 
 
 @pytest.mark.parametrize(
