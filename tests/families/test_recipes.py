@@ -55,6 +55,7 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     assert bundled_recipes()[name].read_text(encoding="utf-8").startswith("# ")
     recipe = Recipe.load(name)
     assert (recipe.output_dir.name, recipe.data.sources, recipe.lora is None) == (name, [], name.endswith("-full"))
+    assert (recipe.train.batches_per_step, recipe.parallel.context) == ("auto", "auto")
     released, folder = RELEASED[recipe.model.path], released_folder(recipe.model.path)
     recipe = recipe.with_overrides({"model.path": folder})
     family = load_family(recipe.model)
