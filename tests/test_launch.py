@@ -168,3 +168,23 @@ def test_the_slurm_script_stops_the_workers_and_requeues(new_recipe, tmp_path):
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
     assert status(recipe.output_dir)["state"] == "stopped"
     assert Checkpoints(recipe.output_dir / "checkpoints").steps() == [steps_logged(recipe.output_dir)]
+
+
+@pytest.mark.parametrize(("node", "given", "expected"), [(0, "", "to-b"), (1, "", "to-a"), (0, "mine", "mine")])
+def test_the_slurm_script_gives_gloo_the_interface_that_reaches_another_node(node, given, expected, tmp_path):
+    for name, body in {
+        "srun": f'while [[ $1 == --* ]]; do shift; done; SLURM_NODEID={node} exec "$@"',
+        "scontrol": "printf 'a\\nb\\n'",
+        "getent": 'echo "$2 STREAM name"',
+        "ip": 'echo "$4 dev to-$4 src 10.0.0.1"',
+        "accelerate": 'echo "$GLOO_SOCKET_IFNAME"',
+    }.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_NODELIST": "[a-b]",
+        "GLOO_SOCKET_IFNAME": given,
+    }
+    command = ["bash", ROOT / "accelerate_configs/train.sbatch", "my.yaml"]
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment, text=True) == f"{expected}\n"

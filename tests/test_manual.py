@@ -11,7 +11,7 @@ from finetune.cli import main
 from tests.support.launches import ACCELERATE, ROOT
 from tests.support.media import write_clip, write_still
 from tests.support.ranks import free_port
-from tests.support.runs import status
+from tests.support.runs import metrics, status
 
 SMALL = ["data.resolution=32", "data.frames=5", "checkpoint.every=1", "validation.steps=2"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,11 +43,15 @@ def clone(tmp_path, tiny_model, monkeypatch):
 def test_the_readme(clone):
     # CI runs `make test` itself, and tests/demo runs the demo.
     assert commands("README.md", "make") == [["demo"], ["test"]]
-    for command in commands("README.md", "finetune"):
+    doctor, *others = commands("README.md", "finetune")
+    assert doctor == ["doctor"]  # which tests/doctor runs
+    for command in others:
         assert main([*command, *SMALL, "train.steps=1"]) == 0
     [(_, *launch)] = commands("README.md", "accelerate")
     subprocess.run([*ACCELERATE, f"--main_process_port={free_port()}", *launch, *SMALL, "train.steps=2"], check=True)
     assert status("outputs/wan21-t2v-1.3b-lora") == {"version": 1, "state": "done", "step": 2}
+    assert "(context 2)" in Path("outputs/wan21-t2v-1.3b-lora/summary.json").read_text()
+    assert [len(line["samples"]) for line in metrics("outputs/wan21-t2v-1.3b-lora")] == [1, 1]
 
     [snippet], names = blocks("README.md", "python"), {}
     exec(snippet, names)

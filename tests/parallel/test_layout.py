@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -102,3 +103,26 @@ def test_all_ranks_refuse_an_unshared_folder_or_an_undividable_bucket(new_recipe
         assert "`data.cache_dir`" in cache
         assert "bucket 1 x 48 x 48 (9)" in bucket
     assert not list(recipes[2].cache_dir.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(("launchers", "expected"), [([], None), (["--gradient_accumulation_steps", "4"], 4)])
+def test_a_scripts_own_accumulation_flag_is_not_the_launchers(launchers, expected, monkeypatch):
+    script = ["my.py", "--gradient_accumulation_steps", "8"]
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setattr("sys.orig_argv", ["python", "-u", *script])
+    monkeypatch.setattr("psutil.Process.cmdline", lambda _: ["python", "accelerate", "launch", *launchers, *script])
+    assert Launch.from_environment().settings.get("train.gradient_accumulation_steps") == expected
+
+
+def threads_with_offload(recipe):
+    os.environ["TORCHELASTIC_RUN_ID"], runtime._own_cores, counts = "none", lambda: 3, []
+    for set_by_user in (False, True):
+        runtime.inherited = lambda _, answer=set_by_user: answer
+        with Trainer(recipe):
+            counts.append(torch.get_num_threads())
+    return counts
+
+
+@pytest.mark.slow
+def test_an_offloaded_optimizer_gets_the_cores_unless_the_user_chose_one_thread(new_recipe):
+    assert run_ranks(threads_with_offload, 1, new_recipe({"parallel.cpu_offload": True}), env=FSDP2) == [[3, 1]]

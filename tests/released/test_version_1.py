@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from finetune import Recipe, Trainer
+from finetune import Recipe, Trainer, UserError
 from finetune.cli import main
 from finetune.engine.resolve import resolve
 from finetune.families.wan.family import Wan
@@ -112,3 +112,15 @@ class Outside(Wan):
 def test_a_subclass_from_outside_keeps_a_cache_key_of_its_own(tiny_model):
     _, family = resolve(Recipe.model_validate({"output_dir": "unused", "model": {"path": tiny_model()}}))
     assert Outside(family.source, family.settings).text_identity().settings["family"] == f"{__name__}:Outside"
+
+
+def test_a_run_adopts_an_identity_at_its_first_resume(home):
+    with Trainer(Recipe.load("lora.yaml", {"train.steps": 5})) as trainer:
+        trainer.fit()
+    assert sorted(json.loads(Path("lora/run.json").read_text())["holdout"].values()) == EXPECTED["lora"]["holdout"]
+    Path("model").rename("moved")
+    with Trainer(Recipe.load("lora.yaml", {"train.steps": 6, "model.path": "moved"})) as trainer:
+        assert (trainer.completed_steps, trainer.recipe.objective.shift) == (5, 12)
+    shutil.copytree("full/checkpoints/step-000004", "lora/checkpoints/step-000006")
+    with pytest.raises(UserError, match="checkpoint of another run"):
+        Trainer("lora/recipe.yaml")
