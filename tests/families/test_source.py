@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from finetune import UserError
 from finetune.config.model import ModelSettings
 from finetune.families import base, load_family
+from finetune.families.single_file import SingleFileSource
 from finetune.families.source import ModelSource
 from finetune.families.weights import SafetensorsWeights
 from tests.support.hub import stand_in_hub
@@ -126,9 +127,9 @@ def test_weights_name_the_files_that_they_read(copy, tiny_model):
 
 @pytest.mark.parametrize("text", ["x" * 5000, "a/" + "x" * 300, "a/" * 3000, "a\0b", "~nobody-at-all/model"], ids=len)
 def test_an_impossible_path_is_a_short_message(tiny_model, hub, text):
-    for key, settings in ("path", {"path": text}), ("files.vae", {"path": tiny_model(), "files": {"vae": text}}):
+    for key, path, files in ("path", text, {}), ("files.vae", str(tiny_model()), {"vae": text}):
         with pytest.raises(UserError, match=f"`model.{key}`") as raised:
-            load(**settings)
+            SingleFileSource(path, files)
         assert len(str(raised.value)) < 1000
 
 
