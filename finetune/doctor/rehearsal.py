@@ -52,6 +52,7 @@ _NEAR_MISS = 1.25
 class _Plan:
     recipe: Recipe  # of the random model
     rows: list[dict[str, Any]]  # its dataset
+    steps: int  # of the real run
     bucket: Bucket
     mean_share: float | None  # an average micro-batch's tokens over the bucket's, where the data is known
     estimate: int | None  # bytes
@@ -81,8 +82,8 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
         "estimated_bytes": plan.estimate,
         "first_step_seconds": first_seconds,
         "seconds_per_step": seconds,
-        "steps": train.steps,
-        "hours": train.steps * seconds * (plan.mean_share or 1) / 3600,
+        "steps": plan.steps,
+        "hours": plan.steps * seconds * (plan.mean_share or 1) / 3600,
     }
     return _describe(figures, plan, runtime.device)
 
@@ -108,7 +109,9 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     rows = team.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
     shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True))
     only = {"data.sources": [], "data.buckets": [shape | {"batch_size": bucket.batch_size}], "data.holdout": 0}
-    recipe = recipe.with_overrides(only | {"data.workers": 0, "data.windows": None})
+    # A run saves at its last step, which must therefore not be reached.
+    steps = {"train.steps": max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers)))}
+    asked, recipe = recipe, recipe.with_overrides(only | steps | {"data.workers": 0, "data.windows": None})
     found = survey(recipe, family.geometry, team=team, dataset=rows)
     if recipe.parallel.context == "auto":
         context = choose_context(recipe, family, layout, skeleton(family, family.denoisers[0].name), own or found).size
@@ -125,6 +128,7 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     return _Plan(
         recipe=with_random_model(recipe, family, found.samples[0]),
         rows=rows,
+        steps=asked.train.steps,
         bucket=bucket,
         mean_share=mean_share,
         estimate=None if estimate is None else estimate.device + (estimate.host if on_cpu else 0),

@@ -107,7 +107,7 @@ class Miniature:
                 "lora": {"rank": 8},
                 "data": {**data, "cache_dir": self.folder / "cache", "workers": 0},
                 "optimizer": {"lr": 1e-3},
-                "train": {**plain, "steps": 3, "batches_per_step": 1},
+                "train": {**plain, "steps": 100, "batches_per_step": 1},
                 "checkpoint": {"every": None},
             }
         )

@@ -73,12 +73,14 @@ def test_a_recipe_on_the_hub_runs_its_largest_bucket_with_no_weights_and_no_data
     new_recipe, tiny_model, measure, monkeypatch, tmp_path
 ):
     shapes = {"data.sources": ["someone/clips"], "data.resolution": 32, "data.frames": 5, "data.batch_size": 3}
+    short = {"train.steps": 2, "train.batches_per_step": 1}
     with stand_in_hub(monkeypatch, tmp_path / "hub") as hub:
         hub.publish("someone/tiny", tiny_model("wan22-a14b-i2v"))
-        text, figures = measure(new_recipe({"model.path": "someone/tiny", "train.batches_per_step": 1}, shapes))
+        text, figures = measure(new_recipe({"model.path": "someone/tiny"}, short, shapes))
+    assert not list(tmp_path.rglob("checkpoints/*"))
     assert hub.downloads and not [file for file in hub.downloads if file.endswith(".safetensors")]
     assert (figures["bucket"][0], figures["batch_size"]) == (5, 3)
-    assert figures["hours"] == pytest.approx(10 * figures["seconds_per_step"] / 3600)
+    assert figures["hours"] == pytest.approx(2 * figures["seconds_per_step"] / 3600)
     assert "its data is not on this disk" in text
 
 
