@@ -5,7 +5,6 @@ holds those of two blocks, and the last block's never move. Whole storages trave
 one copy, and come back with the strides that they had, which keeps gradients equal to the bit.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -84,14 +83,10 @@ class _Offloader:
 
     def wrap(self, block: nn.Module, index: int) -> Callable[..., Any]:
         forward = block.forward
-        names = list(inspect.signature(type(block).forward).parameters)[1:]
 
         def offloaded(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
-            # Recomputation shows the hooks only its positional arguments, and many models call blocks by keyword.
-            while len(args) < len(names) and names[len(args)] in kwargs:
-                args = (*args, kwargs.pop(names[len(args)]))
             return self._run(block, index, lambda: forward(*args, **kwargs))
 
         return offloaded

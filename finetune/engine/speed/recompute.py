@@ -30,9 +30,16 @@ def recomputed(forward: Callable[..., Any], mode: str) -> Callable[..., Any]:
 def call_recomputed(forward: Callable[..., Any], mode: str, /, *args: Any, **kwargs: Any) -> Any:
     if mode == "none" or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    count, names = len(args), tuple(kwargs)
+
+    # Torch looks only at positional tensors: for the device whose generator and autocast to replay, and for what to
+    # show to saved-tensor hooks. Many models call their blocks by keyword.
+    def by_position(*values: Any) -> Any:
+        return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
     if mode == "full":
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=_keeping_attention, **kwargs)
+        return checkpoint(by_position, *args, *kwargs.values(), use_reentrant=False)
+    return checkpoint(by_position, *args, *kwargs.values(), use_reentrant=False, context_fn=_keeping_attention)
 
 
 def _keeping_attention() -> Any:

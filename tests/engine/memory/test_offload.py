@@ -191,7 +191,6 @@ def wan_peak(mode, offload, device="cpu", layers=16):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", ["none", "full"])
-@pytest.mark.hardware("the allocator's statistics")
 def test_the_peak_no_longer_grows_with_the_blocks(mode, device):
     def growth(offload):
         return wan_peak(mode, offload, device, layers=8) - wan_peak(mode, offload, device, layers=4)
