@@ -13,11 +13,12 @@ from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.core.tuning import Arguments, Slack, Tuning
 
-_SHORTEST_TEXT = 64
+# On an H100, cuDNN's masked attention can give NaN gradients if the keys number 64 more than a multiple of 128.
+_SHORTEST_TEXT = 128
 
 
 def tune(model: nn.Module, family: Family, recipe: Recipe) -> Tuning | None:
-    """Returns what `shortened` needs, if the family has a tuning. Call it before anything else wraps a `forward`."""
+    """Returns what `shortened` needs, if anything can be shortened. Call it before anything else wraps a `forward`."""
     if not recipe.train.tuning:
         return None
     for module in model.modules():
@@ -28,6 +29,8 @@ def tune(model: nn.Module, family: Family, recipe: Recipe) -> Tuning | None:
         return None
     for module, forward in tuning.parts.items():
         _stand_in(module, forward)
+    if any(_drops_out(module) for embedder in tuning.embedders for module in embedder.modules()):
+        return None  # Dropout there makes every token's embedding differ.
     stock, tuned = model.forward, partial(tuning.forward, model) if tuning.forward else model.forward
 
     def either(*args: Any, shortened: bool = False, **kwargs: Any) -> Any:
@@ -53,6 +56,10 @@ def text_length(tokens: int) -> int:
     return max(_SHORTEST_TEXT, 1 << (tokens + 1).bit_length())
 
 
+def _drops_out(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.p > 0
+
+
 def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> None:
     # A method of one shared function: the compiler would tell any other callable by its identity, and start again
     # for every block.
@@ -72,5 +79,7 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
     plain = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
     if not plain or not (inputs.dtype == torch.float32 or torch.is_autocast_enabled(inputs.device.type)):
         return LoraLinear.forward(layer, inputs)
-    narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs))
+    down, dropout = layer.lora_A["default"], layer.lora_dropout["default"]
+    # Dropout does need the copy: which elements a GPU drops can depend on their width.
+    narrow = down(dropout(inputs.to(down.weight.dtype)) if _drops_out(dropout) else inputs)
     return layer.lora_B["default"](narrow * layer.scaling["default"]) + layer.base_layer(inputs)

@@ -70,9 +70,14 @@ def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | None, 
     processor = attn.processor
     if not _is_stock(attn):
         return processor(attn, tokens, text, mask, positions)
+
+    def placed(projected: Tensor, norm: nn.Module) -> Tensor:
+        return _rotated(_heads(attn, norm(projected)), *positions).type_as(projected)
+
+    # In the stock order, in which the adapters' dropout draws its masks.
+    query = placed(attn.to_q(tokens), attn.norm_q)
+    key = placed(attn.to_k(tokens), attn.norm_k)
     value = _heads(attn, attn.to_v(tokens))
-    query = _rotated(_heads(attn, attn.norm_q(attn.to_q(tokens))), *positions).type_as(value)
-    key = _rotated(_heads(attn, attn.norm_k(attn.to_k(tokens))), *positions).type_as(value)
     mixed = dispatch_attention_fn(
         query, key, value, mask, backend=processor._attention_backend, parallel_config=processor._parallel_config
     )

@@ -25,7 +25,7 @@ from tests.support.runs import FULL, LORA, assert_same_tensors, observe, randomi
 STOCK = {"train.tuning": False}
 PER_FRAME = {"objective.frames_per_timestep": 1}
 # The tiny tokenizer makes a token of each byte.
-CAPTIONS = {"empty": "", "short": "waves at dusk", "medium": "a long swell, " * 7, "full": "wind and waves, " * 40}
+CAPTIONS = {"empty": "", "short": "waves at dusk", "medium": "a long swell, " * 14, "full": "wind and waves, " * 40}
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +74,21 @@ def full(*values):
 @pytest.mark.parametrize(
     ("variant", "caption", "keys", "text", "rows"),
     [
-        ("wan21-t2v", "empty", LORA, 64, 1),
+        ("wan21-t2v", "empty", LORA, 128, 1),
         ("wan21-t2v", "full", LORA, 512, 1),
-        ("wan21-t2v", "medium", FULL | PER_FRAME, 128, 3),
-        ("wan21-i2v", "short", FULL, 5 + 64, 1),
-        ("ltx-t2v", "short", FULL | PER_FRAME, 64, 2),
-        ("skyreels-df", "short", FULL | {"objective.frames_per_timestep": 2}, 64, 3),
-        ("hunyuan-video", "short", LORA, 64, 0),
-        full("wan21-t2v", "short", LORA | PER_FRAME, 64, 3),
-        full("wan21-t2v", "empty", FULL, 64, 1),
+        ("wan21-t2v", "medium", FULL | PER_FRAME, 256, 3),
+        ("wan21-i2v", "short", FULL, 5 + 128, 1),
+        ("ltx-t2v", "short", FULL | PER_FRAME, 128, 2),
+        ("skyreels-df", "short", FULL | {"objective.frames_per_timestep": 2}, 128, 3),
+        ("hunyuan-video", "short", LORA, 128, 0),
+        full("wan21-t2v", "short", LORA | PER_FRAME, 128, 3),
+        full("wan21-t2v", "empty", FULL, 128, 1),
         full("wan21-i2v", "full", LORA, 5 + 512, 1),
-        full("wan21-i2v", "empty", LORA, 5 + 64, 1),
-        full("wan22-ti2v", "short", LORA | {"model.task": "i2v"}, 64, 3),
-        full("wan22-a14b-i2v", "short", LORA, 64, 1),
-        full("skyreels-df", "empty", LORA, 64, 3),
-        full("ltx-t2v", "empty", LORA, 64, 1),
+        full("wan21-i2v", "empty", LORA, 5 + 128, 1),
+        full("wan22-ti2v", "short", LORA | {"model.task": "i2v"}, 128, 3),
+        full("wan22-a14b-i2v", "short", LORA, 128, 1),
+        full("skyreels-df", "empty", LORA, 128, 3),
+        full("ltx-t2v", "empty", LORA, 128, 1),
         full("ltx-t2v", "full", LORA, 128, 1),
         full("hunyuan-video", "full", FULL, 256, 0),
         full("hunyuan-video15", "short", LORA, None, 0),
@@ -104,7 +104,30 @@ def test_tuned_gradients_are_the_stock_ones(recipe_for, variant, caption, keys, 
     with patch.multiple(F, **wide):
         exact = observe(recipe_for(caption, keys, STOCK, variant=variant), 1)
     assert_same_tensors(*(without_text_scores(run.gradients[0]) for run in (tuned, exact)), 1e-5)
-    assert tuned.facts == {"text": text or stock.facts["text"] - (1000 - 64) - (256 - 64), "rows": rows}
+    assert tuned.facts == {"text": text or stock.facts["text"] - (1000 - 128) - (256 - 128), "rows": rows}
+
+
+EVERY_LAYER = {"lora.targets": ["to_[qkv]", "to_out.0", "proj", "linear_[12]"]}
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys"),
+    [
+        ("wan21-t2v", PER_FRAME),
+        ("wan21-t2v", PER_FRAME | EVERY_LAYER),
+        pytest.param("ltx-t2v", PER_FRAME | EVERY_LAYER, marks=pytest.mark.gpu),
+        pytest.param("skyreels-df", PER_FRAME, marks=pytest.mark.gpu),
+        full("wan21-i2v", EVERY_LAYER),
+        full("ltx-t2v", PER_FRAME),
+        full("skyreels-df", PER_FRAME | EVERY_LAYER),
+        full("hunyuan-video", {}),
+        full("hunyuan-video", EVERY_LAYER),
+    ],
+)
+def test_tuned_dropout_is_the_stock_one(recipe_for, variant, keys):
+    keys = keys | {"lora.dropout": 0.3}
+    tuned, stock = (observe(recipe_for("short", keys, one, variant=variant), 1) for one in ({}, STOCK))
+    assert distance(tuned, stock) < 1e-5
 
 
 def in_fp64(function, *args, **options):
@@ -129,7 +152,7 @@ def test_in_bf16_tuning_is_no_further_from_fp32_than_stock_is(recipe_for, varian
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("kept", [64, 128, 256])
+@pytest.mark.parametrize("kept", [128, 256])
 def test_the_kept_tokens_weigh_as_much_as_all(kept, dtype):
     weights = padding_bias(kept, 512, dtype, torch.device("cpu")).double().exp().flatten()
     assert weights[:-2].eq(1).all()
@@ -138,7 +161,7 @@ def test_the_kept_tokens_weigh_as_much_as_all(kept, dtype):
 
 @given(st.integers(0, 1000))
 def test_a_fixed_length_holds_the_caption_and_two_tokens_of_padding(tokens):
-    assert text_length(tokens) == min(length for length in (64, 128, 256, 512, 1024) if length >= tokens + 2)
+    assert text_length(tokens) == min(length for length in (128, 256, 512, 1024) if length >= tokens + 2)
 
 
 def test_the_pipeline_is_the_stock_one_to_the_bit(recipe_for):
