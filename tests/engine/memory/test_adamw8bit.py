@@ -54,7 +54,6 @@ def test_it_moves_weights_as_adamw_does(shape, tolerance, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.hardware("the allocator's statistics")
 def test_its_state_takes_about_two_bytes_a_parameter(device):
     parameters = [nn.Parameter(start(shape).to(device)) for shape in [(32, 1536), (1536, 32)] * 8]
     AdamW8bit(parameters[:1], SETTINGS)  # imports the library

@@ -12,6 +12,7 @@ from finetune import Trainer
 from finetune.data import Bucket
 from finetune.engine.memory.choice import MODES
 from finetune.engine.memory.estimate import Estimator
+from finetune.engine.memory.estimate.hollow import GpuCasts
 from finetune.engine.resolve import resolve
 from finetune.parallel.layout import Layout
 from finetune.parallel.shards import local
@@ -112,9 +113,37 @@ def test_the_estimate_is_near_a_real_step_with_the_24_gb_recipes_settings(sized_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.hardware("the allocator's statistics")
 def test_the_estimate_is_near_a_gpus_peak_in_bf16(sized_recipe, mode):
     assert_near(*measured_and_estimated(sized_recipe(LARGE, {CHECKPOINTING: mode, "train.precision": "bf16"})))
+
+
+def frame_levels(frames, generator):
+    return torch.rand(frames, generator=generator)
+
+
+def test_custom_levels_for_each_frame_count_as_the_recipes_own_do(new_recipe):
+    def step(keys):
+        bucket = Bucket(33, 128, 128, 1)
+        return planned(new_recipe({"train.tuning": False}, keys), bucket)[0].footprint(bucket, "none").step
+
+    custom = step({"objective.noise_levels": f"{__name__}:frame_levels"})
+    assert custom == step({"objective.frames_per_timestep": 1}) > step({})
+
+
+@pytest.mark.full
+def test_a_trainers_own_levels_reach_the_estimate(sized_recipe):
+    def estimates(keys, **functions):
+        recipe = sized_recipe(SMALL, {"train.tuning": False, "memory.device_gb": 0.1} | keys)
+        return Trainer(recipe, **functions)._live.run.passes.modes.notes
+
+    assert estimates({}, noise_levels=frame_levels) == estimates({"objective.frames_per_timestep": 1}) != estimates({})
+
+
+def test_an_argument_by_keyword_is_cast_as_a_gpu_casts_it(recwarn):
+    half = torch.ones(2, 4, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16), GpuCasts():
+        assert torch.nn.functional.rms_norm(half, [4], weight=half[0]).dtype == torch.float32
+    assert not recwarn
 
 
 def each_layout(recipes):

@@ -12,7 +12,9 @@ from finetune.artifacts.skeleton import skeleton, stock
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
 from finetune.data import Bucket, Cache, Survey
+from finetune.engine.custom import Functions
 from finetune.engine.denoisers import DTYPES, draft_denoiser, set_dtypes
+from finetune.engine.draws import levels_per_frame
 from finetune.engine.memory.estimate.holdings import holdings, narrow_layers, stage_share
 from finetune.engine.memory.estimate.hollow import Hollow, undisturbed
 from finetune.engine.memory.estimate.inputs import Inputs, Shape
@@ -45,13 +47,27 @@ class Estimator:
     """For the uncompiled model and full-length captions. `recipe` has its precision and `batches_per_step` resolved."""
 
     def __init__(
-        self, recipe: Recipe, family: Family, layout: Layout, survey: Survey, *, gpu: bool, stored: Cache | None = None
+        self,
+        recipe: Recipe,
+        family: Family,
+        layout: Layout,
+        survey: Survey,
+        *,
+        gpu: bool,
+        stored: Cache | None = None,
+        per_frame: bool | None = None,
     ) -> None:
+        """`per_frame` is whether noise levels differ inside a sample. Without it, the recipe tells."""
         self._recipe, self._family, self._layout, self._gpu = recipe, family, layout, gpu
         buckets = {sample.bucket for sample in survey.samples}
         self.shapes = {bucket: Shape.largest(bucket, family.geometry, recipe.objective.chunks) for bucket in buckets}
         chunks = max(len(windows(family.geometry.latent_size(b.size)[0], recipe.objective.chunks)) for b in buckets)
         self._passes = ceil(int(recipe.train.batches_per_step) * chunks / layout.data_ranks)
+        if per_frame is None:
+            functions = Functions.gather(recipe.objective, noise_levels=None)
+            longest = max(family.geometry.latent_size(bucket.size)[0] for bucket in buckets)
+            per_frame = levels_per_frame(recipe, family, functions, longest)
+        self._per_frame = per_frame
         self._traced = cache(self._trace)
         with _attempt():
             hollow, model = Hollow(), self._model()
@@ -124,10 +140,8 @@ class Estimator:
         return self._traced(alike[0], mode).towards(largest, (own - least) / (most - least))
 
     def _trace(self, shape: Shape, mode: str) -> Trace:
-        objective = self._recipe.objective
-        per_frame = bool(objective.frames_per_timestep or objective.chunks or objective.first_frame)
         with _attempt():
-            batch = self._inputs.batch(self._context_share(shape), per_frame=per_frame)
+            batch = self._inputs.batch(self._context_share(shape), per_frame=self._per_frame)
             return self._tracer.trace(batch, mode, self._gradients()[1])
 
     def _context_share(self, shape: Shape) -> Shape:

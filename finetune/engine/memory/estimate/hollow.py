@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -107,7 +107,7 @@ class GpuCasts(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") in _FP32_ON_GPUS and torch.is_autocast_enabled("cpu"):
-            args = [one.float() if isinstance(one, Tensor) and one.is_floating_point() else one for one in args]
+            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
         return function(*args, **kwargs or {})
 
 
@@ -116,6 +116,10 @@ def undisturbed() -> Iterator[None]:
     """A run must not depend on whether its memory was estimated, nor an estimate on the caller's grad mode."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         yield
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -31,9 +31,17 @@ class Shape(NamedTuple):
         frames, height, width = geometry.latent_size(bucket.size)
         return cls(bucket.batch_size, max(one.stop - one.start for one in windows(frames, chunks)), height, width)
 
+    @classmethod
+    def of(cls, batch: Batch) -> "Shape":
+        return cls(len(batch.noisy), *batch.noisy.shape[2:])
+
     @property
     def size(self) -> Size:
         return self.frames, self.height, self.width
+
+    @property
+    def cells(self) -> int:
+        return self.batch * self.frames * self.height * self.width
 
 
 class Inputs:
