@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
 from torch import Tensor, nn
 
 from finetune.errors import UserError
@@ -13,6 +12,9 @@ _TOLERANCE = 0.05  # far above half precision's rounding, and far below a gradie
 
 def check_backend(name: str, model: nn.Module, device: torch.device, dtype: torch.dtype, *, masked: bool) -> None:
     """Try it on a small input. Some kernels are for inference, and would silently pass no gradient back."""
+    # Imported late: diffusers looks for CUDA as it loads, and then `notebook_launcher`'s children could not use it.
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
     subject, remedy = f"`train.attention_backend: {name}`", "Choose another, or remove the key."
     names = [backend.value for backend in AttentionBackendName]
     if name not in names:
@@ -55,6 +57,8 @@ def _like_input(norm: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tenso
 
 
 def _gradient(name: str, device: torch.device, dtype: torch.dtype, masked: bool) -> Tensor:
+    from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
+
     inputs = torch.randn(3, 1, 128, 2, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     mask = (torch.arange(128, device=device) < 100).view(1, 1, 1, -1) if masked else None
     with attention_backend(name), torch.enable_grad():
