@@ -22,6 +22,7 @@ from finetune.engine.determinism import deterministic_kernels
 from finetune.engine.draws import Drawer, levels_per_frame
 from finetune.engine.feed import Feed
 from finetune.engine.memory.adamw8bit import check_optimizer
+from finetune.engine.memory.budget import expand_segments
 from finetune.engine.memory.checks import check_weight_options
 from finetune.engine.memory.choice import checkpointing_modes
 from finetune.engine.memory.exhaustion import explaining_loading
@@ -56,6 +57,7 @@ def join_launch(recipe: Recipe, stack: ExitStack) -> tuple[Recipe, Runtime]:
     if recipe.train.deterministic:
         stack.enter_context(deterministic_kernels())
     runtime = Runtime(launch, recipe.parallel)
+    expand_segments(runtime.device)
     stack.callback(free_memory, runtime.device)
     stack.callback(runtime.close)
     if not runtime.is_main:
@@ -115,6 +117,7 @@ def _assemble(
     per_frame = levels_per_frame(recipe, family, functions, longest)
     objective = build_objective(recipe.objective, family.process)
     _check(recipe, family, runtime, drafts, found)
+    compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], found), team)
     team.each(partial(check_download, recipe, stock(family)))
     base = check_base(family, used_components(family), point.identity.base, _ANOTHER_MODEL, team)
 
@@ -122,8 +125,7 @@ def _assemble(
     # Like lengths share an update, so that frame sync has less to even out.
     group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
     planner = Planner(cache.survey.samples, recipe.seed, group)
-    modes = checkpointing_modes(point.without_start(recipe), family, runtime, cache.survey, cache)
-    compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], cache.survey))
+    modes = checkpointing_modes(point.without_start(recipe), family, runtime, cache.survey, cache, per_frame=per_frame)
     passes = Passes(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
     summary = summarize(
         recipe,
@@ -192,7 +194,6 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft]
     for draft in drafts:
         check_layout(runtime.layout, family, draft.model, lora=recipe.lora is not None, tokens=tokens)
         wrapped_classes(recipe.parallel.wrap, family, draft.model)
-    compiles(recipe.train, runtime.device, work=0)
     if backend := recipe.train.attention_backend:
         dtype = DTYPES[recipe.train.precision]
         check_backend(backend, drafts[0].model, runtime.device, dtype, masked=family.masks_self_attention)

@@ -6,6 +6,7 @@ from math import inf, isfinite
 
 from torch import Tensor, nn
 
+from finetune.engine.memory.retreat import retreating
 from finetune.engine.plan import UpdatePlan
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
@@ -18,12 +19,9 @@ from finetune.parallel.norms import clip_grad_norm_, scale_gradients_, zero_nonf
 log = logging.getLogger(__name__)
 
 
-class NotFinite(TrainingError):
-    """`on_nonfinite: raise`. Every rank raises it, at the same point."""
-
-
 class Updater:
     def __init__(self, run: Run) -> None:
+        self._started = run
         self.recipe, self.state, self.progress = run.recipe, run.state, run.progress
         self.models, self.feed, self.executor, self.functions = run.models, run.feed, run.executor, run.functions
 
@@ -55,7 +53,7 @@ class Updater:
         if not healthy and not overflow:
             fault = _describe_fault(plan, tally)
             if policy == "raise":
-                raise NotFinite(f"Step {plan.step}: {fault}. Remove it, or set `train.on_nonfinite: drop`.")
+                raise TrainingError(f"Step {plan.step}: {fault}. Remove it, or set `train.on_nonfinite: drop`.")
             if policy == "zero":
                 zeroed = zero_nonfinite_(self._parameters(plan), self.executor.runtime.pipeline_mesh)
                 norm = self._clip(plan).item()
@@ -89,8 +87,14 @@ class Updater:
         self, plan: UpdatePlan, work: Groups, scale: float | None, stop: Callable[[], bool]
     ) -> tuple[Tally, float]:
         """Leave the clipped gradient of the mean loss on the parameters."""
-        scorer = Scorer(self.functions, (scale or 1.0) / len(plan.paths))
-        self.executor.train(self.models[plan.denoiser.name], work, scorer, stop)
+
+        def passes() -> Scorer:
+            scorer = Scorer(self.functions, (scale or 1.0) / len(plan.paths))
+            self.executor.train(self.models[plan.denoiser.name], work, scorer, stop)
+            return scorer
+
+        scorer = retreating(self._started, passes)
+        self._started.passes.check_compiler(self.executor.runtime.update_team)
         if scale:
             scale_gradients_(self._parameters(plan), 1 / scale)
         return scorer.tally(self.executor.runtime, self._clip(plan))

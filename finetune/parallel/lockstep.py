@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from finetune.core.team import Team
+from finetune.parallel import workarounds
 from finetune.parallel.executor import Abandoned
 from finetune.parallel.shards import reshard
 
@@ -45,7 +46,7 @@ class Lockstep:
             # FSDP2 would take the next pass for the rest of this one. Before its first, it has nothing to reset.
             for root in watched:
                 if isinstance(root, FSDPModule) and root in called:
-                    root.reset_iter_state()
+                    workarounds.abandon_forward(root)
             raise
         finally:
             for root in watched:

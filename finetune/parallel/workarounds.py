@@ -3,8 +3,10 @@
 Each has a test in tests/parallel/test_workarounds.py that fails once the library makes it needless.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -75,15 +77,65 @@ def edits(tensor: Tensor) -> int:
     return tensor._version
 
 
-def with_separate_sizes(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler takes two lengths that are equal at first for one, and compiles again when they part."""
-    from torch.fx.experimental import _config
+def compile_apart(function: Callable[..., Any], most_graphs: int, **options: Any) -> Callable[..., Any]:
+    """Compile with a limit of its own, which earlier runs' graphs do not use up. Torch 2.11 has no argument for it."""
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        budget: dict[str, Any] = {"recompile_limit": most_graphs, "isolate_recompiles": True}
+        return torch.compile(function, **options, **budget)
+    # Graphs are kept with a function's code, so a copy of the code starts with none.
+    copy = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    compiled = torch.compile(copy, **options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with torch._dynamo.config.patch(recompile_limit=most_graphs):
             return compiled(*args, **kwargs)
 
     return call
+
+
+def with_compiler_settings(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler takes two lengths that are equal at first for one, and compiles again when they part.
+
+    And it puts off compiling a backward pass until that runs, when a failure can no longer be made up for.
+    """
+    from torch._functorch import config as autograd
+    from torch.fx.experimental import _config as shapes
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with shapes.patch(use_duck_shape=False), autograd.patch(force_non_lazy_backward_lowering=True):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def compiler_error() -> type[Exception]:
+    """What all of the compiler's failures derive from. Torch has no public name for it."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def allocator_settings() -> str:
+    """What the allocator has been told so far. Torch 2.11 cannot say."""
+    return getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
+
+
+def set_allocator_settings(settings: str) -> None:
+    """The public way is an environment variable, which torch may have read already, and which children inherit."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def abandon_forward(root: Any) -> None:
+    """Make FSDP2 forget a pass without gradients that an error cut short. Torch 2.11 has no `reset_iter_state`."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    shared = root._get_fsdp_state()._state_ctx
+    shared.iter_forward_root = None
+    for state in shared.all_states:
+        for part in filter(None, (state, state._fsdp_param_group)):
+            part._training_state = type(part._training_state).IDLE
 
 
 def norms_in_fp32(tensors: list[Tensor], order: float) -> tuple[Tensor, ...]:

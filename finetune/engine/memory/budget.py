@@ -1,17 +1,37 @@
-"""How much memory a rank may plan for."""
+"""How much memory a rank may plan for, and an allocator that lets it use that much."""
 
+import logging
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
+from finetune.parallel import workarounds
+
+log = logging.getLogger(__name__)
+
 GB = 10**9
 
 _USABLE = 0.9  # the allocator rounds up, and leaves gaps
 _WORKSPACES = GB  # of cuBLAS, cuDNN and NCCL, which are made at first use
 _CGROUP = Path("/sys/fs/cgroup")
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def expand_segments(device: torch.device) -> None:
+    """Shapes change with every step, and segments of fixed sizes would leave more gaps than the budget allows for."""
+    configured = any(name in os.environ for name in _ALLOCATOR_VARIABLES) or workarounds.allocator_settings()
+    if configured or device.type != "cuda" or torch.version.hip or sys.platform != "linux":
+        return
+    workarounds.set_allocator_settings("expandable_segments:True")
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError as error:  # some virtual GPUs cannot map memory
+        workarounds.set_allocator_settings("expandable_segments:False")
+        log.warning("The allocator keeps segments of fixed sizes, as %s cannot expand them: %s", device, error)
 
 
 def device_budget(device: torch.device) -> int:

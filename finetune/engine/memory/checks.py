@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 
+import torch
+
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
@@ -21,6 +23,11 @@ def check_weight_options(recipe: Recipe, layout: Layout) -> None:
         raise UserError(
             f"`memory.stream_blocks` cannot work with {layout}, which moves each block's weights itself. "
             f"The nearest setting is {_OFFLOAD} in its place. Or start with accelerate_configs/ddp.yaml."
+        )
+    if memory.quantize and layout.fsdp and torch.__version__ < "2.13":
+        raise UserError(
+            f"`memory.quantize` with {layout} needs torch 2.13, as {torch.__version__} cannot shard integers. "
+            "Upgrade torch, remove the key, or start with accelerate_configs/ddp.yaml."
         )
     check_library(memory.quantize)
 

@@ -1,8 +1,9 @@
 """Which checkpointing mode each pass runs with."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 
 from finetune.config.recipe import Recipe
@@ -12,6 +13,7 @@ from finetune.data import Bucket, Cache, Survey
 from finetune.engine.memory.budget import GB, device_budget, gigabytes, host_budget
 from finetune.engine.memory.estimate import Estimator, NoEstimate, Shape, upper_bound
 from finetune.engine.memory.exhaustion import bucket_name, remedies
+from finetune.engine.memory.retreat import Shortfall, earlier_shortfalls, retreats
 from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime
 
@@ -22,21 +24,29 @@ MODES = ("none", "attention", "full")  # from the fastest
 
 @dataclass(frozen=True)
 class Modes:
-    """Call it with a batch. It is the same on every rank."""
+    """Call it with a batch. It starts out the same on every rank."""
 
     usual: str  # for a pass that no bucket's choice covers
     chosen: Mapping[Shape, str] = field(default_factory=dict)  # by a bucket's largest pass
     notes: Mapping[Bucket, str] = field(default_factory=dict)
+    shortfalls: tuple[Shortfall, ...] = ()
 
     def __call__(self, batch: Batch) -> str:
-        """A short micro-batch or window takes the fastest mode that fits a larger one."""
-        count, _, frames, height, width = batch.noisy.shape
+        return self.of(Shape.of(batch))
+
+    def of(self, own: Shape) -> str:
+        """A short micro-batch or window takes the fastest mode that fits a larger one, unless that has failed."""
         fitting = (
             mode
             for shape, mode in self.chosen.items()
-            if (shape.height, shape.width) == (height, width) and shape.batch >= count and shape.frames >= frames
+            if shape.size[1:] == own.size[1:] and shape.batch >= own.batch and shape.frames >= own.frames
         )
-        return min(fitting, key=MODES.index, default=self.usual)
+        planned = min(fitting, key=MODES.index, default=self.usual)
+        following = (MODES[MODES.index(one.mode) + 1] for one in self.shortfalls if own.cells >= one.cells)
+        return max([planned, *following], key=MODES.index)
+
+    def after(self, *shortfalls: Shortfall) -> "Modes":
+        return replace(self, shortfalls=(*self.shortfalls, *shortfalls))
 
     def describe(self, bucket: Bucket) -> str:
         return f"checkpointing {self.notes.get(bucket, self.usual)}"
@@ -51,7 +61,13 @@ class Budget:
 
 
 def checkpointing_modes(
-    recipe: Recipe, family: Family, runtime: Runtime, survey: Survey, cache: Cache | None = None
+    recipe: Recipe,
+    family: Family,
+    runtime: Runtime,
+    survey: Survey,
+    cache: Cache | None = None,
+    *,
+    per_frame: bool | None = None,
 ) -> Modes:
     """All ranks call it, when the encoders are gone and before the denoisers load."""
     if (mode := recipe.train.activation_checkpointing) != "auto":
@@ -62,10 +78,12 @@ def checkpointing_modes(
         return Modes("none" if runtime.device.type == "cpu" else "full")
     budgets = runtime.team.each(lambda: (given * GB if given else device_budget(runtime.device), host_budget()))
     budget = Budget(*map(min, zip(*budgets, strict=True)))
+    gpu = runtime.device.type != "cpu"
+    estimate = partial(Estimator, recipe, family, runtime.layout, survey, gpu=gpu, stored=cache, per_frame=per_frame)
 
     def decide() -> Modes:
         try:
-            return _decide(recipe, family, runtime.layout, survey, cache, budget, gpu=runtime.device.type != "cpu")
+            return _decide(recipe, family, runtime.layout, survey, estimate, budget, gpu=gpu)
         except NoEstimate as reason:
             log.warning(
                 "Memory cannot be estimated, as %s. Checkpointing is `full`; `train.activation_checkpointing: "
@@ -74,7 +92,8 @@ def checkpointing_modes(
             )
             return Modes("full")
 
-    return runtime.team.first(decide)
+    modes = runtime.team.first(decide)
+    return _heeding(modes, earlier_shortfalls(recipe, runtime), recipe, family, survey) if retreats(recipe) else modes
 
 
 def fastest_modes(
@@ -97,12 +116,28 @@ def fastest_modes(
     return modes
 
 
+def _heeding(planned: Modes, shortfalls: list[Shortfall], recipe: Recipe, family: Family, survey: Survey) -> Modes:
+    modes, notes = planned.after(*shortfalls), dict(planned.notes)
+    for bucket in {sample.bucket for sample in survey.samples}:
+        shape = Shape.largest(bucket, family.geometry, recipe.objective.chunks)
+        if modes.of(shape) != planned.of(shape):
+            notes[bucket] = f"{modes.of(shape)}, as {planned.of(shape)} ran out of memory"
+    return replace(modes, notes=notes)
+
+
 def _decide(
-    recipe: Recipe, family: Family, layout: Layout, survey: Survey, cache: Cache | None, budget: Budget, *, gpu: bool
+    recipe: Recipe,
+    family: Family,
+    layout: Layout,
+    survey: Survey,
+    estimate: Callable[[], Estimator],
+    budget: Budget,
+    *,
+    gpu: bool,
 ) -> Modes:
     if not (gpu and recipe.memory.offload_activations) and upper_bound(recipe, family, layout, survey) <= budget.device:
         return Modes("none")
-    estimator = Estimator(recipe, family, layout, survey, gpu=gpu, stored=cache)
+    estimator = estimate()
     modes = fastest_modes(recipe, layout, estimator, sorted(estimator.shapes), budget, gpu=gpu)
     footprints = {bucket: estimator.footprint(bucket, mode) for bucket, mode in modes.items()}
     needs = {bucket: one.device + (0 if gpu else one.host) for bucket, one in footprints.items()}

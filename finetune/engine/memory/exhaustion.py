@@ -37,8 +37,11 @@ def explaining_exhaustion(run: "Run") -> AbstractContextManager[None]:
     def explain(on_host: bool) -> str:
         bucket = _current_bucket(run, step)
         where = f"in {bucket_name(bucket)}" if bucket else "outside of the model's passes"
-        tries = remedies(run.recipe, run.family, run.runtime.layout, bucket, on_cpu=device.type == "cpu" or on_host)
-        advice = _advice(tries, run.recipe, device, on_host)
+        recipe = run.recipe
+        if item := run.executor.current:  # `auto` may have come to `full` by itself
+            recipe = recipe.with_overrides({"train.activation_checkpointing": run.passes.modes(item.batch)})
+        tries = remedies(recipe, run.family, run.runtime.layout, bucket, on_cpu=device.type == "cpu" or on_host)
+        advice = _advice(tries, recipe, device, on_host)
         return f"Step {step} ran out of {_place(device, on_host)} {where}. {advice}"
 
     return _explaining(explain)
@@ -70,6 +73,11 @@ def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | No
     return [*_applying(activations), *_weight_remedies(recipe, layout, apart=apart), *_applying(sizes)]
 
 
+def is_exhaustion(error: Exception, device: torch.device) -> bool:
+    """Whether the memory that the device computes in has run out."""
+    return device.type == "cpu" if _on_host(error) else isinstance(error, torch.OutOfMemoryError)
+
+
 def bucket_name(bucket: Bucket) -> str:
     return "bucket {} x {} x {} (batch size {})".format(*bucket.size, bucket.batch_size)
 
@@ -79,12 +87,18 @@ def _explaining(explain: Callable[[bool], str]) -> Iterator[None]:
     """`explain` is told whether it was the host's memory."""
     try:
         yield
+    except OutOfMemory:
+        raise
     except (RuntimeError, MemoryError) as error:
-        on_host = isinstance(error, MemoryError) or _CPU_ALLOCATOR in str(error)
+        on_host = _on_host(error)
         if not on_host and not isinstance(error, torch.OutOfMemoryError):
             raise
         said = ". ".join(str(error).partition("\n")[0].split(". ")[:4])  # the rest is advice about the allocator
         raise OutOfMemory(explain(on_host) + (f" The allocator said: {said}" if said else "")) from error
+
+
+def _on_host(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _CPU_ALLOCATOR in str(error)
 
 
 def _weight_remedies(recipe: Recipe, layout: Layout, *, apart: bool) -> list[str]:

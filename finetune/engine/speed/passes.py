@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from finetune.config.recipe import Recipe
-from finetune.core.batch import Batch
 from finetune.core.family import Family
+from finetune.core.team import Team
 from finetune.core.tuning import Arguments, Slack, Tuning
+from finetune.engine.memory.choice import Modes
 from finetune.engine.memory.offload import offload_activations
 from finetune.engine.speed.attention import keep_one_dtype, set_backend
-from finetune.engine.speed.compiling import compiled
+from finetune.engine.speed.compiling import Compiled, compiler_works
 from finetune.engine.speed.recompute import call_recomputed, last_block_mode
 from finetune.engine.speed.tuning import is_tuned, shortened, text_length, tune
 from finetune.parallel import workarounds
@@ -28,12 +29,10 @@ class Passes:
     Hooks on a model stay outside of all this, and see the stock arguments.
     """
 
-    def __init__(
-        self, recipe: Recipe, family: Family, modes: Callable[[Batch], str], *, compiles: bool, many_shapes: bool
-    ) -> None:
-        self._recipe, self._family, self._modes, self._compiles = recipe, family, modes, compiles
+    def __init__(self, recipe: Recipe, family: Family, modes: Modes, *, compiles: bool, many_shapes: bool) -> None:
+        self._recipe, self._family, self.modes = recipe, family, modes
         # One function for all blocks, so that they share its graphs.
-        self._call_block = compiled(call_recomputed, many_shapes=many_shapes) if compiles else call_recomputed
+        self._compiled = Compiled(call_recomputed, many_shapes=many_shapes) if compiles else None
         self._mode = "full"
         self._item: WorkItem | None = None
         self._packed: dict[str, tuple[int, int]] = {}
@@ -41,12 +40,12 @@ class Passes:
     def __str__(self) -> str:
         recipe, family = self._recipe, self._family
         untuned = f"not tuned, as {type(family).__name__} defines no `tuning`" if recipe.train.tuning else "not tuned"
-        return f"{'tuned' if is_tuned(recipe, family) else untuned}; {'compiled' if self._compiles else 'not compiled'}"
+        return f"{'tuned' if is_tuned(recipe, family) else untuned}; {'compiled' if self._compiled else 'not compiled'}"
 
     def prepare(self, model: nn.Module, device: torch.device, load: Callable[[], nn.Module]) -> nn.Module:
         """`load` splits, shards and fills `model`, and returns the module to call."""
         tuning, blocks = tune(model, self._family, self._recipe), self._family.blocks(model)
-        if self._recipe.train.attention_backend or self._recipe.parallel.context > 1:
+        if self._recipe.train.attention_backend or int(self._recipe.parallel.context) > 1:
             keep_one_dtype(model)
         for block in blocks:
             block.forward = partial(self._block, block, block is blocks[-1], block.forward)
@@ -63,17 +62,24 @@ class Passes:
     def running(self, item: WorkItem, arguments: Arguments) -> Iterator[None]:
         self._item, self._packed = item, _identities(arguments)
         if torch.is_grad_enabled():
-            self._mode = self._modes(item.batch)
+            self._mode = self.modes(item.batch)
         try:
             yield
         finally:
             self._item = None
 
+    def check_compiler(self, team: Team) -> None:
+        """All ranks call it after their passes. If the compiler has failed on one, none uses it again."""
+        compiled = self._compiled
+        if compiled and team.any(compiled.fault is not None):
+            compiler_works(self._recipe.train, team, lambda: compiled.fault)
+            self._compiled = None
+
     def _block(self, block: nn.Module, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         # Only training is compiled. Anything else would use up graphs on shapes that never come back.
-        call = self._call_block if block.training else call_recomputed
+        call = self._compiled if self._compiled and block.training else call_recomputed
         return call(forward, last_block_mode(self._mode, self._recipe) if last else self._mode, *args, **kwargs)
 
     def _model(self, model: nn.Module, tuning: Tuning, forward: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
@@ -92,7 +98,7 @@ class Passes:
         frames, height, width = item.batch.noisy.shape[2:]
         tokens = geometry.tokens((frames, height, width))
         # A context rank's share may end inside a frame, and the groups must not cross that edge.
-        span = gcd(tokens * geometry.patch[0] // frames, tokens // self._recipe.parallel.context)
+        span = gcd(tokens * geometry.patch[0] // frames, tokens // int(self._recipe.parallel.context))
         # Dropout makes padding tokens differ.
         keep = item.text_tokens is None or (lora is not None and lora.dropout > 0)
         return Slack(text=None if keep else text_length(item.text_tokens or 0), span=span)

@@ -69,7 +69,7 @@ def test_where_nothing_fits_auto_warns_and_recomputes_all(new_recipe, messages):
 
 @pytest.mark.parametrize(("mode", "times"), [("auto", 1), ("full", 2)])
 def test_nothing_is_traced_for_a_small_model_or_a_given_mode(new_recipe, monkeypatch, mode, times):
-    monkeypatch.delattr(choice, "Estimator")
+    monkeypatch.setattr(choice, "Estimator", lambda *_, **__: pytest.fail("it was traced"))
     assert set(block_calls(new_recipe({"train.activation_checkpointing": mode})).values()) == {times}
 
 
@@ -113,7 +113,7 @@ def no_room():
 
 @pytest.mark.parametrize("fail", [too_much, no_room])
 def test_running_out_of_memory_saves_and_names_the_bucket_and_what_to_try(new_recipe, fail):
-    recipe = new_recipe({"train.batches_per_step": 7})
+    recipe = new_recipe({"train.batches_per_step": 7, "train.activation_checkpointing": "none"})
     with pytest.raises(torch.OutOfMemoryError) as caught, Trainer(recipe) as trainer:
         trainer.step()
         trainer._live.run.unwrapped()["transformer"].register_forward_pre_hook(
