@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+import torch._inductor.config
 
 from finetune.engine.speed import compiling
+from tests.support import simulator
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import WELL_CONDITIONED, assert_same_run, observe
 from tests.support.tiny import VARIANTS
@@ -35,13 +37,17 @@ def test_gradients_are_equal_under_every_mode(recipe_for):
         assert_same_run([observe(recipe_for({MODE: mode}), 1)], expected, 1e-5)
 
 
+def partitioned(graph, inputs, options):
+    with torch._inductor.config.patch(options):
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", variants({"ltx-t2v"}))
 def test_compiled_gradients_are_equal_under_every_mode(recipe_for, monkeypatch):
     """A simulated device has no Triton. The graphs are then traced and partitioned as ever, and run as they are."""
-    if torch.version.cuda is None:
-        traced = partial(torch.compile, backend="aot_eager")
-        monkeypatch.setattr(torch, "compile", lambda function, options, **rest: traced(function, **rest))
+    if simulator.installed():
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=partitioned))
         monkeypatch.setattr(compiling, "compiler_fault", lambda device: None)
     expected = observe(recipe_for({MODE: "none"}), 1)
     for mode in ("none", "attention", "full"):
