@@ -1,5 +1,6 @@
 """Finetune video diffusion models: a recipe defines one run, and hardware changes only its speed."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from finetune.core.geometry import Geometry as Geometry
     from finetune.core.objective import Process as Process
     from finetune.core.timesteps import expand_token_timesteps as expand_token_timesteps
+    from finetune.engine.pretrained import save_pipeline as save_pipeline
     from finetune.engine.trainer import Trainer as Trainer
     from finetune.engine.trainer import fit as fit
     from finetune.errors import TrainingError as TrainingError
@@ -34,16 +36,26 @@ _HOMES = {
     "expand_token_timesteps": "finetune.core.timesteps",
     "fit": "finetune.engine.trainer",
     "grad_norm": "finetune.parallel.norms",
+    "save_pipeline": "finetune.engine.pretrained",
     "synchronize_frames": "finetune.parallel.frames",
 }
 
 __all__ = sorted(_HOMES)
 
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'finetune' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    # Asking CUDA for its devices makes it unusable in forked children. Should a library ask as it loads, NVML answers.
+    was_unset = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    finally:
+        if was_unset:
+            os.environ.pop(_NVML_CHECK, None)
 
 
 def __dir__() -> list[str]:

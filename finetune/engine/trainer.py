@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from accelerate import Accelerator
 from torch import nn
 
 from finetune.artifacts.export import Format
@@ -15,6 +16,7 @@ from finetune.engine.denoisers import with_other_experts
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
 from finetune.engine.report import StepReport
+from finetune.engine.save_methods import replace_save_methods, with_save_methods
 from finetune.engine.start import start_run
 from finetune.errors import UserError
 
@@ -49,6 +51,7 @@ class Trainer:
         self._interrupts = Interrupts()
         with ExitStack() as stack:
             run = start_run(recipe, dataset, functions, stack)
+            replace_save_methods(run)
             self._loop: Loop | None = Loop(run, self._interrupts)
             stack.callback(self._loop.close)
             self._stack = stack.pop_all()
@@ -60,6 +63,11 @@ class Trainer:
     @property
     def completed_steps(self) -> int:
         return self._progress.step
+
+    @property
+    def accelerator(self) -> Accelerator:
+        """The run's own. `accelerator.unwrap_model(trainer.model).save_pretrained(folder)` merges a LoRA."""
+        return self._live.run.runtime.accelerator
 
     @property
     def model(self) -> nn.Module:
@@ -102,7 +110,7 @@ class Trainer:
         if run.runtime.layout.pipeline > 1:
             raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `export`, and load that.")
         denoisers = with_other_experts(run.unwrapped(), run.recipe, run.family, run.runtime.device)
-        return run.family.pipeline(denoisers, run.runtime.device)
+        return with_save_methods(run.family.pipeline(denoisers, run.runtime.device))
 
     def export(self, output: str | Path | None = None, *, format: Format = "diffusers", ema: bool = False) -> Path:
         """Save the current step and export it, by default to `export` in the run's folder."""

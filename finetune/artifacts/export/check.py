@@ -3,12 +3,12 @@
 A LoRA with wrong names loads with no error and changes nothing, so only a look at the patched layers proves it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+import xxhash
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -18,6 +18,7 @@ from finetune.artifacts.skeleton import lora_loader, skeleton, stock
 from finetune.core.family import Family
 from finetune.core.seeding import generator
 from finetune.errors import TrainingError
+from finetune.families.weights import SafetensorsWeights
 
 _TOLERANCE = 1e-4  # relative; far above fp32's rounding, and far below any wrong scale
 
@@ -28,7 +29,7 @@ class ExportMismatch(TrainingError):
     def __str__(self) -> str:
         return (
             f"The export was discarded, because it does not load as it was trained: {self.args[0]}. "
-            "The checkpoint is whole. Please report this, with your version of diffusers."
+            "Nothing else was changed. Please report this, with your version of diffusers."
         )
 
 
@@ -62,18 +63,23 @@ def lora_difference(loaded: Adapters, trained: Adapters) -> str | None:
     return None
 
 
-def check_denoiser(home: Path, stock_class: Any, changed: Collection[str], value: Callable[[str], Tensor]) -> None:
-    """The stock class finds all its weights in `home`, and those in `changed` are `value` of their names."""
+def digest(tensor: Tensor) -> int:
+    """Of a CPU tensor's bytes, so that a file can be checked without keeping or gathering the tensor again."""
+    return xxhash.xxh3_64_intdigest(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+
+
+def check_model(home: Path, stock_class: Any, digests: Mapping[str, int], variant: str | None) -> None:
+    """The stock class finds all its weights in `home`, and they have these digests."""
     with torch.random.fork_rng(devices=[]):
-        _, report = stock_class.from_pretrained(home, device_map={"": "meta"}, output_loading_info=True)
+        _, report = stock_class.from_pretrained(
+            home, variant=variant, device_map={"": "meta"}, output_loading_info=True
+        )
     if problems := {kind: names[:3] for kind, names in report.items() if names}:
         raise ExportMismatch(f"{stock_class.__name__}.from_pretrained reports {problems}")
-    pending = set(changed)
-    for shard in home.glob("*.safetensors"):
-        with safe_open(shard, "pt") as file:
-            pending -= {name for name in pending & set(file.keys()) if torch.equal(file.get_tensor(name), value(name))}
-    if pending:
-        raise ExportMismatch(f"{len(pending)} trained tensors are missing or differ, such as {min(pending)}")
+    stored = SafetensorsWeights(home.glob("*.safetensors"))
+    names = stored.keys()
+    if wrong := [name for name in digests if name not in names or digest(stored.read(name)) != digests[name]]:
+        raise ExportMismatch(f"{len(wrong)} tensors are missing or differ, such as {wrong[0]}")
 
 
 def _hollow(model: nn.Module) -> nn.Module:

@@ -5,6 +5,7 @@ import filecmp
 import itertools
 import logging
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-export"
 _EARLIER = "earlier-"
+# What follows the stem in the name of a weight file, a shard or an index. A variant's name may stand in either place.
+_WEIGHTS = re.compile(r"(\.[^.]+?)?(?:-\d{5}-of-\d{5})?\.(?:safetensors|bin)(?:\.index(\.[^.]+)?\.json)?")
 
 
 @contextmanager
@@ -39,7 +42,29 @@ def new_export(folder: str | Path, manifest: Manifest) -> Iterator[Path]:
 
 
 @contextmanager
-def explaining_failure(folder: str | Path, remedy: str) -> Iterator[None]:
+def overwriting(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty folder to write to. If the block ends well, its files replace their namesakes in `folder`.
+
+    So does `save_pretrained`. Other files stay, but for an earlier save's shards, which would be loaded first.
+    """
+    target = Path(folder).expanduser().resolve()
+    with staging(target, inside=True) as new:
+        with utf8_alias(new) as alias:
+            yield alias
+        _flush(new)
+        files = {target / name: new / name for name in file_sizes(new)}
+        replaced = {_weights_of(file) for file in files} - {None}
+        for file, written in files.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            rename(written, file)
+        for home in {file.parent for file in files}:
+            for file in home.iterdir():
+                if file not in files and _weights_of(file) in replaced:
+                    file.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_failure(folder: str | os.PathLike[str], remedy: str) -> Iterator[None]:
     """Report a failure to write with its cause. safetensors gives the cause only as text."""
     try:
         yield
@@ -99,6 +124,13 @@ def place_snapshot(new: Path, folder: Path) -> None:
         _fill(new, folder)
     elif not _same_files(new, folder, ".safetensors"):
         _set_aside(new, folder, beside=_EARLIER + folder.name, inside=_EARLIER + folder.name)
+
+
+def _weights_of(file: Path) -> tuple[Path, str | None] | None:
+    """The stem and the variant of the weights that the file is a part of, if it is one."""
+    stem = re.split(r"[.-]", file.name)[0]
+    match = _WEIGHTS.fullmatch(file.name, len(stem))
+    return (file.parent / stem, match[1] or match[2]) if match else None
 
 
 def _hidden_name() -> str:

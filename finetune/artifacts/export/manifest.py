@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from finetune import __version__
 from finetune.artifacts.run_folder import step_name
+from finetune.core.files import write_text
 from finetune.errors import UserError
 
 Format = Literal["diffusers", "comfyui", "merged"]
@@ -21,8 +22,11 @@ class Manifest(BaseModel):
     reeltune: str = __version__
     kind: Literal["lora", "pipeline"]
     format: Format
-    step: int | None  # None: from `save_pipeline`, which knows of no run
+    step: int | None = None
     ema: bool
+    # `save_pipeline` knows no step. It records the pipeline that it copied, and the components that it replaced.
+    base: str | None = None
+    trained: list[str] | None = None
     files: dict[str, int] = {}  # sizes in bytes
 
     @classmethod
@@ -41,7 +45,7 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         """Record the files that the folder now has."""
         self.files = file_sizes(folder)
-        (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8", newline="\n")
+        write_text(folder / MANIFEST_FILE, json.dumps(self.model_dump(exclude_none=True), indent=2) + "\n")
 
     @property
     def label(self) -> str:

@@ -2,39 +2,95 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from finetune.artifacts.export.check import ExportMismatch, check_denoiser
+from finetune.artifacts.export.check import ExportMismatch, check_model, digest
 from finetune.artifacts.export.lora import Trained, adapters_of, beside_adapters, save_tensors
-from finetune.artifacts.export.shards import save_shards
+from finetune.artifacts.export.shards import DIFFUSERS_STEM, WeightFiles, save_index, save_shards
 from finetune.artifacts.lora_import import Adapters
 from finetune.artifacts.lora_import.locate import ADDED_FILE
 from finetune.artifacts.skeleton import skeleton
 from finetune.config.model import LoraSettings
 from finetune.families.base import DiffusersFamily
-from finetune.families.single_file import SingleFileSource
 from finetune.families.source import INDEX, ModelSource
 
-_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}  # of each library's weight files
+_STEMS = {"diffusers": DIFFUSERS_STEM, "transformers": "model"}  # of each library's weight files
 
 
 def write_pipeline(folder: Path, family: DiffusersFamily, trained: Trained, lora: LoraSettings | None) -> None:
     """With `lora`, its adapters are merged into the weights."""
-    source = family.source
-    for name in source.components:
-        (folder / name).mkdir()
+    for name in family.source.components:
         if name not in trained:
-            _copy_component(source, name, folder / name)
+            copy_component(family.source, name, folder / name)
         elif lora is None:
             _write_denoiser(family, name, trained[name], {}, folder / name)
         else:
             adapters = adapters_of(trained[name], lora.scale)
             _write_denoiser(family, name, beside_adapters(trained[name]), adapters, folder / name)
+    write_index(family.source, folder)
+
+
+def write_model(
+    home: Path,
+    stock_class: Any,
+    config: Mapping[str, Any],
+    names: Iterable[str],
+    value: Callable[[str], Tensor],
+    *,
+    added: Collection[str] = (),
+    files: WeightFiles = WeightFiles(),  # noqa: B008
+) -> None:
+    """Write a diffusers model, asking once for the `value` of each of its `names`, and read it back.
+
+    The `added` tensors, which the stock class does not have, go into a file of their own.
+    """
+    digests, sizes = {}, []
+
+    def noted(name: str) -> Tensor:
+        tensor = value(name)
+        digests[name] = digest(tensor)
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    weight_map = save_shards(names, noted, home, files)
+    if files.stem != DIFFUSERS_STEM:  # an index leads diffusers to files of any name
+        save_index(weight_map, sum(sizes), home / replace(files, stem=DIFFUSERS_STEM).index)
+    _write_config({**config, "_class_name": stock_class.__name__}, home / "config.json")
+    check_model(home, stock_class, digests, files.variant)
+    if added:
+        save_tensors({name: value(name) for name in added}, home / ADDED_FILE)
+
+
+def copy_component(source: ModelSource, name: str, home: Path) -> None:
+    original = source.folder / name
+    home.mkdir()
+    if source.index[name][0] not in _STEMS:
+        # Such as a safety checker. It stays in the pipeline, with whatever files the base model has for it.
+        for file in filter(Path.is_file, original.rglob("*")):
+            copy = home / file.relative_to(original)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)  # `copytree` would fail on a disk that keeps no permissions or dates
+    elif source.has_stock_files(name):
+        for file in (*source.files(name), *original.glob(ADDED_FILE)):
+            shutil.copyfile(file, home / file.name)
+    else:
+        weights = source.weights(name)
+        save_shards(weights.keys(), weights.read, home, WeightFiles(_STEMS[source.index[name][0]]))
+        shutil.copyfile(original / "config.json", home / "config.json")
+
+
+def write_index(source: ModelSource, folder: Path) -> None:
     _write_config(source.index, folder / INDEX)
+
+
+def stored_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without diffusers' notes on where a config came from. One of them makes `from_config` ignore later changes."""
+    return {key: value for key, value in values.items() if key not in ("_name_or_path", "_use_default_values")}
 
 
 def _write_denoiser(
@@ -54,32 +110,11 @@ def _write_denoiser(
             return base.read(key).float().addmm_(up, down)
         return tensors[key] if key in replaced else base.read(key)
 
-    save_shards(names, value, home, _STEMS["diffusers"])
-    # The built model's config, for what the family set in it; under the stock name, whatever the family's subclass.
-    config = {**family.source.config(name), **getattr(model, "config", {}), "_class_name": family.source.index[name][1]}
-    _write_config(config, home / "config.json")
-    check_denoiser(home, family.source.component_class(name), (replaced & pretrained) | merged.keys(), value)
-    if added := sorted(replaced - pretrained):
-        save_tensors({key: tensors[key] for key in added}, home / ADDED_FILE)
-
-
-def _copy_component(source: ModelSource, name: str, home: Path) -> None:
-    if source.index[name][0] not in _STEMS:
-        # Such as a safety checker. It stays in the pipeline, with whatever files the base model has for it.
-        for file in filter(Path.is_file, (source.folder / name).rglob("*")):
-            copy = home / file.relative_to(source.folder / name)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)  # `copytree` would fail on a disk that keeps no permissions or dates
-        return
-    if isinstance(source, SingleFileSource) and name in source.replaced:
-        weights, stem = source.weights(name), _STEMS[source.index[name][0]]
-        save_shards(weights.keys(), weights.read, home, stem)
-        shutil.copyfile(source.folder / name / "config.json", home / "config.json")
-        return
-    for file in source.files(name):
-        shutil.copyfile(file, home / file.name)
+    # The built model's config, for what the family set in it.
+    config = {**family.source.config(name), **getattr(model, "config", {})}
+    write_model(home, family.source.component_class(name), config, names, value, added=sorted(replaced - set(names)))
 
 
 def _write_config(values: Mapping[str, Any], path: Path) -> None:
-    kept = {key: value for key, value in values.items() if key not in ("_name_or_path", "_use_default_values")}
-    path.write_text(json.dumps(kept, indent=2, sort_keys=True) + "\n", encoding="utf-8", newline="\n")
+    text = json.dumps(stored_config(values), indent=2, sort_keys=True)
+    path.write_text(text + "\n", encoding="utf-8", newline="\n")
