@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from finetune.demo.lesson import MINIATURE
 from tests.support.ranks import free_port
 from tests.support.runs import metrics, status
+from tests.support.saved import load_denoiser
 
 nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
 
@@ -81,6 +83,9 @@ def test_your_own_loop_and_the_launcher(tmp_path, monkeypatch):
     assert len(steps) == 4 and any(first != second for first, second, *_ in steps)
     for first, second, kept, before, after in steps:
         assert kept == min(first, second) and after == min(before, 0.1)
+    saved, base = (load_denoiser(folder).state_dict() for folder in (tmp_path / "outputs/my-loop", MINIATURE))
+    # AdamW moves a weight by about the learning rate in a step.
+    assert 1e-4 < max((saved[name] - base[name]).abs().max() for name in base) < 1e-3
 
     (run,) = tmp_path.glob("*/run")
     assert json.loads((run / "summary.json").read_text())["layout"].startswith("DDP on 2 processes")

@@ -20,14 +20,9 @@ from finetune.core.team import Team
 from finetune.engine.merging import Formula, MergedWeights, unwrapped
 from finetune.errors import UserError
 from finetune.families.source import ModelSource
-from finetune.parallel.gathering import Read, is_shared, roll_call, with_gathered, world
+from finetune.parallel.gathering import MissingRanks, Read, all_ranks, is_shared, with_gathered, world
 
 log = logging.getLogger(__name__)
-
-# How long a rank waits for the others to make the same call. Saving on rank 0 alone is a common habit, so that rank
-# gives up first, and well before the ten minutes after which a collective would end the others with no word of why.
-MAIN_PATIENCE_SECONDS = 60.0
-PATIENCE_SECONDS = 300.0
 
 UNHARMED = "The model is unchanged, so it can be saved again, or to another place."
 
@@ -129,15 +124,14 @@ def save_pipeline(
                 f"This model is the run's {origin.component}, not its {name}. Pass `trainer.models` in its place."
             )
 
-    whole = all(live.is_whole for live in models.values())
-    rank = world()[0]
-    # Ranks of another's loop may lag, and giving up on a sharded model could cost all of its training.
-    team = roll_call("save_pipeline", MAIN_PATIENCE_SECONDS if whole and rank == 0 else PATIENCE_SECONDS)
-    if team is None and whole and rank == 0:
+    try:
+        # Ranks of another's loop may lag, and giving up on a sharded model could cost all of its training.
+        team = all_ranks("save_pipeline", patient=not are_whole(models))
+    except MissingRanks:
+        if world()[0] or not are_whole(models):
+            raise
         log.warning("The other ranks did not call `save_pipeline`, so rank 0 saves alone. Call it on every rank.")
         team = Team()
-    if team is None:
-        raise left_alone("save_pipeline")
     gather_and_run(team, models, partial(_write_pipeline, models, str(base), output))
     return Path(output)
 
@@ -161,11 +155,8 @@ def warn_of_added(names: list[str]) -> None:
     )
 
 
-def left_alone(call: str) -> UserError:
-    return UserError(
-        f"`{call}` needs every rank, and not all of them called it, so nothing was written. Call it on all ranks, "
-        "outside of any `if accelerator.is_main_process`; if some lag, after `accelerator.wait_for_everyone()`."
-    )
+def are_whole(models: Mapping[str, LiveModel]) -> bool:
+    return all(live.is_whole for live in models.values())
 
 
 def _write_pipeline(models: Mapping[str, LiveModel], base: str, output: str | Path, read: Read) -> None:
@@ -203,7 +194,7 @@ def _write_components(models: Mapping[str, LiveModel], source: ModelSource, fold
     earlier, parent = earlier_export(folder), Manifest.read(source.folder)
     carried = set(earlier.trained or ()) - set(models) if earlier and earlier.base == base else set()
     trained = sorted({*models, *carried, *(parent.trained or () if parent else ())})
-    manifest = Manifest(kind="pipeline", format="diffusers", ema=False, base=base, trained=trained)
+    manifest = Manifest(kind="pipeline", format="diffusers", step=0, ema=False, base=base, trained=trained)
     with new_export(folder, manifest) as new:
         for name in source.components:
             if name in carried:

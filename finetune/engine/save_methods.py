@@ -22,13 +22,12 @@ from finetune.artifacts.export.shards import WeightFiles
 from finetune.artifacts.lora_import.locate import ADDED_FILE
 from finetune.artifacts.skeleton import stock
 from finetune.core.team import Team
-from finetune.engine import pretrained
 from finetune.engine.merging import unwrapped
-from finetune.engine.pretrained import ORIGINS, UNHARMED, LiveModel, Origin, gather_and_run, left_alone
+from finetune.engine.pretrained import ORIGINS, UNHARMED, LiveModel, Origin, are_whole, gather_and_run, warn_of_added
 from finetune.engine.run import Run
 from finetune.errors import UserError
 from finetune.families.base import DENOISERS
-from finetune.parallel.gathering import Read, roll_call, with_gathered, world
+from finetune.parallel.gathering import Read, all_ranks, with_gathered, world
 
 
 def replace_save_methods(run: Run) -> None:
@@ -126,7 +125,7 @@ def _save_lora_adapter(
             hollow.save_lora_adapter(new, adapter_name, *args, **kwargs)
             if added := sorted(name for name in names if name.split(".")[0] not in known):
                 save_tensors({name: read(name) for name in added}, new / ADDED_FILE)
-                pretrained.warn_of_added(added)
+                warn_of_added(added)
 
     with_gathered(team, tensors, write)
 
@@ -193,12 +192,7 @@ def _save(
 
 
 def _team(call: str, models: Mapping[str, LiveModel]) -> Team:
-    if all(live.is_whole for live in models.values()):
-        return Team()
-    team = roll_call(call, pretrained.PATIENCE_SECONDS if world()[0] else pretrained.MAIN_PATIENCE_SECONDS)
-    if team is None:
-        raise left_alone(call)
-    return team
+    return Team() if are_whole(models) else all_ranks(call)
 
 
 def _require_plain(live: LiveModel) -> None:

@@ -19,6 +19,7 @@ from finetune.engine.report import StepReport
 from finetune.engine.save_methods import replace_save_methods, with_save_methods
 from finetune.engine.start import start_run
 from finetune.errors import UserError
+from finetune.parallel.gathering import all_ranks
 
 
 class Trainer:
@@ -115,6 +116,7 @@ class Trainer:
     def export(self, output: str | Path | None = None, *, format: Format = "diffusers", ema: bool = False) -> Path:
         """Save the current step and export it, by default to `export` in the run's folder."""
         loop = self._live
+        all_ranks("trainer.export", patient=True)
         return loop.saver.export(Path(output or loop.run.folder.path / "export"), format, ema)
 
     def close(self) -> None:

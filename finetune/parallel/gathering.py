@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from finetune.core.team import Team
-from finetune.errors import TrainingError
+from finetune.errors import TrainingError, UserError
 from finetune.parallel.shards import local, own_part
 from finetune.parallel.teams import GroupTeam
 
@@ -22,7 +22,14 @@ log = logging.getLogger(__name__)
 Read = Callable[[str], Tensor]  # from a name to a whole copy of that tensor, on the CPU
 _Box = tuple[tuple[int, int], ...]  # where a shard starts and stops, in each dimension
 
+# Saving on rank 0 alone is a common habit. So that rank gives up well before the ten minutes after which a collective
+# would end the others with no word of why. They wait longer for it, since it often has work of its own.
+WAIT_SECONDS = {"main": 60.0, "patient main": 300.0, "other ranks": 3600.0}
 _QUIET_SECONDS = 15
+
+
+class MissingRanks(UserError):
+    """A call that needs all ranks was made on only some."""
 
 
 def world() -> tuple[int, int]:
@@ -35,28 +42,34 @@ def is_shared(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and tensor.device_mesh.size() > 1
 
 
-def roll_call(purpose: str, seconds: float) -> Team | None:
-    """All ranks as a team, if they all call this with one `purpose` within `seconds`. Those that call agree on it.
+def all_ranks(call: str, *, patient: bool = False) -> Team:
+    """Wait until every rank is making this `call`. If some never do, those that did raise MissingRanks.
 
-    It goes through the launch's key-value store. A collective that some rank missed would spoil its group for good.
+    They meet in the launch's key-value store. A collective that some rank missed would spoil its group for good.
     """
-    size = world()[1]
+    rank, size = world()
     if size == 1:
         return Team()
     assert dist.group.WORLD is not None
-    store = dist.PrefixStore(f"reeltune/{purpose}", dist.group.WORLD.get_group_store())
+    store = dist.PrefixStore(f"reeltune/{call}", dist.group.WORLD.get_group_store())
+    seconds = WAIT_SECONDS["other ranks" if rank else "patient main" if patient else "main"]
     turn = store.add("turn", 0)
     verdict, started, quiet = f"{turn}/verdict", time.monotonic(), True
     everyone = store.add(f"{turn}/present", 1) == size
     while not everyone and not store.check([verdict]) and time.monotonic() - started < seconds:
         if quiet and time.monotonic() - started > _QUIET_SECONDS:
-            log.warning("Waiting up to %d seconds for the other ranks to call `%s` too.", seconds, purpose)
+            log.warning("Rank %d waits up to %d seconds for all other ranks to call `%s` too.", rank, seconds, call)
             quiet = False
         time.sleep(0.02)
     # The first rank to get here decides for all, and opens the next turn.
     met = store.compare_set(verdict, "", "met" if everyone else "missed") == b"met"
     store.compare_set("turn", str(turn), str(turn + 1))
-    return GroupTeam(_host_group(dist.group.WORLD)) if met else None
+    if not met:
+        raise MissingRanks(
+            f"`{call}` needs every rank, and not all of them called it, so nothing was written. Call it on all ranks, "
+            "outside of any `if accelerator.is_main_process`; if some lag, after `accelerator.wait_for_everyone()`."
+        )
+    return GroupTeam(_host_group(dist.group.WORLD))
 
 
 def with_gathered(team: Team, tensors: Mapping[str, Tensor], work: Callable[[Read], None]) -> None:

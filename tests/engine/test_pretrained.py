@@ -16,12 +16,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from finetune import UserError, save_pipeline
 from finetune.artifacts.export import shards
-from finetune.engine import pretrained
 from finetune.parallel.workarounds import forget_accelerator
+from tests.support.hub import stand_in_hub
 from tests.support.ranks import rank, run_ranks
 from tests.support.saved import (
     assert_computes,
     assert_pipeline_computes,
+    impatient,
     load_denoiser,
     lora,
     nudge,
@@ -163,6 +164,17 @@ def test_only_an_earlier_save_is_moved_and_nothing_is_lost(accelerator, tiny_mod
         assert_pipeline_computes(tmp_path / name, value, tiny_model())
 
 
+def test_a_base_on_the_hub_is_fetched_without_its_denoiser(accelerator, tiny_model, tmp_path, monkeypatch):
+    model = nudge(load_denoiser(tiny_model()))
+    with stand_in_hub(monkeypatch, tmp_path / "hub-cache") as hub:
+        hub.publish("makers/wan", tiny_model())
+        folder = save_pipeline(accelerator, model, "makers/wan", tmp_path / "out")
+    assert_pipeline_computes(folder, prediction(model, model.config), tiny_model())
+    fetched = {name.split("/")[0] for name in hub.downloads if name.endswith(".safetensors")}
+    assert fetched == {"text_encoder", "vae"}
+    assert not any(path.is_symlink() for path in folder.rglob("*"))
+
+
 @pytest.mark.parametrize("way", ["one call", "two calls", "the output as base"])
 def test_two_experts(accelerator, tiny_model, tmp_path, way):
     base, folder = tiny_model("wan22-a14b-t2v"), tmp_path / "out"
@@ -202,7 +214,12 @@ def own_loops(base, folder):
         model = load_denoiser(base).to(device)
         config, model = model.config, nudge(way(model))
         wrappers = [type(module) for module in model.modules()]
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         save_pipeline(accelerator, model, base, folder / name)
+        if device.type == "cuda":
+            growth = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            assert growth < sum(parameter.numel() for parameter in model.parameters())  # a quarter of its bytes
         seen = json.loads((folder / name / "export.json").read_text())["trained"]
         assert seen == ["transformer"] and [type(module) for module in model.modules()] == wrappers
         with torch.compiler.set_stance("force_eager"):
@@ -221,9 +238,7 @@ def own_loops(base, folder):
     whole = nudge(load_denoiser(base))
     found["alone"] = found["late"] = prediction(whole, config)
     if accelerator.is_main_process:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(pretrained, "PATIENCE_SECONDS", 0.1)
-            patch.setattr(pretrained, "MAIN_PATIENCE_SECONDS", 0.1)
+        with impatient():
             save_pipeline(accelerator, whole, base, folder / "alone")
             with pytest.raises(UserError, match="Call it on all ranks"):
                 save_pipeline(accelerator, model, base, folder / "never")

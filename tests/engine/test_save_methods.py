@@ -12,11 +12,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from finetune import Trainer, UserError, save_pipeline
-from finetune.engine import pretrained
 from tests.support.exports import assert_same, loaded_deltas, true_deltas
 from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
 from tests.support.runs import FULL, randomize_adapters, weights_of
-from tests.support.saved import assert_computes, assert_pipeline_computes, load_denoiser, prediction
+from tests.support.saved import assert_computes, assert_pipeline_computes, impatient, load_denoiser, prediction
 
 FILE = "pytorch_lora_weights.safetensors"
 QUICK = {"train.batches_per_step": 2, "optimizer.lr": 1e-2}
@@ -216,9 +215,9 @@ def save_every_way(cases, folder):
 
 
 def save_alone(trainer, folder, sharded):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pretrained, "MAIN_PATIENCE_SECONDS", 0.05)
-        patch.setattr(pretrained, "PATIENCE_SECONDS", 0.05)
+    with impatient():
+        with pytest.raises(UserError, match="Call it on all ranks"):
+            trainer.export(folder)
         for way in ways_of(trainer.recipe):
             if not sharded:
                 WAYS[way](trainer, folder / way)
@@ -246,8 +245,8 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("count", "names", "gpu"),
     [
-        (2, ["fsdp2", "stages", "ddp"], False),
-        pytest.param(2, list(LAYOUTS)[3:-1], False, marks=pytest.mark.full),
+        (2, ["fsdp2", "stages"], False),
+        pytest.param(2, list(LAYOUTS)[2:-1], False, marks=pytest.mark.full),
         pytest.param(4, ["hsdp", "tensor", "stages"], False, marks=pytest.mark.full),
         pytest.param(2, ["fsdp2", "stages", "offloaded", "tensor", "ddp streamed"], True, marks=pytest.mark.gpu),
     ],

@@ -1,8 +1,12 @@
 """Models as another's loop holds them, and the comparison of a saved one with the live one: by what they compute."""
 
+from unittest.mock import patch
+
 import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from peft import LoraConfig
+
+from finetune.parallel.gathering import WAIT_SECONDS
 
 TARGETS = ["to_q", "to_v", "ffn.net.2", "proj_out"]
 
@@ -10,6 +14,11 @@ TARGETS = ["to_q", "to_v", "ffn.net.2", "proj_out"]
 def lora(**options):
     """With B drawn at random, so that the adapter has an effect."""
     return LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": TARGETS, "init_lora_weights": False} | options)
+
+
+def impatient():
+    """Inside this, a rank soon stops waiting for the others to save too."""
+    return patch.dict(WAIT_SECONDS, dict.fromkeys(WAIT_SECONDS, 0.05))
 
 
 def load_denoiser(folder, subfolder="transformer", **options):

@@ -22,9 +22,9 @@ class Manifest(BaseModel):
     reeltune: str = __version__
     kind: Literal["lora", "pipeline"]
     format: Format
-    step: int | None = None
+    step: int
     ema: bool
-    # `save_pipeline` knows no step. It records the pipeline that it copied, and the components that it replaced.
+    # `save_pipeline` gives step 0, and records the pipeline that it copied and the components that it replaced.
     base: str | None = None
     trained: list[str] | None = None
     files: dict[str, int] = {}  # sizes in bytes
@@ -50,7 +50,7 @@ class Manifest(BaseModel):
     @property
     def label(self) -> str:
         """The step, format and choice of weights, as part of a folder's name."""
-        if self.step is None:
+        if self.base is not None:
             return "saved"
         return step_name(self.step) + f"-{self.format}" * (self.format != "diffusers") + "-ema" * self.ema
 
