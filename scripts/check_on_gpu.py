@@ -50,6 +50,8 @@ def parts(options: argparse.Namespace, site: Path) -> list[Part]:
 
 def run(part: Part, seconds: float, output: Path, environment: dict[str, str]) -> str:
     """`ok`, or what went wrong."""
+    for suffix in (".json", ".xml"):  # or an earlier run's figures would pass for this one's
+        (output / part.name).with_suffix(suffix).unlink(missing_ok=True)
     with ExitStack() as stack:
         log = stack.enter_context((output / f"{part.name}.log").open("w"))
         printed = stack.enter_context((output / f"{part.name}.json").open("w")) if part.prints_json else log
@@ -109,6 +111,7 @@ def main() -> int:
     options.output, options.wheels = options.output.resolve(), options.wheels.resolve()
     if not any(options.wheels.glob("*.whl")):
         parser.error(f"{options.wheels} holds no wheels. Run `make gpu-pack` where there is a network, and copy it")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the part under way is stopped too
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:
         paths = [str(ROOT), site, *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.artifacts.skeleton import skeleton, stock
+from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
 from finetune.core.family import EncoderIdentity, Family
@@ -48,7 +49,10 @@ class _MadeUp(DiffusersFamily):
     """Goes before the real family among the bases. The media's entry holds all conditions, those of the text too."""
 
     conditions: ClassVar[Tensors]
-    media_components = text_components = ()
+
+    def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
+        super().__init__(source, settings)
+        self.media_components = self.text_components = ()
 
     def weights(self, name: str) -> RandomWeights:
         return RandomWeights(skeleton(self, name))

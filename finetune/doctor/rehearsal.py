@@ -70,7 +70,7 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
             module.reset_peak_memory_stats(runtime.device)
         first_seconds, seconds = _time_steps(trial)
         peak = module.max_memory_allocated(runtime.device) if module else max(host) - host[0]
-        measured = max(runtime.team.each(lambda: peak))
+        measured, blocks = max(runtime.team.each(lambda: peak)), str(trial.run.passes)
     figures = facts["recipe"] = {
         "bucket": plan.bucket.size,
         "batch_size": plan.bucket.batch_size,
@@ -78,6 +78,7 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
         "layout": str(runtime.layout),
         "precision": train.precision,
         "checkpointing": train.activation_checkpointing,
+        "blocks": blocks,
         "measured_bytes": measured,
         "estimated_bytes": plan.estimate,
         "first_step_seconds": first_seconds,
@@ -107,28 +108,27 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     own = _local_data(recipe, family, team)
     bucket, mean_share, extras = _largest_bucket(recipe, family, own)
     rows = team.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
-    shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True))
-    only = {"data.sources": [], "data.buckets": [shape | {"batch_size": bucket.batch_size}], "data.holdout": 0}
-    # A run saves at its last step, which must therefore not be reached.
-    steps = {"train.steps": max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers)))}
-    asked, recipe = recipe, recipe.with_overrides(only | steps | {"data.workers": 0, "data.windows": None})
-    found = survey(recipe, family.geometry, team=team, dataset=rows)
+    shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True)) | {"batch_size": bucket.batch_size}
+    blank = {"data.sources": [], "data.buckets": [shape], "data.holdout": 0, "data.workers": 0, "data.windows": None}
+    found = survey(recipe.with_overrides(blank), family.geometry, team=team, dataset=rows)
     if recipe.parallel.context == "auto":
         context = choose_context(recipe, family, layout, skeleton(family, family.denoisers[0].name), own or found).size
         runtime.share_tokens(context)
         recipe = recipe.with_overrides({"parallel.context": context})
     lend_tokenizers(family)
-    modes = checkpointing_modes(recipe, family, runtime, found)
     # Fixed here, so that the estimate and the measurement are of one mode.
-    recipe = recipe.with_overrides({"train.activation_checkpointing": modes.usual})
+    mode = checkpointing_modes(recipe, family, runtime, found).usual
+    recipe = recipe.with_overrides({"train.activation_checkpointing": mode})
     estimate = team.first(lambda: _estimate(recipe, family, runtime, found))
     if refusals := [one for one in team.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
         raise Failed(*refusals[0])
+    # A run saves at its last step, which must therefore not be reached.
+    steps = max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers)))
     on_cpu = runtime.device.type == "cpu"
     return _Plan(
-        recipe=with_random_model(recipe, family, found.samples[0]),
+        recipe=with_random_model(recipe.with_overrides(blank | {"train.steps": steps}), family, found.samples[0]),
         rows=rows,
-        steps=asked.train.steps,
+        steps=recipe.train.steps,
         bucket=bucket,
         mean_share=mean_share,
         estimate=None if estimate is None else estimate.device + (estimate.host if on_cpu else 0),
@@ -285,7 +285,7 @@ def _describe(figures: dict[str, Any], plan: _Plan, device: torch.device) -> str
     mix = f"an average micro-batch has {plan.mean_share:.0%} of these tokens" if plan.mean_share else "all of this size"
     return (
         f"Ran {bucket_name(plan.bucket)}, the largest {origin}, with random weights: {figures['layout']}, "
-        f"{figures['precision']}, checkpointing {figures['checkpointing']}.\n"
+        f"{figures['precision']}, checkpointing {figures['checkpointing']}; {figures['blocks']}.\n"
         f"Memory: {gigabytes(figures['measured_bytes'])} measured ({place}), {estimate}.\n"
         f"Speed: {figures['seconds_per_step']:,.2f} seconds per step of "
         f"{counted(figures['batches_per_step'], 'micro-batch')}. The first took {figures['first_step_seconds']:,.1f}.\n"

@@ -12,6 +12,7 @@ from finetune.doctor.rehearsal import rehearse
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import Trial
 from tests.support.hub import stand_in_hub
+from tests.support.media import write_clip
 from tests.support.tiny import VARIANTS
 from tests.support.variants import Variant
 
@@ -66,6 +67,7 @@ def test_the_largest_bucket_of_the_data_runs_and_nothing_of_the_run_is_touched(
     assert [tuple(call["hidden_states"].shape) for call in passes] == 12 * [(2, 16, 3, 4, 8)]
     # An epoch's seven micro-batches: five wide clips of 24 tokens, three square ones of 8, and two stills of 8.
     assert figures["hours"] == pytest.approx(2 * figures["seconds_per_step"] * (5 * 24 + 3 * 8 + 2 * 8) / 7 / 48)
+    assert figures["blocks"] == "tuned; not compiled"
     assert figures["estimated_bytes"] > 0 and f"{figures['hours']:.2f} hours for 7,200 steps" in text
 
 
@@ -104,6 +106,23 @@ def test_a_step_that_would_take_a_cpu_too_long_is_not_begun(new_recipe, configs,
     monkeypatch.setattr(rehearsal, "_LONGEST_CPU_STEP", 0)
     with pytest.raises(Failed, match=r"It fits.*was not run"):
         measure(new_recipe({"model.path": configs()}))
+
+
+def loss_with_extras(prediction, batch):
+    assert batch.extras["actions"].shape == (1, 5, 3) and batch.extras["speed"].shape == (1,)
+    return (prediction - batch.target).square()
+
+
+@pytest.mark.full
+def test_extras_take_their_shapes_from_the_data(new_recipe, configs, measure, tmp_path):
+    write_clip(tmp_path / "data/a.mp4", 5, 32, 32)
+    row = {"video": "a.mp4", "prompt": "waves", "actions": 5 * [[1, 2, 3]], "speed": 2}
+    (tmp_path / "data/metadata.jsonl").write_text(json.dumps(row))
+    extras = {"data.extras": {"actions": "per_frame", "speed": "scalar"}, "data.sources": [tmp_path / "data"]}
+    recipe = new_recipe({"model.path": configs(), "objective.loss": f"{__name__}:loss_with_extras"}, extras)
+    assert measure(recipe)[1]["bucket"] == (5, 32, 32)
+    with pytest.raises(Failed, match=r"shapes of `data\.extras`"):
+        measure(recipe.with_overrides({"data.sources": []}))
 
 
 @pytest.mark.gpu
