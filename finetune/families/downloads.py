@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.config.recipe import Recipe
+from finetune.core.hub_errors import MORE_DISK
 from finetune.errors import UserError
 from finetune.families.base import DiffusersFamily
-from finetune.families.hub import MORE_DISK
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One dataset, however it is laid out, is one run."""
 
 import csv
+import errno
 import io
 import json
 import os
@@ -196,6 +197,16 @@ def test_a_hub_repository_of_files_is_read_from_the_download_cache(tmp_path, fol
     assert found.samples[0].path == os.path.join("someone", "clips", "videos", "a.mp4")
     with pytest.raises(UserError, match="someone/other does not exist here, and could not be fetched"):
         look(tmp_path, ["someone/other"])
+
+
+def test_a_disk_that_fills_while_a_dataset_downloads_is_named(tmp_path, monkeypatch):
+    def download(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["a.mp4"])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(UserError, match=r"^`data\.sources`: the disk of .* filled up"):
+        look(tmp_path, ["someone/clips"])
 
 
 def test_a_hub_repository_of_parquet_goes_through_datasets(tmp_path, folder, expected, monkeypatch):

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from finetune.core.hub_errors import explaining_hub
 from finetune.errors import UserError
-from finetune.families.hub import explaining_hub
 from finetune.families.source import local_path
 
 LORA_FILE = "pytorch_lora_weights.safetensors"

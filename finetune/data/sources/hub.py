@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from finetune.config.data import SourceSettings
+from finetune.core.hub_errors import explaining_hub
 from finetune.data.sources.disk import MEDIA_SUFFIXES, split_suffix
 from finetune.errors import UserError
 
@@ -34,7 +35,10 @@ def fetch(source: SourceSettings) -> Any:
         suffixes = {split_suffix(name)[1] for name in files or ()}
         if files is None or (".parquet" in suffixes and (source.subset or not suffixes & MEDIA_SUFFIXES)):
             return _load(source)
-        return folder or snapshot_download(source.path, repo_type="dataset")
+        with explaining_hub("data.sources", source.path, dataset=True):
+            return folder or snapshot_download(source.path, repo_type="dataset")
+    except UserError:
+        raise
     except Exception as error:  # these libraries, and the HTTP client under them, share no base class
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise UserError(
