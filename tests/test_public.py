@@ -21,13 +21,13 @@ FORK_SAFE = """
 import os, sys, torch
 
 asked = []
-torch.cuda.is_available = lambda: asked.append(True)
+torch.cuda.is_available = torch.accelerator.is_available = lambda: asked.append(True)
 environment = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK")
 from finetune import *
 import finetune.artifacts.video, finetune.demo.lesson
 
 assert not asked, "an import looked for CUDA"
-assert "bitsandbytes" not in sys.modules
+assert not {"bitsandbytes", "diffusers"} & sys.modules.keys(), "a library that looks for CUDA was loaded"
 assert os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == environment
 if hasattr(os, "fork"):
     if not os.fork():
