@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -38,6 +39,9 @@ def parts(options: argparse.Namespace, site: Path) -> list[Part]:
     workers = min(8, max(1, (os.cpu_count() or 1) // 2))
     tests = ["-m", "pytest", "-p", "xdist.plugin", "-p", "pytest_timeout", "-m", "gpu and not full", "-v", "-rfEs"]
     tests += [f"--numprocesses={workers}", f"--junitxml={options.output / 'tests.xml'}", *map(str, files)]
+    if "tests" in options.only and not (find_spec("bitsandbytes") or any(options.wheels.glob("bitsandbytes-*.whl"))):
+        print("bitsandbytes is neither installed nor packed, so the tests of nf4 and 8-bit AdamW are left out.")
+        tests += ["-k", "not nf4 and not adamw8bit"]
     benchmark = [*shlex.split(options.benchmark), f"--json={options.output / 'benchmark.json'}"]
     every = [
         Part("install", ["-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", f"-t{site}", *wheels]),
