@@ -175,7 +175,7 @@ def test_a_base_on_the_hub_is_fetched_without_its_denoiser(accelerator, tiny_mod
     assert not any(path.is_symlink() for path in folder.rglob("*"))
 
 
-@pytest.mark.parametrize("way", ["one call", "two calls", "the output as base"])
+@pytest.mark.parametrize("way", ["one call", "two calls", pytest.param("the output as base", marks=pytest.mark.full)])
 def test_two_experts(accelerator, tiny_model, tmp_path, way):
     base, folder = tiny_model("wan22-a14b-t2v"), tmp_path / "out"
     models = {name: nudge(load_denoiser(base, name)) for name in ("transformer", "transformer_2")}

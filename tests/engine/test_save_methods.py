@@ -70,7 +70,7 @@ def assert_saved(folder, ways, expected, base, weights, tolerance=1e-5):
     "keys",
     [
         {},
-        FULL,
+        pytest.param(FULL, marks=pytest.mark.full),
         {"memory.quantize": "int8", "memory.stream_blocks": True},
         pytest.param({"memory.quantize": "fp8"}, marks=pytest.mark.full),
         pytest.param({"memory.quantize": "nf4"}, marks=pytest.mark.full),
@@ -105,6 +105,7 @@ def test_saving_again_leaves_no_shard_that_would_be_loaded_instead(new_recipe, t
     assert others == {"notes.txt", "config.json", "diffusion_pytorch_model.safetensors"}
 
 
+@pytest.mark.full
 def test_other_file_formats_are_for_a_plain_model(new_recipe, tiny_model, tmp_path):
     trainer = trained(new_recipe(QUICK))
     for save in (trainer.model.save_pretrained, trainer.pipeline().save_pretrained):
@@ -155,6 +156,7 @@ def test_two_experts(new_recipe, tiny_model, tmp_path, caplog):
         save_pipeline(trainer.accelerator, trainer.models["transformer_2"], base, tmp_path / "wrong")
 
 
+@pytest.mark.full
 def test_an_untrained_expert_that_is_stored_quantised(new_recipe, tiny_model, tmp_path):
     keys = {"model.experts": "low", "memory.quantize": "int8"}
     pipeline = trained(new_recipe(QUICK, keys, variant="wan22-a14b-t2v")).pipeline()
@@ -245,8 +247,8 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("count", "names", "gpu"),
     [
-        (2, ["fsdp2", "stages"], False),
-        pytest.param(2, list(LAYOUTS)[2:-1], False, marks=pytest.mark.full),
+        (2, ["fsdp2"], False),
+        pytest.param(2, list(LAYOUTS)[1:-1], False, marks=pytest.mark.full),
         pytest.param(4, ["hsdp", "tensor", "stages"], False, marks=pytest.mark.full),
         pytest.param(2, ["fsdp2", "stages", "offloaded", "tensor", "ddp streamed"], True, marks=pytest.mark.gpu),
     ],
