@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from finetune.config.keys import schema_keys
 from finetune.config.recipe import Recipe
+from finetune.config.section import MAX_NUMBER
 
 PAGE = Path(__file__).with_name("recipe.md")
 MARK = "<!-- The rest is generated from the schema: python docs/generate_reference.py -->"
@@ -76,6 +77,7 @@ def _kind(annotation: Any, limits: Any = ()) -> str:
     if issubclass(annotation, BaseModel):
         return "keys"
     bounds = [f"{sign} {getattr(one, name)}" for name, sign in _LIMITS.items() for one in limits if hasattr(one, name)]
+    bounds = [bound for bound in bounds if bound != f"≤ {MAX_NUMBER}"]
     return f"{_NAMES[annotation]} {' and '.join(bounds)}".strip() if annotation in (int, float) else _NAMES[annotation]
 
 

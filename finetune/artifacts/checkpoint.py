@@ -116,8 +116,9 @@ class Checkpoints:
         manifests = {step: manifest for step in self.steps() if (manifest := _intact_manifest(self.path(step)))}
         if identity is None:
             identity = Identity(adopted=[one["checksum"] for one in manifests.values() if "run" not in one])
-            if manifests and (known := manifests[min(manifests)].get("run")):
-                identity.id = known
+            marked = next((one for one in manifests.values() if "run" in one), None)
+            if marked and set(identity.adopted) <= set(marked["adopted"]):
+                identity = Identity(id=marked["run"], adopted=marked["adopted"])
                 log.warning("%s has lost its run.json, so its model and holdout are not checked.", self.folder.parent)
         for step, manifest in manifests.items():
             if manifest.get("run") != identity.id and manifest["checksum"] not in identity.adopted:

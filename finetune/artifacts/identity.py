@@ -1,7 +1,9 @@
 """`run.json`: the facts that define a run besides its recipe, and that no later start may work out anew."""
 
+import re
 import uuid
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +12,46 @@ import xxhash
 from pydantic import BaseModel, Field
 
 from finetune.artifacts.skeleton import stock
+from finetune.config.changes import fixed_settings
+from finetune.config.recipe import Recipe
 from finetune.core.family import Family, Weights
 from finetune.core.team import Team
 from finetune.data.ledger import key_of, stamp_of
 from finetune.data.progress import progress
 from finetune.errors import UserError
 
+SCHEDULER = "scheduler"  # a component without weights, from which training takes its noise schedule
+_OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
+
 
 class Fingerprint(BaseModel):
     """Of one component of the base model."""
 
-    digest: str  # of its tensors, whatever files hold them
-    stamp: str  # changes when those files do. Until then, they are not read again.
-    config: dict[str, Any] = {}  # of a denoiser
+    digest: str = ""  # of its tensors, whatever files hold them
+    stamp: str = ""  # changes when those files do. Until then, they are not read again.
+    config: dict[str, Any] = {}  # of a denoiser and its pipeline, or of the scheduler
 
 
 class Identity(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # each of its checkpoints has it
     adopted: list[int] = []  # the checksums of its checkpoints from before it had an id
     base: dict[str, Fingerprint] = {}
+    settings: dict[str, Any] = {}  # the recipe keys that no resume may change, as recipe.yaml can be edited
     revision: str | None = None  # as the user gave it; the recipe holds the commit that it meant
     holdout: dict[str, str] = {}  # the digest of each held-out file, and its path
     bundled: str | None = None  # the bundled recipe that the run's recipe extends
     own_keys: list[str] | None = None  # the keys that the user set; None if that is not known
+
+
+def check_settings(identity: Identity, recipe: Recipe) -> None:
+    """Refuse a stored recipe that was edited into another run's."""
+    now = fixed_settings(recipe)
+    for key, value in identity.settings.items():
+        if now.get(key) != value:
+            raise UserError(
+                f"{recipe.output_dir / 'recipe.yaml'} has been edited: this run trained with `{key}: {value}`. "
+                "Put that back, and use another `output_dir` for a new run."
+            )
 
 
 def used_components(family: Family) -> list[str]:
@@ -57,8 +76,9 @@ def check_base(
         if earlier and (changed := [key for key in config if earlier.config.get(key, config[key]) != config[key]]):
             difference = f"its `{changed[0]}` is {config[changed[0]]}, and was {earlier.config[changed[0]]}"
             raise _another_model(family, name, difference, remedy)
-        stamp = team.first(lambda: _stamp(family, name))  # noqa: B023
+        stamp = None if name == SCHEDULER else team.first(partial(_stamp, family, name))
         if stamp is None:
+            found[name] = Fingerprint(config=config)
             continue
         digest = earlier.digest if earlier and earlier.stamp == stamp else _digest(family, name, team)
         if earlier and digest != earlier.digest:
@@ -79,7 +99,11 @@ def _is_denoiser(family: Family, name: str) -> bool:
 
 
 def _config(family: Family, name: str) -> dict[str, Any]:
-    values = stock(family).source.config(name) if _is_denoiser(family, name) else {}
+    source, values = stock(family).source, {}
+    if _is_denoiser(family, name):
+        values = source.index | source.config(name)  # the index has the boundary between two experts
+    elif name == SCHEDULER:
+        values = {key: value for key, value in source.config(name).items() if _OF_THE_SCHEDULE.search(key)}
     return {key: value for key, value in values.items() if key[0] != "_" and isinstance(value, str | int | float)}
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from itertools import count
+from math import inf
 from pathlib import Path
 
 from finetune.artifacts.checkpoint import Checkpoints, read_manifest
@@ -14,12 +15,12 @@ from finetune.core.files import rename
 log = logging.getLogger(__name__)
 
 
-def rewind(folder: RunFolder, step: int) -> None:
+def rewind(folder: RunFolder, step: int, save_interval: int | None) -> None:
     """Later steps are about to run again, perhaps to another result. What they left is set aside, not mixed in."""
     status = folder.status() or {}
-    # After a kill, a few lines of the logs lie past the last checkpoint. Those are not worth keeping.
-    ended_later = status.get("state") in ("stopped", "done") and status.get("step", 0) > step
-    if (later := _files_after(folder.path, step)) or ended_later:
+    # A kill leaves the log lines of up to one interval past the last checkpoint. Those are not worth keeping.
+    usual_loss = (save_interval or inf) if status.get("state") == "running" else 0
+    if (later := _files_after(folder.path, step)) or status.get("step", 0) - step > usual_loss:
         _set_aside(folder, step, later)
     folder.metrics.cut_after(step)
     folder.validation.cut_after(step if step else -1)
@@ -59,3 +60,7 @@ def _set_aside(folder: RunFolder, step: int, later: list[Path]) -> None:
         target.parent.mkdir(exist_ok=True)
         rename(path, target)
     log.warning("The run goes back to step %d. What it had made after that is now in %s.", step, aside)
+    if (folder.path / "wandb.json").exists():
+        log.warning(
+            "Weights & Biases keeps the later steps, and skips their repeats. For a new run, delete wandb.json."
+        )

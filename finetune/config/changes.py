@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from finetune.config.keys import schema_keys
-from finetune.config.layers import FORMS
+from finetune.config.layers import FORMS, leaves
 from finetune.config.recipe import Recipe
 from finetune.config.section import OnResume
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_POLICIES: dict[str, Any] = {dotted: field.json_schema_extra for dotted, field in schema_keys(Recipe)}
 
 
 def changed_keys(stored: Recipe, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
@@ -21,10 +23,15 @@ def changed_keys(stored: Recipe, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
 
 
 def on_resume(dotted: str) -> OnResume:
-    policies: dict[str, Any] = {key: field.json_schema_extra for key, field in schema_keys(Recipe)}
-    while dotted not in policies:
+    while dotted not in _POLICIES:
         dotted = dotted.rpartition(".")[0]
-    return policies[dotted]["on_resume"]
+    return _POLICIES[dotted]["on_resume"]
+
+
+def fixed_settings(recipe: Recipe) -> dict[str, Any]:
+    """The values that make a run the one that it is, but for those that only say where something lies."""
+    values = leaves(recipe.model_dump(mode="json", exclude={"model": {"family"}, "lora": {"init_from"}}))
+    return {dotted: value for dotted, value in values if on_resume(dotted) == "refused"}
 
 
 def check_changes(stored: Recipe, recipe: Recipe, *, fingerprinted: bool = False) -> list[str]:
@@ -60,7 +67,11 @@ def keep_defaults(stored: Recipe, recipe: Recipe, is_default: Callable[[str], bo
             kept = kept.difference(*groups)
     for dotted in sorted(kept):
         old, new = map(_show, changes[dotted])
-        log.warning("This run keeps `%s` at %s, though the default is now %s. Set it to change it.", dotted, old, new)
+        log.warning(
+            "This run keeps `%s` at %s, though the default is now %s. To change it, set it on the command line or in "
+            "a recipe of your own.",
+            *(dotted, old, new),
+        )
     return recipe.with_overrides({dotted: changes[dotted][0] for dotted in sorted(kept)})
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from finetune.config.section import Section, key
+from finetune.config.section import MAX_NUMBER, Section, key
 
 
 class MemorySettings(Section):
@@ -23,5 +23,5 @@ class MemorySettings(Section):
         "The memory that `train.activation_checkpointing: auto` may plan for per device. Default: what is free.",
         on_resume="free",
         gt=0,
-        le=10**6,
+        le=MAX_NUMBER,
     )

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from finetune.config.data import MAX_SIDE
 from finetune.config.objective import MAX_SHIFT, MIN_SHIFT
-from finetune.config.section import MAX_STEPS, PathText, Section, key
+from finetune.config.section import MAX_NUMBER, PathText, Section, key
 
 MAX_SEED = 2**63 - 1
 _MAX_FRAMES = 10_000  # of a sample video, which is decoded and held whole
@@ -42,7 +42,7 @@ class PromptSettings(SampleSettings):
 
 
 class ValidationSettings(SampleSettings):
-    every: int = _free(250, "Validate at step 0, every this many steps, and at the end.", ge=1, le=MAX_STEPS)
+    every: int = _free(250, "Validate at step 0, every this many steps, and at the end.", ge=1, le=MAX_NUMBER)
     prompts: list[PromptSettings] = _free([], "One sample video for each: text, or {prompt, seed, frames, ...}.")
 
     @field_validator("prompts", mode="before")
@@ -54,9 +54,9 @@ class ValidationSettings(SampleSettings):
 class LoggingSettings(Section):
     trackers: list[Literal["tensorboard", "wandb"]] = _free([], "Where metrics and videos go, besides the folder.")
     every: int = _free(
-        1, "Steps between logs to the trackers, over which losses and norms are averaged.", ge=1, le=MAX_STEPS
+        1, "Steps between logs to the trackers, over which losses and norms are averaged.", ge=1, le=MAX_NUMBER
     )
-    profile: list[Annotated[int, Field(gt=0, le=MAX_STEPS)]] = _free(
+    profile: list[Annotated[int, Field(gt=0, le=MAX_NUMBER)]] = _free(
         [], "Steps of which to write a `torch.profiler` trace, such as [10]."
     )
 

@@ -2,15 +2,14 @@
 
 from typing import Literal
 
-from finetune.config.data import MAX_FRAMES
-from finetune.config.section import Section, key
+from finetune.config.section import MAX_NUMBER, Section, key
 
 MIN_SHIFT, MAX_SHIFT = 1e-4, 1e4
 
 
 class ChunkSettings(Section):
-    frames: int = key(..., "Latent frames denoised in one forward pass.", ge=1, le=MAX_FRAMES)
-    context: int = key(..., "Clean latent frames before them that the model sees, at most.", ge=0, le=MAX_FRAMES)
+    frames: int = key(..., "Latent frames denoised in one forward pass.", ge=1, le=MAX_NUMBER)
+    context: int = key(..., "Clean latent frames before them that the model sees, at most.", ge=0, le=MAX_NUMBER)
     context_noise: float = key(0.0, "Context is noised to a level drawn between 0 and this.", ge=0, lt=1)
 
 
@@ -26,7 +25,7 @@ class ObjectiveSettings(Section):
     )
     weighting: Literal["uniform", "bell"] = key("uniform", "Loss weight by level. `bell` favours the middle levels.")
     frames_per_timestep: int | None = key(
-        None, "Diffusion forcing: one level per this many latent frames.", ge=1, le=MAX_FRAMES
+        None, "Diffusion forcing: one level per this many latent frames.", ge=1, le=MAX_NUMBER
     )
     first_frame: float = key(0.0, "Probability that a clip's first frame is given clean and not scored.", ge=0, le=1)
     chunks: ChunkSettings | None = key(None, "Chunk-by-chunk training.")

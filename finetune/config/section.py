@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 OnResume = Literal["refused", "checked", "noticed", "free"]
 
 MAX_COUNT = 65_536  # of samples, micro-batches or processes
-MAX_STEPS = 10**9
+MAX_NUMBER = 10**18  # where a huge value does no harm, and people write one for "never" or "all"
 
 _MAX_NAME, _MAX_PATH = 255, 4095
 _ESCAPED = re.compile("[\x00-\x1f\x85\xa0\u2028\u2029]")  # what YAML's backslash escapes stand for

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from finetune.config.section import MAX_COUNT, MAX_STEPS, Section, key
+from finetune.config.section import MAX_COUNT, MAX_NUMBER, Section, key
 
 Schedule = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "multistep"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -22,9 +22,9 @@ class OptimizerSettings(Section):
     eps: float = key(1e-8, "Added to Adam's denominator.", gt=0)
     weight_decay: float = key(0.01, "Decoupled weight decay.", ge=0)
     schedule: Schedule = key("constant", "How the rate falls between the warm-up and `train.steps`.")
-    warmup_steps: int = key(0, "Updates over which the rate climbs to `lr`.", ge=0, le=MAX_STEPS)
+    warmup_steps: int = key(0, "Updates over which the rate climbs to `lr`.", ge=0, le=MAX_NUMBER)
     min_lr: float = key(0.0, "The floor that the schedule falls to.", ge=0)
-    cycles: int = key(2, "`cosine_with_restarts`: the number of cosines.", ge=1, le=MAX_STEPS)
+    cycles: int = key(2, "`cosine_with_restarts`: the number of cosines.", ge=1, le=MAX_NUMBER)
     power: float = key(2.0, "`polynomial`: the exponent.", gt=0)
     milestones: list[PositiveInt] = key([], "`multistep`: the rate is multiplied by `gamma` after these updates.")
     gamma: float = key(0.1, "`multistep`: the factor.", gt=0, le=1)
@@ -41,7 +41,7 @@ class OptimizerSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: int = key(2000, "Updates to attempt.", on_resume="free", ge=1, le=MAX_STEPS)
+    steps: int = key(2000, "Updates to attempt.", on_resume="free", ge=1, le=MAX_NUMBER)
     batches_per_step: Count | Literal["auto"] = key(
         "auto",
         "Micro-batches per update, over all data ranks. `auto` is one for each GPU of the first start, and is kept.",
@@ -101,7 +101,7 @@ class ParallelSettings(Section):
         None, "FSDP2 frees a block's weights between its passes. Default: the launch config's.", on_resume="free"
     )
     frame_sync: Literal["pad", "truncate"] = key("pad", "With `objective.chunks`: how unlike lengths are evened out.")
-    timeout_seconds: float = key(600, "How long an update waits for a silent rank.", on_resume="free", gt=0, le=10**8)
+    timeout_seconds: float = key(600, "How long an update waits for a silent rank.", on_resume="free", gt=0, le=10**9)
 
 
 class CheckpointSettings(Section):

@@ -38,7 +38,8 @@ def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Mod
         reason = f"{layout.data_ranks} ranks share the tokens of an update's {counted(passes, 'forward pass')}"
         return ContextChoice(max(dividing), reason)
     name = next(name for name, count in counts.items() if count % spare[0])
-    return ContextChoice(1, f"{spare[0]} does not divide {name} ({counts[name]})")
+    remedy = "; another size there would let the spare ranks help" if name.startswith("the tokens") else ""
+    return ContextChoice(1, f"{spare[0]} does not divide {name} ({counts[name]}){remedy}")
 
 
 def training_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, int]:

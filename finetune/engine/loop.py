@@ -79,7 +79,7 @@ class Loop:
         if report.skipped and run.progress.skips >= run.recipe.train.max_skips:
             raise TrainingError(
                 f"{run.progress.skips} updates in a row were not finite, the last with {', '.join(report.samples)}. "
-                "No checkpoint holds any of them. Check those files, lower `optimizer.lr`, or use bf16."
+                "Nothing in `checkpoints` holds any of them. Check those files, lower `optimizer.lr`, or use bf16."
             )
         return report
 
@@ -92,10 +92,12 @@ class Loop:
             raise
         except Exception:
             run = self.run
-            diverged = run.progress.skips >= run.recipe.train.max_skips
-            if run.progress.step and not diverged and run.runtime.rally(able=not run.state.torn):
+            if run.progress.step and run.runtime.rally(able=not run.state.torn):
                 try:
-                    self.saver.save()
+                    if run.progress.skips >= run.recipe.train.max_skips:
+                        self.saver.save_diverged()
+                    else:
+                        self.saver.save()
                 except Exception as failure:
                     log.error("%s", failure)
             raise

@@ -52,10 +52,10 @@ def batch_origin(asked: Recipe, stored: Recipe | None, layout: Layout) -> str | 
     if asked.train.batches_per_step != "auto":
         return None
     if stored:
-        return "`train.batches_per_step` is auto, and stays what the first start made it"
+        return "`train.batches_per_step` is auto, so the run keeps the batch that it had"
     return (
-        f"`train.batches_per_step` is auto, so it comes from the number of GPUs ({layout.processes}), and this run "
-        "keeps it. Set it, and any number of GPUs starts the same run"
+        f"It comes from the number of GPUs ({layout.processes}), and is kept. To start the same run on any number, set "
+        "`train.batches_per_step`"
     )
 
 

@@ -10,10 +10,10 @@ from huggingface_hub import try_to_load_from_cache
 
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
 from finetune.artifacts.export.lora import adapters_of
-from finetune.artifacts.identity import Fingerprint, Identity
+from finetune.artifacts.identity import Fingerprint, Identity, check_settings
 from finetune.artifacts.lora_import import Adapters, read_lora
 from finetune.artifacts.run_folder import RunFolder
-from finetune.config.changes import changed_keys, check_changes, keep_defaults, on_resume
+from finetune.config.changes import changed_keys, check_changes, fixed_settings, keep_defaults, on_resume
 from finetune.config.recipe import Recipe, origin_of, own_keys
 from finetune.core.family import Family
 from finetune.core.team import Team
@@ -26,11 +26,10 @@ from finetune.families.source import INDEX, local_path
 
 log = logging.getLogger(__name__)
 
-# Each start settles these for itself, or `resolve_hardware` keeps them.
-_NOT_DEFAULTS = {
-    *("version", "output_dir", "parallel", "lora.init_from"),
-    *("train.precision", "train.batches_per_step", "train.gradient_accumulation_steps"),
-}
+# These have rules of their own, here or in `resolve_hardware`.
+_NOT_DEFAULTS = ("lora.init_from", "train.precision", "train.batches_per_step", "train.gradient_accumulation_steps")
+# Other free keys change only how fast a run goes, and so follow their defaults.
+_FREE_BUT_KEPT = ("train.steps", "validation")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,11 @@ class StoredRun:
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
         recipe = folder.stored_recipe() if folder.status() else None
-        return cls(recipe, folder.identity()) if recipe else None
+        if recipe is None:
+            return None
+        if identity := folder.identity():
+            check_settings(identity, recipe)
+        return cls(recipe, identity)
 
     @property
     def holdout(self) -> dict[str, str] | None:
@@ -57,7 +60,8 @@ class StoredRun:
         filled = {key for key, (old, _) in changed_keys(asked, resolved).items() if old is None or key not in own}
 
         def is_default(key: str) -> bool:
-            if _among(key, _NOT_DEFAULTS) or on_resume(key) == "checked" or _among(key, self._own_keys or ()):
+            matters = on_resume(key) in ("refused", "noticed") or _among(key, _FREE_BUT_KEPT)
+            if not matters or _among(key, [*_NOT_DEFAULTS, *(self._own_keys or ())]):
                 return False
             return key in filled or self._inherits(asked, key)
 
@@ -132,10 +136,6 @@ class ResumePoint:
             return None
         return adapters_of(trained_weights(self.checkpoint)[denoiser], recipe.lora.scale)
 
-    def without_start(self, recipe: Recipe) -> Recipe:
-        """For code that would read `lora.init_from`."""
-        return recipe.with_overrides({"lora.init_from": None}) if self.checkpoint and recipe.lora else recipe
-
 
 def find_resume_point(folder: RunFolder, stored: StoredRun | None, team: Team) -> ResumePoint:
     checkpoints = Checkpoints(folder.path / "checkpoints")
@@ -172,6 +172,7 @@ def next_identity(
     is_commit = asked.model.revision == recipe.model.revision
     facts = {
         "base": base,
+        "settings": fixed_settings(recipe),
         "revision": identity.revision if is_commit else asked.model.revision,
         "holdout": survey.held_out,
         "bundled": bundled or identity.bundled,

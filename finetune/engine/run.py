@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from finetune.artifacts.identity import Identity
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
 from finetune.core.family import Family
@@ -24,7 +25,7 @@ class Run:
     family: Family
     runtime: Runtime
     folder: RunFolder
-    id: str  # in each of its checkpoints
+    identity: Identity
     cache: Cache
     functions: Functions
     models: Mapping[str, nn.Module]  # prepared, by denoiser

@@ -27,7 +27,7 @@ class Saver:
     def __init__(self, run: Run) -> None:
         self._recipe, self._family, self._runtime = run.recipe, run.family, run.runtime
         self._folder, self._state, self._progress = run.folder, run.state, run.progress
-        self._id = run.id
+        self._identity = run.identity
         self._checkpoints = Checkpoints(run.folder.path / "checkpoints")
         # The step of the last save that was begun.
         self._step = max(run.runtime.team.first(self._checkpoints.steps), default=None)
@@ -63,6 +63,21 @@ class Saver:
                 f"Step {self._step} could not be saved ({self._failure}). Earlier checkpoints are whole. "
                 f"Make room in {self._folder.path}, {move}and run the same command again."
             )
+
+    def save_diverged(self) -> None:
+        """After a streak of skips. The weights may be ruined, so no resume takes them unless the user says so."""
+        self.wait()
+        if self._progress.step - self._progress.skips <= (self._step or 0) and not self._failure:
+            return
+        aside = Checkpoints(self._folder.path / "diverged")
+        self._runtime.team.first(lambda: shutil.rmtree(aside.path(self._progress.step), ignore_errors=True))
+        self._write(aside, lambda: None)
+        aside.wait()
+        log.warning(
+            "The steps since the last checkpoint are saved in %s. If the files were at fault, and not the weights, "
+            "move that into %s before you resume.",
+            *(aside.path(self._progress.step), self._checkpoints.folder),
+        )
 
     def export(self, folder: Path, format: Format, ema: bool) -> Path:
         """From a checkpoint, tensor by tensor, so that no device and no host ever holds the whole model."""
@@ -102,7 +117,8 @@ class Saver:
         runtime, tensors = self._runtime, self._state.tensors()
         if not runtime.layout.fsdp:
             tensors = share_of_replicas(tensors, runtime.rank, runtime.layout.processes)
-        record: dict[str, Any] = {"run": self._id, "progress": asdict(self._progress)}
+        record: dict[str, Any] = {"run": self._identity.id, "adopted": self._identity.adopted}
+        record["progress"] = asdict(self._progress)
         # Lines that a full disk has refused travel with the checkpoint, so that the logs have no gap after a resume.
         record |= {name: list(one.unwritten) for name, one in self._folder.journals.items() if one.unwritten}
         checkpoints.start_saving(self._progress.step, tensors, record, runtime.save_team, then)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from finetune.artifacts.checkpoint import Checkpoints, read_manifest
-from finetune.artifacts.identity import Identity, check_base, used_components
+from finetune.artifacts.identity import SCHEDULER, Identity, check_base, used_components
 from finetune.artifacts.rewind import rewind
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.skeleton import stock
@@ -119,13 +119,13 @@ def _assemble(
     _check(recipe, family, runtime, drafts, found)
     compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], found), team)
     team.each(partial(check_download, recipe, stock(family)))
-    base = check_base(family, used_components(family), point.identity.base, _ANOTHER_MODEL, team)
+    base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, team)
 
     cache = fill_cache(recipe, family, runtime, found)
     # Like lengths share an update, so that frame sync has less to even out.
     group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
     planner = Planner(cache.survey.samples, recipe.seed, group)
-    modes = checkpointing_modes(point.without_start(recipe), family, runtime, cache.survey, cache, per_frame=per_frame)
+    modes = checkpointing_modes(recipe, family, runtime, cache.survey, cache, per_frame=per_frame)
     passes = Passes(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
     summary = summarize(
         recipe,
@@ -167,7 +167,7 @@ def _assemble(
         family=family,
         runtime=runtime,
         folder=folder,
-        id=identity.id,
+        identity=identity,
         cache=cache,
         functions=functions,
         models=models,
@@ -227,7 +227,7 @@ def _open_folder(
 ) -> None:
     with writing_to(folder.path, "move the run to another disk"):
         Checkpoints(folder.path / "checkpoints").set_aside(point.damaged, point.step)
-        rewind(folder, point.step)
+        rewind(folder, point.step, recipe.checkpoint.every)
         folder.write_status("running", point.step)
         folder.write_recipe(recipe, point.step)
         folder.write_identity(identity)

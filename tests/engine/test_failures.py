@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 from finetune import Trainer, TrainingError
 from finetune.artifacts.run_folder import steps_in
@@ -16,7 +17,7 @@ from finetune.engine import validation
 from finetune.parallel import runtime
 from tests.support.launches import recipe_file
 from tests.support.ranks import FSDP2, rank, run_ranks
-from tests.support.runs import metrics, status
+from tests.support.runs import metrics, status, weights_of
 
 SMALL = {"train.steps": 4, "train.batches_per_step": 1, "lora.targets": ["to_q"]}
 
@@ -106,6 +107,21 @@ def fail_in_validation(recipe, step):
 @pytest.mark.parametrize("step", [2, 4], ids=["midway", "last"])
 def test_a_failing_validation_loses_no_step(new_recipe, step):
     assert fail_in_validation(new_recipe(SMALL, {"data.holdout": 1, "validation.every": 2}), step) == [step]
+
+
+def test_the_steps_before_a_streak_of_skips_are_saved_where_no_resume_takes_them(new_recipe, caplog):
+    recipe = new_recipe(SMALL, {"train.max_skips": 2, "train.steps": 9})
+    with pytest.raises(TrainingError, match="2 updates in a row"), Trainer(recipe) as trainer:
+        trainer.step()
+        good = weights_of(trainer)
+        trainer.model.proj_out.register_forward_hook(lambda module, inputs, output: output * torch.nan)
+        trainer.fit()
+    assert saved(recipe) == [] and "move that into" in caplog.text
+
+    (recipe.output_dir / "diverged").rename(recipe.output_dir / "checkpoints")
+    with Trainer(recipe) as trainer:
+        torch.testing.assert_close(weights_of(trainer), good, rtol=0, atol=0)
+        assert (trainer.step().step, trainer.step().skipped) == (4, False)
 
 
 def fail_in_three_ways(in_validation, in_reading, alone):

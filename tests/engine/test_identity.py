@@ -95,11 +95,26 @@ def test_other_weights_in_the_same_place_are_refused_everywhere(file, capsys):
     assert files_of("run") == before
 
 
-def test_another_config_is_refused():
-    config = Path("model/transformer/config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"eps": 0.5}))
-    with pytest.raises(UserError, match=r"its `eps` is 0\.5, and was 1e-06"):
+@pytest.mark.parametrize(
+    ("file", "key"),
+    [
+        ("transformer/config.json", "eps"),
+        ("model_index.json", "boundary_ratio"),
+        ("scheduler/scheduler_config.json", "flow_shift"),
+    ],
+)
+def test_another_config_is_refused(file, key):
+    config = Path("model", file)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: 0.5}))
+    with pytest.raises(UserError, match=rf"its `{key}` is 0\.5, and was"):
         train("train.steps=3")
+
+
+def test_a_stored_recipe_that_was_edited_into_another_runs_is_refused(capsys):
+    stored = Path("run/recipe.yaml")
+    stored.write_text(stored.read_text().replace("alpha: 2.0", "alpha: 20.0"))
+    assert main(["train", "--recipe", str(stored)]) == main(["export", "run"]) == 2
+    assert capsys.readouterr().err.count("trained with `lora.alpha: 2.0`") == 2
 
 
 def test_a_moved_and_resharded_model_is_known_by_its_tensors_and_then_not_read_again(capsys, monkeypatch):
@@ -214,6 +229,15 @@ def test_going_back_sets_the_later_steps_aside():
     assert json.loads(Path("latest/export.json").read_text())["step"] == 2
 
 
+@pytest.mark.parametrize(
+    ("state", "every", "kept"), [("failed", 250, True), ("running", 1, True), ("running", 9, False)]
+)
+def test_logs_past_the_checkpoint_are_kept_unless_a_kill_explains_them(state, every, kept):
+    Path("run/status.json").write_text(json.dumps({"version": 1, "state": state, "step": 5}))
+    Trainer(Recipe.load("my.yaml", {"checkpoint.every": every}))
+    assert Path("run/abandoned/after-step-000002/metrics.jsonl").exists() == kept
+
+
 def test_fewer_steps_than_were_made_throw_nothing_away(caplog):
     assert train("train.steps=1").train.steps == len(metrics("run")) == 2
     assert "finetune export run --step N" in caplog.text
@@ -301,11 +325,13 @@ def test_a_corrected_bundled_recipe_changes_no_run_under_way_but_the_user_can(bu
     bundle("wan", {"objective": {"shift": 12}})
     train("train.steps=1", "optimizer.lr=0.5", recipe="wan")
     train(recipe="bundled-run/recipe.yaml")  # in which every key is set
-    bundle("wan", {"objective": {"timesteps": "uniform"}, "lora": {"rank": 8}, "model": {"path": "elsewhere"}})
+    corrected = {"objective": {"timesteps": "uniform"}, "lora": {"rank": 8}, "model": {"path": "elsewhere"}}
+    bundle("wan", corrected | {"train": {"steps": 2, "tuning": False}})
 
     kept = train(recipe="wan")
     assert (kept.objective.shift, kept.objective.timesteps, kept.lora.rank) == (12, "logit_normal", 2)
     assert (kept.train.steps, kept.optimizer.lr) == (2, 0.01), "the overrides that were dropped are gone"
+    assert not kept.train.tuning, "what changes only the speed follows"
     assert "This run keeps `objective.shift` at 12.0, though the default is now null" in caplog.text
 
     chosen = train("objective.timesteps=uniform", "data.buckets=[{frames: 1, height: 32, width: 32}]", recipe="wan")

@@ -115,12 +115,14 @@ def test_a_subclass_from_outside_keeps_a_cache_key_of_its_own(tiny_model):
 
 
 def test_a_run_adopts_an_identity_at_its_first_resume(home):
-    with Trainer(Recipe.load("lora.yaml", {"train.steps": 5})) as trainer:
+    with Trainer(Recipe.load("lora.yaml", {"train.steps": 5, "checkpoint.keep": None})) as trainer:
         trainer.fit()
     assert sorted(json.loads(Path("lora/run.json").read_text())["holdout"].values()) == EXPECTED["lora"]["holdout"]
     Path("model").rename("moved")
     with Trainer(Recipe.load("lora.yaml", {"train.steps": 6, "model.path": "moved"})) as trainer:
         assert (trainer.completed_steps, trainer.recipe.objective.shift) == (5, 12)
+    Path("lora/run.json").unlink()  # with checkpoints from before and after
+    assert Trainer("lora/recipe.yaml").completed_steps == 5
     shutil.copytree("full/checkpoints/step-000004", "lora/checkpoints/step-000006")
     with pytest.raises(UserError, match="checkpoint of another run"):
         Trainer("lora/recipe.yaml")

@@ -7,7 +7,7 @@ from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
 from finetune.artifacts.export.lora import read_snapshot
 from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
-from finetune.artifacts.identity import check_base, used_components
+from finetune.artifacts.identity import check_base, check_settings, used_components
 from finetune.artifacts.run_folder import RunFolder, step_name, steps_in
 from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
@@ -44,6 +44,7 @@ def open_run(run: Path) -> tuple[Recipe, Family]:
         raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
     recipe = Recipe.load(run / "recipe.yaml")
     if identity := RunFolder(run).identity():
+        check_settings(identity, recipe)
         Checkpoints(run / "checkpoints").identify(identity)
     places = {"model.path": recipe.model.path} | {f"model.files.{n}": file for n, file in recipe.model.files.items()}
     for key, path in places.items():
