@@ -1,6 +1,7 @@
 """Ranks on GPUs, forked and launched."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def two_gpus():
 
 
 def cuda_is_lost():
-    return torch.cuda._is_in_bad_fork()
+    return torch.cuda._is_in_bad_fork() or "bitsandbytes" in sys.modules
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")

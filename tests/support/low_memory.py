@@ -3,6 +3,7 @@
 import shutil
 from types import SimpleNamespace
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.checkpoint import checkpoint
@@ -21,6 +22,7 @@ from finetune.parallel.runtime import Runtime
 
 KINDS = ("fp8", "int8", "nf4")
 STREAM = {"memory.stream_blocks": True}
+shards_integers = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot shard quantised weights")
 
 
 class Traffic:

@@ -54,8 +54,8 @@ def compiler_works(settings: TrainSettings, team: Team, fault: Callable[[], str 
 @cache
 def compiler_fault(device: torch.device) -> str | None:
     """Compile one line, and run it forward and backward. Returns the cause and the remedy, if that fails."""
-    if missing := _missing_compiler(device):
-        return f"It needs {missing}, and none was found. Install one."
+    if missing := missing_compiler(device):
+        return f"It needs {missing}, and none was found. Install it."
     try:
         with torch.enable_grad():
             values = torch.linspace(0, 1, 64, device=device, requires_grad=True)
@@ -66,9 +66,16 @@ def compiler_fault(device: torch.device) -> str | None:
     return None if right else "Compiled code gives wrong gradients. Install another version of torch."
 
 
+def missing_compiler(device: torch.device) -> str | None:
+    if device.type == "cuda" and find_spec("triton") is None:
+        return "Triton"
+    candidates = (os.environ.get("CXX"), "g++", "clang++", "cl")
+    return None if any(name and shutil.which(name) for name in candidates) else "a C++ compiler"
+
+
 def compiled(function: Callable[..., Any], *, many_shapes: bool) -> Callable[..., Any]:
     """With `many_shapes`, lengths are symbolic from the start, so that more buckets need no more graphs."""
-    # The compiler's own generator would give dropout other masks than an uncompiled run has.
+    # Otherwise dropout would draw other masks than uncompiled, and when recomputed on a GPU, ignore the pass's seed.
     options = {"dynamic": many_shapes or None, "options": {"fallback_random": True}}
     return workarounds.with_compiler_settings(workarounds.compile_apart(function, _MOST_GRAPHS, **options))
 
@@ -99,10 +106,3 @@ def _describe(error: Exception) -> str:
     remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in str(error))
     remedy = next(remedies, "Check that the C++ compiler, Python's headers and, on a GPU, Triton suit this torch.")
     return f"The compiler said: {cause[:400].rstrip('.')}. {remedy}"
-
-
-def _missing_compiler(device: torch.device) -> str | None:
-    if device.type == "cuda" and find_spec("triton") is None:
-        return "a build of Triton"
-    candidates = (os.environ.get("CXX"), "g++", "clang++", "cl")
-    return None if any(name and shutil.which(name) for name in candidates) else "a C++ compiler"

@@ -32,6 +32,7 @@ from tests.support.low_memory import (
     lora_denoiser,
     recomputed,
     rounded_copy,
+    shards_integers,
 )
 from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
 from tests.support.runs import FULL, WELL_CONDITIONED, assert_same_run, observe, weights_of
@@ -148,6 +149,14 @@ def test_refusals(new_recipe, monkeypatch, keys, layout, message):
         check_weight_options(new_recipe(keys), layout)
 
 
+def test_an_older_torch_refuses_to_shard_quantised_weights(new_recipe, monkeypatch):
+    recipe = new_recipe({"memory.quantize": "int8"})
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
+    check_weight_options(recipe, Layout(replicas=2))
+    with pytest.raises(UserError, match=r"needs torch 2\.13.*Upgrade torch"):
+        check_weight_options(recipe, Layout(fsdp=True))
+
+
 def test_a_refusal_comes_before_caching(new_recipe, tmp_path):
     with pytest.raises(UserError, match="is for a LoRA"):
         Trainer(new_recipe(FULL, STREAM, {"data.cache_dir": tmp_path}))
@@ -163,6 +172,7 @@ def observe_each(cases):
 
 
 @pytest.mark.slow
+@shards_integers
 @pytest.mark.parametrize(
     ("kind", "processes", "layouts"),
     [
@@ -191,6 +201,7 @@ def test_layouts_have_the_gradients_of_one_process(new_recipe, kind, processes, 
 
 @pytest.mark.slow
 @full
+@shards_integers
 def test_sharding_in_half_precision_casts_neither_codes_nor_scales(new_recipe, tiny_model, tmp_path):
     keys = {"train.precision": "bf16", "train.batches_per_step": 2}
     rounded = {"model.path": rounded_copy(tiny_model(), tmp_path / "rounded", "int8")}

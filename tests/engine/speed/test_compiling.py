@@ -38,7 +38,7 @@ def test_auto_compiles_a_run_that_is_long_enough_for_its_device(sound_probe):
     assert compiles(TrainSettings(steps=1, compile=True), CPU, 1, Team())
 
 
-def test_a_missing_compiler_is_named(fresh_probe, monkeypatch, caplog):
+def test_amissing_compiler_is_named(fresh_probe, monkeypatch, caplog):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
     assert not compiles(TrainSettings(), CPU, LARGE, Team())
@@ -84,7 +84,7 @@ def compile_with(forward, backward=None, whole=torch.compile):
 @pytest.fixture
 def worth_compiling(monkeypatch):
     monkeypatch.setattr(compiling, "_WORK_THAT_REPAYS", {"cpu": 0, "cuda": 0})
-    monkeypatch.setattr(compiling, "_missing_compiler", lambda device: None)
+    monkeypatch.setattr(compiling, "missing_compiler", lambda device: None)
 
 
 def test_a_broken_compiler_shows_before_caching(

@@ -43,15 +43,17 @@ def partitioned(graph, inputs, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "mode", [*(pytest.param(one, marks=pytest.mark.full) for one in ("none", "attention")), "full"]
+)
 @pytest.mark.parametrize("variant", variants({"ltx-t2v"}))
-def test_compiled_gradients_are_equal_under_every_mode(recipe_for, monkeypatch):
+def test_compiled_gradients_are_equal_under_every_mode(recipe_for, monkeypatch, mode):
     """A simulated device has no Triton. The graphs are then traced and partitioned as ever, and run as they are."""
     if simulator.installed():
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=partitioned))
         monkeypatch.setattr(compiling, "compiler_fault", lambda device: None)
     expected = observe(recipe_for({MODE: "none"}), 1)
-    for mode in ("none", "attention", "full"):
-        assert_same_run([observe(recipe_for({MODE: mode, "train.compile": True}), 1)], expected, 2e-3)
+    assert_same_run([observe(recipe_for({MODE: mode, "train.compile": True}), 1)], expected, 2e-3)
 
 
 def observe_each(recipes):
