@@ -13,6 +13,7 @@ from torch import nn
 
 from finetune import Trainer, UserError, save_pipeline
 from tests.support.exports import assert_same, loaded_deltas, true_deltas
+from tests.support.low_memory import shards_integers
 from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
 from tests.support.runs import FULL, randomize_adapters, weights_of
 from tests.support.saved import assert_computes, assert_pipeline_computes, impatient, load_denoiser, prediction
@@ -275,6 +276,7 @@ def save_quantised(recipe, folder):
 @pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "nf4"])
+@shards_integers
 def test_quantised_shards(new_recipe, tiny_model, tmp_path, kind):
     expected = run_ranks(save_quantised, 2, new_recipe(QUICK, {"memory.quantize": kind}), tmp_path, env=FSDP2)[0]
     assert_computes(load_denoiser(tmp_path), expected, tiny_model())
