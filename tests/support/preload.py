@@ -1,5 +1,7 @@
 """What the server of `ranks.py` imports once, so that no rank has to."""
 
+# ruff: noqa: E402
+
 import gc
 import os
 import sys
