@@ -61,6 +61,4 @@ def _set_aside(folder: RunFolder, step: int, later: list[Path]) -> None:
         rename(path, target)
     log.warning("The run goes back to step %d. What it had made after that is now in %s.", step, aside)
     if (folder.path / "wandb.json").exists():
-        log.warning(
-            "Weights & Biases keeps the later steps, and skips their repeats. For a new run, delete wandb.json."
-        )
+        log.warning("Weights & Biases keeps the later steps and skips the new ones. For a new page, delete wandb.json.")
