@@ -1,9 +1,7 @@
 """The checks of one process. Each trains the miniature in two ways that must agree."""
 
-import shutil
 from collections.abc import Collection
 from functools import cached_property
-from importlib.util import find_spec
 
 import torch
 
@@ -22,6 +20,7 @@ from finetune.doctor.trials import (
     start,
     tolerance,
 )
+from finetune.engine.speed.compiling import missing_compiler
 
 CPU = torch.device("cpu")
 
@@ -152,8 +151,8 @@ class Checks:
         return check_resume(self._miniature, {"train.precision": self._precision})
 
     def compiler(self) -> str:
-        if missing := _absent_compiler(self._device):
-            raise NotApplicable(f"{missing} is not installed, so runs are not compiled, and about a fifth slower.")
+        if missing := missing_compiler(self._device):
+            raise NotApplicable(f"compiling needs {missing}. Without it, runs are right, but about a fifth slower.")
         # `attention` is what GPUs mostly run. It takes one more graph, for which a CPU's compiler is too slow.
         mode = "full" if self._device == CPU else "attention"
         change = {"train.compile": True, "train.activation_checkpointing": mode}
@@ -219,9 +218,3 @@ def check_resume(miniature: Miniature, overrides: Settings) -> str:
 def _require_restored(found: Tensors, expected: Tensors, what: str) -> None:
     if lost := [name for name, tensor in expected.items() if not tensor.equal(found[name])]:
         raise Failed(f"A checkpoint does not restore {what}: {len(lost)} tensors differ, such as {lost[0]}.")
-
-
-def _absent_compiler(device: torch.device) -> str | None:
-    if device.type == "cuda" and find_spec("triton") is None:
-        return "Triton"
-    return None if any(map(shutil.which, ("g++", "clang++", "cl"))) else "A C++ compiler"

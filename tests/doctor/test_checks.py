@@ -57,7 +57,7 @@ def forget_the_random_numbers(monkeypatch):
 def test_the_command_names_a_checkpoint_that_loses_the_moments_and_passes_the_rest(monkeypatch, capsys, tmp_path):
     tensors = TrainingState.tensors
     monkeypatch.setattr(TrainingState, "tensors", lambda s: {k: v for k, v in tensors(s).items() if "exp_avg" not in k})
-    monkeypatch.setattr(checks, "_absent_compiler", lambda device: "A C++ compiler")
+    monkeypatch.setattr(checks, "missing_compiler", lambda device: "a C++ compiler")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     before = dict(os.environ)
