@@ -34,7 +34,7 @@ def widened_kernels() -> Iterator[None]:
             wide = partial(_product, scratch, name) if name in _PRODUCTS else partial(_rounded, name)
             kernel = _for_bf16(wide, torch.library.get_kernel(f"aten::{name}", "CPU"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                library.impl(name, kernel, "CPU", with_keyset=True)
+                library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
         yield
 
 

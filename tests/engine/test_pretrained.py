@@ -1,6 +1,7 @@
 """`save_pipeline`, in a loop that is not ours."""
 
 import copy
+import gc
 import json
 import time
 
@@ -215,6 +216,7 @@ def own_loops(base, folder):
         config, model = model.config, nudge(way(model))
         wrappers = [type(module) for module in model.modules()]
         if device.type == "cuda":
+            gc.collect()  # An earlier model that went in the middle would count as growth.
             torch.cuda.reset_peak_memory_stats()
         save_pipeline(accelerator, model, base, folder / name)
         if device.type == "cuda":

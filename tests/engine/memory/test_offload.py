@@ -1,5 +1,6 @@
 """Offloading moves activations, and nothing else, and changes no bit of a gradient."""
 
+import gc
 from functools import partial
 from weakref import WeakSet
 
@@ -184,6 +185,7 @@ def wan_peak(mode, offload, device="cpu", layers=16):
     if offload:
         offload_activations(list(model.blocks), torch.device(device))
     inputs = [one.to(device) for one in (torch.randn(1, 16, 2, 32, 32), torch.tensor([500]), torch.randn(1, 8, 16))]
+    gc.collect()  # An earlier model that went in the middle would hide part of the peak.
     with tensor_memory(device) as usage:
         model(*inputs).sample.square().mean().backward()
     return usage.peak
