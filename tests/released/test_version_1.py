@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.utils import is_torchvision_available
 
 from finetune import Recipe, Trainer, UserError
 from finetune.cli import main
@@ -102,7 +103,10 @@ def test_cache_keys_are_those_of_the_release(tiny_model, variant, monkeypatch):
     _, family = resolve(recipe.with_overrides(contract.recipe if contract else {}))
     monkeypatch.setattr(type(family), "__module__", "finetune.somewhere.else")
     keys = {"media": family.media_identity().settings, "text": family.text_identity().settings}
-    assert json.loads(json.dumps(keys)) == EXPECTED["cache_keys"][variant]
+    expected = json.dumps(EXPECTED["cache_keys"][variant])
+    if is_torchvision_available():  # which resizes to other pixels, and so has always had another key
+        expected = expected.replace("CLIPImageProcessorPil", "CLIPImageProcessor")
+    assert json.loads(json.dumps(keys)) == json.loads(expected)
 
 
 class Outside(Wan):
