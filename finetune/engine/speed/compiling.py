@@ -73,18 +73,21 @@ def missing_compiler(device: torch.device) -> str | None:
     return None if any(name and shutil.which(name) for name in candidates) else "a C++ compiler"
 
 
-def compiled(function: Callable[..., Any], *, many_shapes: bool) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], *, many_shapes: bool, dropout: bool = False) -> Callable[..., Any]:
     """With `many_shapes`, lengths are symbolic from the start, so that more buckets need no more graphs."""
     # Otherwise dropout would draw other masks than uncompiled, and when recomputed on a GPU, ignore the pass's seed.
-    options = {"dynamic": many_shapes or None, "options": {"fallback_random": True}}
+    settings = {"fallback_random": True}
+    if dropout:  # These passes do not know that the draws of a recomputed block must keep their order.
+        settings |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+    options = {"dynamic": many_shapes or None, "options": settings}
     return workarounds.with_compiler_settings(workarounds.compile_apart(function, _MOST_GRAPHS, **options))
 
 
 class Compiled:
     """A function, compiled until the compiler fails on it. It then runs as it is, so that no rank leaves a pass."""
 
-    def __init__(self, function: Callable[..., Any], *, many_shapes: bool) -> None:
-        self._function, self._compiled = function, compiled(function, many_shapes=many_shapes)
+    def __init__(self, function: Callable[..., Any], *, many_shapes: bool, dropout: bool) -> None:
+        self._function, self._compiled = function, compiled(function, many_shapes=many_shapes, dropout=dropout)
         self.fault: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -31,8 +31,9 @@ class Passes:
 
     def __init__(self, recipe: Recipe, family: Family, modes: Modes, *, compiles: bool, many_shapes: bool) -> None:
         self._recipe, self._family, self.modes = recipe, family, modes
+        dropout = recipe.lora is not None and recipe.lora.dropout > 0
         # One function for all blocks, so that they share its graphs.
-        self._compiled = Compiled(call_recomputed, many_shapes=many_shapes) if compiles else None
+        self._compiled = Compiled(call_recomputed, many_shapes=many_shapes, dropout=dropout) if compiles else None
         self._mode = "full"
         self._item: WorkItem | None = None
         self._packed: dict[str, tuple[int, int]] = {}
