@@ -7,7 +7,7 @@ what diffusers loads. A rank that holds the whole model saves by itself. Otherwi
 import copy
 import os
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,8 @@ from finetune.parallel.gathering import Read, all_ranks, with_gathered, world
 
 
 def replace_save_methods(run: Run) -> None:
-    """On the run's denoisers and its Accelerator. No class is changed."""
+    """On the run's denoisers and its Accelerator, and on pipelines that hold those denoisers."""
+    _extend_pipelines()
     for name, model in run.models.items():
         ORIGINS[unwrapped(model)] = Origin(name, tuple(run.models), stock(run.family).source)
         _replace_on_model(model)
@@ -42,13 +43,31 @@ def replace_save_methods(run: Run) -> None:
 
 
 def with_save_methods(pipeline: Any) -> Any:
-    """The pipeline, with a `save_pretrained` that works whatever its denoisers are wrapped in."""
+    """The pipeline, in which an expert that does not train can be saved too, however it is stored."""
     for name in DENOISERS:
         if getattr(pipeline, name, None) is not None:
             _replace_on_model(getattr(pipeline, name))
-    # A method on the instance would make a cycle, and the text encoder would outlive the pipeline's last use.
-    pipeline.__class__ = _saving_subclass(pipeline.__class__)
     return pipeline
+
+
+@cache
+def _extend_pipelines() -> None:
+    """Any pipeline around a Trainer's denoiser saves it as it should. All others are saved by diffusers alone.
+
+    A method on the instance would make a cycle, and the text encoder would outlive the pipeline's last use.
+    """
+    from diffusers import DiffusionPipeline
+
+    stock_method = DiffusionPipeline.save_pretrained
+
+    @wraps(stock_method)
+    def save_pretrained(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+        denoisers = (getattr(pipeline, name, None) for name in DENOISERS)
+        if any(isinstance(model, nn.Module) and unwrapped(model) in ORIGINS for model in denoisers):
+            return _save_whole_pipeline(pipeline, *args, **kwargs)
+        return stock_method(pipeline, *args, **kwargs)
+
+    DiffusionPipeline.save_pretrained = save_pretrained
 
 
 def _replace_on_model(model: nn.Module) -> None:
@@ -130,25 +149,19 @@ def _save_lora_adapter(
     with_gathered(team, tensors, write)
 
 
-@cache
-def _saving_subclass(kind: type) -> type:
-    """It keeps the name of the class, which goes into `model_index.json`."""
+def _save_whole_pipeline(pipeline: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    """Diffusers' method, on a copy of the pipeline whose denoisers save the live ones."""
+    denoisers = {name: getattr(pipeline, name, None) for name in DENOISERS}
+    models = {name: LiveModel(model, f"{name}/") for name, model in denoisers.items() if model is not None}
+    kwargs.setdefault("repo_id", Path(save_directory).name)  # diffusers' default, for `push_to_hub`
 
-    def save_pretrained(pipeline: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        denoisers = {name: getattr(pipeline, name, None) for name in DENOISERS}
-        models = {name: LiveModel(model, f"{name}/") for name, model in denoisers.items() if model is not None}
-        kwargs.setdefault("repo_id", Path(save_directory).name)  # diffusers' default, for `push_to_hub`
+    def write(folder: Path, read: Read) -> None:
+        stand_in = copy.copy(pipeline)
+        for name, part in pipeline.components.items():
+            setattr(stand_in, name, _stand_in(models[name], read) if name in models else _saving_here(part))
+        type(pipeline).save_pretrained(stand_in, str(folder), *args, **kwargs)
 
-        def write(folder: Path, read: Read) -> None:
-            stand_in = copy.copy(pipeline)
-            stand_in.__class__ = kind
-            for name, part in pipeline.components.items():
-                setattr(stand_in, name, _stand_in(models[name], read) if name in models else _saving_here(part))
-            stand_in.save_pretrained(str(folder), *args, **kwargs)
-
-        _save("pipeline.save_pretrained", models, save_directory, write)
-
-    return type(kind.__name__, (kind,), {"save_pretrained": save_pretrained, "__module__": kind.__module__})
+    _save("pipeline.save_pretrained", models, save_directory, write)
 
 
 def _stand_in(live: LiveModel, read: Read) -> nn.Module:

@@ -111,7 +111,7 @@ def test_a_video_at_a_size_that_the_makers_do_not_support_gets_a_warning(tiny_mo
         *(f"validation.{name}=1000000001" for name in ("frames", "guidance", "shift")),
         *(f"objective.{name}=1e300" for name in ("shift", "max_shift", "logit_mean", "logit_std")),
         "objective.shift=1e-320",
-        "objective.frames_per_timestep=1000000000",
+        f"objective.frames_per_timestep={10**30}",
     ],
 )
 def test_an_absurd_number_is_refused_by_name(override):
