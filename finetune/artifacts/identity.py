@@ -1,27 +1,13 @@
 """`run.json`: the facts that define a run besides its recipe, and that no later start may work out anew."""
 
-import re
 import uuid
-from collections.abc import Iterable, Mapping
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
-import xxhash
 from pydantic import BaseModel, Field
 
-from finetune.artifacts.skeleton import stock
 from finetune.config.changes import fixed_settings
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family, Weights
-from finetune.core.team import Team
-from finetune.data.ledger import key_of, stamp_of
-from finetune.data.progress import progress
 from finetune.errors import UserError
-
-SCHEDULER = "scheduler"  # a component without weights, from which training takes its noise schedule
-_OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
 
 
 class Fingerprint(BaseModel):
@@ -52,87 +38,3 @@ def check_settings(identity: Identity, recipe: Recipe) -> None:
                 f"{recipe.output_dir / 'recipe.yaml'} has been edited: this run trained with `{key}: {value}`. "
                 "Put that back, and use another `output_dir` for a new run."
             )
-
-
-def used_components(family: Family) -> list[str]:
-    """Those whose weights training depends on."""
-    bundled = stock(family)
-    encoders = [name for name in (*bundled.media_components, *bundled.text_components) if name in bundled.source.index]
-    return [denoiser.name for denoiser in family.denoisers] + list(filter(bundled.source.has_weights, encoders))
-
-
-def check_base(
-    family: Family,
-    names: Iterable[str],
-    known: Mapping[str, Fingerprint],
-    remedy: str,
-    team: Team = Team(),  # noqa: B008
-) -> dict[str, Fingerprint]:
-    """The fingerprint of each of these components. One that differs from the `known` one is refused."""
-    found = {}
-    for name in names:
-        config, earlier = _config(family, name), known.get(name)
-        # Keys that only one of the two has are those of another version of diffusers.
-        if earlier and (changed := [key for key in config if earlier.config.get(key, config[key]) != config[key]]):
-            difference = f"its `{changed[0]}` is {config[changed[0]]}, and was {earlier.config[changed[0]]}"
-            raise _another_model(family, name, difference, remedy)
-        stamp = None if name == SCHEDULER else team.first(partial(_stamp, family, name))
-        if stamp is None:
-            found[name] = Fingerprint(config=config)
-            continue
-        digest = earlier.digest if earlier and earlier.stamp == stamp else _digest(family, name, team)
-        if earlier and digest != earlier.digest:
-            raise _another_model(family, name, "its weights differ", remedy)
-        found[name] = Fingerprint(digest=digest, stamp=stamp, config=config)
-    return found
-
-
-def _another_model(family: Family, name: str, difference: str, remedy: str) -> UserError:
-    settings = stock(family).settings
-    files: Mapping[Any, str] = settings.files
-    place = f"`model.files`, {files[name]}," if name in files else f"`model.path`, {settings.path},"
-    return UserError(f"The {name} in {place} is not the one that this run trained with: {difference}. {remedy}")
-
-
-def _is_denoiser(family: Family, name: str) -> bool:
-    return any(denoiser.name == name for denoiser in family.denoisers)
-
-
-def _config(family: Family, name: str) -> dict[str, Any]:
-    source, values = stock(family).source, {}
-    if _is_denoiser(family, name):
-        values = source.index | source.config(name)  # the index has the boundary between two experts
-    elif name == SCHEDULER:
-        values = {key: value for key, value in source.config(name).items() if _OF_THE_SCHEDULE.search(key)}
-    return {key: value for key, value in values.items() if key[0] != "_" and isinstance(value, str | int | float)}
-
-
-def _weights(family: Family, name: str) -> Weights:
-    return family.weights(name) if _is_denoiser(family, name) else stock(family).source.weights(name)
-
-
-def _stamp(family: Family, name: str) -> str | None:
-    """None for weights that a family makes up, and reads from no file."""
-    bundled = stock(family)
-    if bundled.source.revision and name not in bundled.settings.files:
-        return bundled.source.revision  # so that exporting a LoRA downloads no weights
-    files: Iterable[Path] | None = getattr(_weights(family, name), "files", None)
-    return None if files is None else key_of([(str(file.resolve()), stamp_of(file)) for file in files])
-
-
-def _digest(family: Family, name: str, team: Team) -> str:
-    def read_share() -> dict[str, str]:
-        weights = _weights(family, name)
-        keys, digests = sorted(weights.keys())[team.rank :: team.size], {}
-        with progress(f"Fingerprinting the {name}", len(keys), team) as bar:
-            for key in keys:
-                digests[key] = _tensor_digest(weights.read(key))
-                bar.update()
-        return digests
-
-    return key_of({key: digest for share in team.each(read_share) for key, digest in share.items()})
-
-
-def _tensor_digest(tensor: torch.Tensor) -> str:
-    data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
-    return f"{tensor.dtype} {list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data)}"

@@ -6,8 +6,9 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from finetune.artifacts.base_model import SCHEDULER, check_base, used_components
 from finetune.artifacts.checkpoint import Checkpoints, read_manifest
-from finetune.artifacts.identity import SCHEDULER, Identity, check_base, used_components
+from finetune.artifacts.identity import Identity
 from finetune.artifacts.rewind import rewind
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.skeleton import stock

@@ -20,6 +20,8 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 # All that the index of a folder of tensors is made of, besides dtypes. None of it runs anything.
 _INDEX_PARTS = {
+    "pathlib": ("PosixPath",),  # torch's own writer records the folder
+    "pathlib._local": ("PosixPath",),
     "torch": ("Size",),
     "torch.serialization": ("_get_layout",),
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),

@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from finetune import Recipe, Trainer, UserError
-from finetune.artifacts import checkpoint, identity
+from finetune.artifacts import base_model, checkpoint
 from finetune.cli import main
 from finetune.config import layers
 from finetune.families.wan.family import Wan
@@ -129,7 +129,7 @@ def test_a_moved_and_resharded_model_is_known_by_its_tensors_and_then_not_read_a
 
     train("model.path=moved", "train.steps=3")
 
-    monkeypatch.setattr(identity, "_digest", None)
+    monkeypatch.setattr(base_model, "_digest", None)
     assert main(["export", "run"]) == 0
     assert [line["step"] for line in metrics("run")] == [1, 2, 3]
 

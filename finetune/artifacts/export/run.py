@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from finetune.artifacts.base_model import check_base, used_components
 from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
 from finetune.artifacts.export.lora import read_snapshot
 from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
-from finetune.artifacts.identity import check_base, check_settings, used_components
+from finetune.artifacts.identity import check_settings
 from finetune.artifacts.run_folder import RunFolder, step_name, steps_in
 from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from finetune.artifacts.base_model import used_components
 from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.export.run import check_run_base, choose_step, open_run
-from finetune.artifacts.identity import used_components
 from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.sizes import trained_sizes, usual_size
 from finetune.artifacts.video import write_video
