@@ -149,7 +149,7 @@ def _assemble(
     if checkpoint := point.checkpoint:
         team.each(lambda: state.restore(checkpoint))
         progress = Progress(**read_manifest(checkpoint)["progress"])
-        log.info("Resuming %s from step %d.", recipe.output_dir, progress.step)
+        log.info("Resuming from step %d.", progress.step)
     elif stored:
         log.warning("The run in %s ended before its first checkpoint, so it starts again.", folder.path)
     stream = f"{cache.survey.fingerprint}/{recipe.train.batches_per_step}/{group}"

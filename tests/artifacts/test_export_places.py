@@ -98,7 +98,9 @@ def test_an_edit_of_the_same_length_is_kept(run, tmp_path, name):
 
 
 @linux_only
-def test_a_path_that_is_not_utf8(tiny_model, tmp_path, caplog):
+def test_a_path_that_is_not_utf8(tiny_model, tmp_path, monkeypatch):
+    said = []  # in place of the captured log, which xdist could not carry with such a name in it
+    monkeypatch.setattr("logging.Logger.handle", lambda _, record: said.append(record.getMessage()))
     home = tmp_path / "caf\udce9"
     recipe, family = setup(tiny_model(), home)
     trained = random_lora(family)
@@ -108,8 +110,7 @@ def test_a_path_that_is_not_utf8(tiny_model, tmp_path, caplog):
 
     stored = load((write_export(home / "export", recipe, family, trained, step=1) / FILE).read_bytes())
     assert_same(true_deltas({name.removeprefix("transformer."): value for name, value in stored.items()}, 1), expected)
-    assert "is not UTF-8" in caplog.text
-    caplog.clear()  # not every report of the tests can hold the name
+    assert any("is not UTF-8" in line for line in said)
     assert (write_export(home / "merged", recipe, family, trained, step=1, format="merged") / "vae").is_dir()
 
 
