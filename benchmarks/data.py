@@ -26,7 +26,7 @@ from PIL import Image
 
 from finetune import Recipe
 from finetune.core.geometry import Geometry
-from finetune.data import Planner, survey
+from finetune.data import BatchSampler, survey
 from finetune.data.decoding import Request, decode
 
 WAN = Geometry(channels=16, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
@@ -107,7 +107,7 @@ def fresh(function, *arguments):
 
 def plan(source):
     found = look(source)
-    return found, found.fingerprint, found.warnings, Planner(found.samples, 0).batches(0, 8)
+    return found, found.fingerprint, found.warnings, BatchSampler(found.samples, 0).batches(0, 8)
 
 
 def cost_of_planning(folder):
@@ -152,7 +152,7 @@ def measure(home, quick):
     report(f"Planning memory, {many:,} / {few:,} samples", large[1] / 1e6, small[1] / 1e6, "MB", "<= 12")
 
     samples = look(home / str(few)).samples
-    late, early = best_of(9, *(lambda at=at: Planner(samples, 0).batches(8 * at, 8) for at in (1_000_000, 10)))
+    late, early = best_of(9, *(lambda at=at: BatchSampler(samples, 0).batches(8 * at, 8) for at in (1_000_000, 10)))
     report("First batches of a resume, step 1,000,000 / step 10", late * 1e3, early * 1e3, "ms", "about 1")
 
     clip, count = write_clip(home / "720p.mp4", 6, 720, 1280, 32), 20 if quick else 200

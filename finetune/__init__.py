@@ -5,12 +5,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from finetune.artifacts.export.live import save_pipeline as save_pipeline
     from finetune.config.recipe import Recipe as Recipe
     from finetune.core.batch import Batch as Batch
     from finetune.core.geometry import Geometry as Geometry
     from finetune.core.objective import Process as Process
     from finetune.core.timesteps import expand_token_timesteps as expand_token_timesteps
-    from finetune.engine.pretrained import save_pipeline as save_pipeline
     from finetune.engine.trainer import Trainer as Trainer
     from finetune.engine.trainer import fit as fit
     from finetune.errors import TrainingError as TrainingError
@@ -36,7 +36,7 @@ _HOMES = {
     "expand_token_timesteps": "finetune.core.timesteps",
     "fit": "finetune.engine.trainer",
     "grad_norm": "finetune.parallel.norms",
-    "save_pipeline": "finetune.engine.pretrained",
+    "save_pipeline": "finetune.artifacts.export.live",
     "synchronize_frames": "finetune.parallel.frames",
 }
 

@@ -20,7 +20,7 @@ from benchmarks.step.ours import Ours
 from benchmarks.step.stock import Stock
 from benchmarks.step.widening import lacks_bf16, widened_kernels
 from finetune.core.memory import free_memory
-from finetune.engine.trainable import stored_name
+from finetune.models.adapters import stored_name
 
 CONTENDERS = ("stock", "compiled", "ours", "default")
 

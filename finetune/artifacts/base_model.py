@@ -10,12 +10,12 @@ import torch
 import xxhash
 
 from finetune.artifacts.identity import Fingerprint
-from finetune.artifacts.skeleton import stock
-from finetune.core.family import Family, Weights
-from finetune.core.team import Team
-from finetune.data.ledger import key_of, stamp_of
+from finetune.core.communicator import Communicator
+from finetune.data.file_index import key_of, stamp_of
 from finetune.data.progress import progress
 from finetune.errors import UserError
+from finetune.families.base import Family
+from finetune.weights.tensors import Weights
 
 SCHEDULER = "scheduler"  # a component without weights, from which training takes its noise schedule
 _OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
@@ -23,7 +23,7 @@ _OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
 
 def used_components(family: Family) -> list[str]:
     """Those whose weights training depends on."""
-    bundled = stock(family)
+    bundled = family
     encoders = [name for name in (*bundled.media_components, *bundled.text_components) if name in bundled.source.index]
     return [denoiser.name for denoiser in family.denoisers] + list(filter(bundled.source.has_weights, encoders))
 
@@ -33,7 +33,7 @@ def check_base(
     names: Iterable[str],
     known: Mapping[str, Fingerprint],
     remedy: str,
-    team: Team = Team(),  # noqa: B008
+    comm: Communicator = Communicator(),  # noqa: B008
 ) -> dict[str, Fingerprint]:
     """The fingerprint of each of these components. One that differs from the `known` one is refused."""
     found = {}
@@ -43,11 +43,11 @@ def check_base(
         if earlier and (changed := [key for key in config if earlier.config.get(key, config[key]) != config[key]]):
             difference = f"its `{changed[0]}` is {config[changed[0]]}, and was {earlier.config[changed[0]]}"
             raise _another_model(family, name, difference, remedy)
-        stamp = None if name == SCHEDULER else team.first(partial(_stamp, family, name))
+        stamp = None if name == SCHEDULER else comm.first(partial(_stamp, family, name))
         if stamp is None:
             found[name] = Fingerprint(config=config)
             continue
-        digest = earlier.digest if earlier and earlier.stamp == stamp else _digest(family, name, team)
+        digest = earlier.digest if earlier and earlier.stamp == stamp else _digest(family, name, comm)
         if earlier and digest != earlier.digest:
             raise _another_model(family, name, "its weights differ", remedy)
         found[name] = Fingerprint(digest=digest, stamp=stamp, config=config)
@@ -55,7 +55,7 @@ def check_base(
 
 
 def _another_model(family: Family, name: str, difference: str, remedy: str) -> UserError:
-    settings = stock(family).settings
+    settings = family.settings
     files: Mapping[Any, str] = settings.files
     place = f"`model.files`, {files[name]}," if name in files else f"`model.path`, {settings.path},"
     return UserError(f"The {name} in {place} is not the one that this run trained with: {difference}. {remedy}")
@@ -66,7 +66,7 @@ def _is_denoiser(family: Family, name: str) -> bool:
 
 
 def _config(family: Family, name: str) -> dict[str, Any]:
-    source, values = stock(family).source, {}
+    source, values = family.source, {}
     if _is_denoiser(family, name):
         values = source.index | source.config(name)  # the index has the boundary between two experts
     elif name == SCHEDULER:
@@ -75,29 +75,29 @@ def _config(family: Family, name: str) -> dict[str, Any]:
 
 
 def _weights(family: Family, name: str) -> Weights:
-    return family.weights(name) if _is_denoiser(family, name) else stock(family).source.weights(name)
+    return family.weights(name) if _is_denoiser(family, name) else family.source.weights(name)
 
 
 def _stamp(family: Family, name: str) -> str | None:
     """None for weights that a family makes up, and reads from no file."""
-    bundled = stock(family)
+    bundled = family
     if bundled.source.revision and name not in bundled.settings.files:
         return bundled.source.revision  # so that exporting a LoRA downloads no weights
     files: Iterable[Path] | None = getattr(_weights(family, name), "files", None)
     return None if files is None else key_of([(str(file.resolve()), stamp_of(file)) for file in files])
 
 
-def _digest(family: Family, name: str, team: Team) -> str:
+def _digest(family: Family, name: str, comm: Communicator) -> str:
     def read_share() -> dict[str, str]:
         weights = _weights(family, name)
-        keys, digests = sorted(weights.keys())[team.rank :: team.size], {}
-        with progress(f"Fingerprinting the {name}", len(keys), team) as bar:
+        keys, digests = sorted(weights.keys())[comm.rank :: comm.size], {}
+        with progress(f"Fingerprinting the {name}", len(keys), comm) as bar:
             for key in keys:
                 digests[key] = _tensor_digest(weights.read(key))
                 bar.update()
         return digests
 
-    return key_of({key: digest for share in team.each(read_share) for key, digest in share.items()})
+    return key_of({key: digest for share in comm.each(read_share) for key, digest in share.items()})
 
 
 def _tensor_digest(tensor: torch.Tensor) -> str:

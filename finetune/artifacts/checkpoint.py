@@ -18,8 +18,8 @@ from torch import Tensor
 
 from finetune.artifacts.identity import Identity
 from finetune.artifacts.run_folder import step_name, steps_in
+from finetune.core.communicator import Communicator
 from finetune.core.files import rename, write_text
-from finetune.core.team import Team
 from finetune.errors import UserError
 from finetune.parallel.storage import StoredTensors, start_writing
 
@@ -45,18 +45,18 @@ class Checkpoints:
         step: int,
         tensors: Mapping[str, Tensor],
         record: Mapping[str, Any],
-        team: Team,
+        comm: Communicator,
         then: Callable[[], None],
     ) -> None:
         """Copy the tensors, then write them while training goes on. All ranks call this, and later `wait`.
 
-        Rank 0's `record` goes into the manifest. `team` must be used for nothing else meanwhile. Once the checkpoint
+        Rank 0's `record` goes into the manifest. `comm` must be used for nothing else meanwhile. Once the checkpoint
         has its name, rank 0 calls `then`.
         """
         assert self._pending is None
         partial = self.folder / f".{step_name(step)}.partial"
-        team.first(self._remove_leftovers)
-        written = start_writing(tensors, partial, team)
+        comm.first(self._remove_leftovers)
+        written = start_writing(tensors, partial, comm)
 
         def publish(files: dict[str, Any]) -> None:
             if None in files.values():
@@ -68,12 +68,12 @@ class Checkpoints:
         def finish() -> None:
             try:
                 written()
-                files = _checksums(partial, sorted(team.first(lambda: [f.name for f in partial.iterdir()])), team)
-                team.first(lambda: publish(files))
+                files = _checksums(partial, sorted(comm.first(lambda: [f.name for f in partial.iterdir()])), comm)
+                comm.first(lambda: publish(files))
             finally:
-                if team.rank == 0:
+                if comm.rank == 0:
                     shutil.rmtree(partial, ignore_errors=True)
-            if team.rank == 0:
+            if comm.rank == 0:
                 then()
 
         thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -99,11 +99,11 @@ class Checkpoints:
                 with suppress(OSError):
                     shutil.rmtree(rename(self.path(step), self.folder / f".{step_name(step)}.removed"))
 
-    def newest_whole(self, team: Team) -> tuple[int | None, dict[int, str]]:
+    def newest_whole(self, comm: Communicator) -> tuple[int | None, dict[int, str]]:
         """The step to resume from, and what is wrong with each checkpoint after it."""
         damaged: dict[int, str] = {}
-        for step in reversed(team.first(self.steps)):
-            if (problem := damage(self.path(step), team)) is None:
+        for step in reversed(comm.first(self.steps)):
+            if (problem := damage(self.path(step), comm)) is None:
                 return step, damaged
             damaged[step] = problem
         if damaged:
@@ -143,7 +143,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return json.loads((path / MANIFEST).read_text(encoding="utf-8"))
 
 
-def damage(path: Path, team: Team = Team()) -> str | None:  # noqa: B008
+def damage(path: Path, comm: Communicator = Communicator()) -> str | None:  # noqa: B008
     """What is wrong with a checkpoint, or None. The ranks share the reading."""
     try:
         manifest = read_manifest(path)
@@ -154,7 +154,7 @@ def damage(path: Path, team: Team = Team()) -> str | None:  # noqa: B008
         raise UserError(f"{path} has format version {version}, from a newer release. Upgrade reeltune.")
     if manifest.get("checksum") != _text_checksum(manifest):
         return f"{MANIFEST} has changed since it was written"
-    found = _checksums(path, sorted(manifest["files"]), team)
+    found = _checksums(path, sorted(manifest["files"]), comm)
     wrong = [name for name, checksum in manifest["files"].items() if found[name] != checksum]
     return f"{wrong[0]} is missing or has changed since it was written" if wrong else None
 
@@ -194,8 +194,8 @@ def _intact_manifest(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def _checksums(folder: Path, names: list[str], team: Team) -> dict[str, int | None]:
-    shares = team.each(lambda: {name: _file_checksum(folder / name) for name in names[team.rank :: team.size]})
+def _checksums(folder: Path, names: list[str], comm: Communicator) -> dict[str, int | None]:
+    shares = comm.each(lambda: {name: _file_checksum(folder / name) for name in names[comm.rank :: comm.size]})
     return {name: checksum for share in shares for name, checksum in share.items()}
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -33,14 +33,40 @@ def steps_in(folder: Path) -> list[int]:
 
 
 class RunFolder:
-    """Only rank 0 writes here."""
+    """Knows where everything of a run lies. Building one touches nothing, and only rank 0 writes through it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.recipe_file = path / "recipe.yaml"
+        self.status_file = path / "status.json"
+        self.identity_file = path / "run.json"
+        self.summary_file = path / "summary.json"
+        self.report_file = path / "report.html"
+        self.checkpoints = path / "checkpoints"
+        self.diverged = path / "diverged"  # a checkpoint from after a streak of skipped updates
+        self.snapshots = path / "snapshots"
+        self.samples = path / "samples"
+        self.profiles = path / "profiles"
+        self.export = path / "export"
+        self.out_of_memory = path / "out-of-memory"
         self.metrics = Journal(path / "metrics.jsonl")
         self.validation = Journal(path / "validation.jsonl")
         self.journals = {"metrics": self.metrics, "validation": self.validation}
         self._lock: FileLock | None = None
+
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / step_name(step)
+
+    def sample_video(self, step: int, prompt: int) -> Path:
+        return self.samples / step_name(step) / f"prompt-{prompt:02d}.mp4"
+
+    def best_step(self, among: Collection[int]) -> int | None:
+        """Of these steps, the one with the lowest held-out loss."""
+        lines = [line for line in self.validation if line["step"] in among and line.get("loss") is not None]
+        return min(lines, key=lambda line: line["loss"])["step"] if lines else None
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self.write_json(self.summary_file.name, summary)
 
     def claim(self) -> None:
         """Take the folder for this run. The operating system drops the lock of a process that dies."""

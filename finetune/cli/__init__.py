@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from finetune import __version__
-from finetune.engine.console import show_messages
 from finetune.errors import STOPPED_STATUS, TrainingError, UserError
+from finetune.monitoring.console import show_messages
 
 COMMANDS = ("train", "plan", "cache", "export", "sample", "report", "doctor", "recipes", "demo")
 

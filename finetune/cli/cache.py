@@ -18,7 +18,6 @@ def run(args: Namespace) -> None:
     recipe.parallel = ParallelSettings()
     with signals_raise(), ExitStack() as stack:
         from finetune.artifacts.run_folder import RunFolder
-        from finetune.artifacts.skeleton import stock
         from finetune.engine.resume import StoredRun, resolve_run
         from finetune.engine.start import fill_cache, join_launch, survey_data
         from finetune.engine.summary import warn_about_data
@@ -26,10 +25,10 @@ def run(args: Namespace) -> None:
         from finetune.parallel.runtime import leave_launch
 
         recipe, runtime = join_launch(recipe, stack)
-        stored = runtime.team.first(lambda: StoredRun.read(RunFolder(recipe.output_dir)))
+        stored = runtime.comm.first(lambda: StoredRun.read(RunFolder(recipe.output_dir)))
         recipe, family = resolve_run(recipe, stored)
         found = survey_data(recipe, family, runtime, stored)
-        runtime.team.each(lambda: check_download(recipe, stock(family), training=False))
+        runtime.comm.each(lambda: check_download(recipe, family, training=False))
         cache = fill_cache(recipe, family, runtime, found)
         if runtime.is_main:
             warn_about_data(cache.survey, family)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.core.geometry import Size
 from finetune.core.seeding import generator
 from finetune.data import Sample
+from finetune.families.base import Family
 from finetune.objectives import build_objective
 
 Spread = dict[str, Any]  # of one denoiser, as `--json` prints it

@@ -3,17 +3,17 @@
 from dataclasses import asdict
 from typing import Any
 
-from finetune.artifacts.skeleton import skeleton
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.data import Survey
 from finetune.engine.context import choose_context
-from finetune.engine.memory.budget import GB, gigabytes
-from finetune.engine.memory.checks import check_weight_options
-from finetune.engine.memory.choice import MODES, Budget, fastest_modes
-from finetune.engine.memory.estimate import Estimator, NoEstimate
 from finetune.engine.resolve import resolve_hardware
 from finetune.errors import UserError
+from finetune.families.base import Family
+from finetune.memory.budget import GB, gigabytes
+from finetune.memory.checkpointing import MODES, Budget, fastest_modes
+from finetune.memory.estimate import Estimator, NoEstimate
+from finetune.models.checks import check_weight_options
+from finetune.models.skeleton import skeleton
 from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 

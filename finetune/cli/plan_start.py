@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.cli.plan_memory import choose_layout
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
-from finetune.engine.denoisers import draft_denoiser
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.resume import StoredRun
 from finetune.errors import UserError
+from finetune.families.base import Family
+from finetune.models.meta import build_meta_model
 from finetune.parallel.layout import Layout
 
 
@@ -54,4 +54,4 @@ def _resuming(asked: Recipe, stored: StoredRun, layout: Layout) -> PlannedStart:
 def _check_adapters(recipe: Recipe, family: Family) -> None:
     """Drafting reads `lora.init_from`, and matches `lora.targets` and `model.trainable`."""
     for denoiser in family.denoisers:
-        draft_denoiser(denoiser.name, recipe, family)
+        build_meta_model(denoiser.name, recipe, family)

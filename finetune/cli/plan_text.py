@@ -7,7 +7,6 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.artifacts.skeleton import stock
 from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
 from finetune.cli.plan_start import PlannedStart
@@ -22,7 +21,7 @@ from finetune.errors import UserError
 from finetune.families.downloads import Download, pending_download
 
 if TYPE_CHECKING:
-    from finetune.core.family import Family
+    from finetune.families.base import Family
 
 _NAMED = 5  # held-out files
 
@@ -165,7 +164,7 @@ def _look_at_download(recipe: Recipe, family: "Family") -> tuple[Download | None
     """What is still to be downloaded, and what would stop that: a full disk, a gated model or no connection."""
     download = None
     try:
-        if download := pending_download(recipe, stock(family)):
+        if download := pending_download(recipe, family):
             download.check()
     except UserError as error:
         return download, str(error)

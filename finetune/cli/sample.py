@@ -49,7 +49,7 @@ def run(args: Namespace) -> None:
     if not all(map(isfinite, args.strength or ())):
         raise UserError("--strength takes finite numbers, such as 0 0.5 1.")
 
-    from finetune.engine.videos.compare import sample_run
+    from finetune.sampling.compare import sample_run
 
     grid = sample_run(
         args.run_dir.expanduser(),

@@ -113,6 +113,9 @@ class DataSettings(Shapes):
     default_caption: str | None = key(None, "Caption of the files that have none.")
     background: Background = key("white", "What shows through transparent pixels.")
     extras: dict[str, Literal["scalar", "per_frame"]] = key({}, "Columns that reach the model as `batch.extras`.")
+    inputs: dict[str, Literal["aligned", "free"]] = key(
+        {}, "Further media of each sample, which reach the model as `batch.streams`. `aligned` is cut with the clip."
+    )
     holdout: int = key(0, "Files kept out of training for the held-out loss.", ge=0)
     max_skipped: float = key(0.2, "Stop if a larger share of the files is skipped.", on_resume="free", ge=0, le=1)
     cache_dir: Folder | None = key(None, "Default: `cache` under `output_dir`. Runs may share one.", on_resume="free")

@@ -11,6 +11,7 @@ from finetune.config import layers
 from finetune.config.data import DataSettings
 from finetune.config.keys import explain
 from finetune.config.memory import MemorySettings
+from finetune.config.method import MethodSettings
 from finetune.config.model import LoraSettings, ModelSettings
 from finetune.config.monitoring import LoggingSettings, ValidationSettings
 from finetune.config.objective import ObjectiveSettings
@@ -30,6 +31,7 @@ class Recipe(Section):
     model: ModelSettings = key(..., "The model to finetune: set `model.path`.")
     lora: LoraSettings | None = key(LoraSettings(), "`null` is a full finetune.", on_resume="refused")
     data: DataSettings = key(DataSettings(), "What is trained on.")
+    method: MethodSettings = key(MethodSettings(), "The forward passes and the loss.")
     objective: ObjectiveSettings = key(ObjectiveSettings(), "How samples are noised and scored.")
     optimizer: OptimizerSettings = key(OptimizerSettings(), "The optimizer and its schedule.")
     train: TrainSettings = key(TrainSettings(), "The loop.")

@@ -3,10 +3,21 @@
 Importing this package loads no torch, so that decoding workers start quickly.
 """
 
-from finetune.data.cache import Cache
+from finetune.data.cache import Cache, CachedSample
 from finetune.data.encoding import build_cache
-from finetune.data.planner import MicroBatch, Planner
 from finetune.data.sample import Bucket, Sample, Skipped
+from finetune.data.sampler import BatchSampler, MicroBatch
 from finetune.data.surveying import Survey, survey
 
-__all__ = ["Bucket", "Cache", "MicroBatch", "Planner", "Sample", "Skipped", "Survey", "build_cache", "survey"]
+__all__ = [
+    "BatchSampler",
+    "Bucket",
+    "Cache",
+    "CachedSample",
+    "MicroBatch",
+    "Sample",
+    "Skipped",
+    "Survey",
+    "build_cache",
+    "survey",
+]

@@ -10,7 +10,7 @@ import xxhash
 
 from finetune.core.files import atomic_file
 from finetune.data.extras import cut_extra
-from finetune.data.ledger import Ledger, key_of, stamp_of
+from finetune.data.file_index import FileIndex, key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
 from finetune.data.sample import Sample
@@ -19,14 +19,27 @@ from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import Tensor
 
     from finetune.core.batch import Tensors
-    from finetune.core.family import EncoderIdentity
     from finetune.data.surveying import Survey
+    from finetune.families.base import EncoderIdentity
 
 ENTRY_VERSION = 1
 SOURCE_FRAMES = "source_frames"  # in a media entry: the number of each pixel frame in its file
-FAILURES = "failures"  # the ledger of pixel and mask keys that could not be made
+FAILURES = "failures"  # the index of pixel and mask keys that could not be made
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachedSample:
+    """All that the cache holds of one sample's media."""
+
+    mean: "Tensor"  # [C,F,H,W], of the normalised posterior
+    std: "Tensor"
+    conditions: "Tensors"  # what else the family's media encoder returned
+    mask: "Tensor | None"  # [1,F,H,W]
+    inputs: "dict[str, tuple[Tensor, Tensor]]"  # the mean and std of each of `data.inputs`
+    extras: "Tensors"
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,12 @@ class Cache:
     media_encoder: str  # digests of the encoders
     text_encoder: str
     encoded: int = 0  # entries that the ranks had to make
+
+    def read(self, sample: Sample) -> CachedSample:
+        stored = self.media(sample)
+        mean, std, mask = stored.pop("mean"), stored.pop("std"), stored.pop("mask", None)
+        extras = {extra.name: stored.pop(f"extras.{extra.name}") for extra in sample.extras}
+        return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs={}, extras=extras)
 
     def media(self, sample: Sample) -> "Tensors":
         """What the media encoder returned; `mask` [1,F,H,W] at latent size, if there is one; and `extras.NAME`."""
@@ -114,22 +133,22 @@ def read_entry(entry: Path) -> "Tensors | None":
     return tensors if metadata == {"version": str(ENTRY_VERSION), "checksum": _checksum(entry, tensors)} else None
 
 
-def encoder_digest(identity: "EncoderIdentity", ledger: Ledger) -> str:
+def encoder_digest(identity: "EncoderIdentity", file_index: FileIndex) -> str:
     """Names an encoder by its settings and the content of its files, each of which is read only when it changes."""
     digests = []
     for file in (str(Path(path).resolve()) for path in identity.files):
         stamp = stamp_of(file)
-        if ledger.get(file, stamp) is None:
-            ledger.put(file, digest_of(Location(file)), stamp)
-        digests.append(ledger.get(file, stamp))
+        if file_index.get(file, stamp) is None:
+            file_index.put(file, digest_of(Location(file)), stamp)
+        digests.append(file_index.get(file, stamp))
     return key_of(sorted(digests), dict(identity.settings))
 
 
 def remember_failures(folder: Path, failures: dict[str, str]) -> None:
     """Note, by pixel or mask key, what could not be decoded. Later surveys skip those files from the start."""
-    with Ledger(folder, FAILURES, load=False) as ledger:
+    with FileIndex(folder, FAILURES, load=False) as file_index:
         for key, reason in failures.items():
-            ledger.put(key, reason)
+            file_index.put(key, reason)
 
 
 def _checksum(entry: Path, tensors: "Tensors") -> str:

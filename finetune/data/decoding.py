@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune.data.ledger import stamp_of
+from finetune.data.file_index import stamp_of
 from finetune.data.media.facts import Cut, Media
 from finetune.data.workers import run_jobs, worker_count
 from finetune.errors import UserError

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.data.cache import SOURCE_FRAMES, Cache, encoder_digest, read_entry, remember_failures, write_entry
 from finetune.data.decoding import Request, decode
-from finetune.data.ledger import Ledger, key_of, stamp_of
+from finetune.data.file_index import FileIndex, key_of, stamp_of
 from finetune.data.masks import mask_request, mask_weights, pool_mask
 from finetune.data.progress import progress
 from finetune.data.sample import Sample
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from finetune.core.batch import Tensors
-    from finetune.core.family import Family
+    from finetune.families.base import Family
 
 T = TypeVar("T")
 Failures = dict[str, str]  # pixel or mask keys, and why they cannot be made
@@ -34,15 +34,15 @@ def build_cache(
     folder: Path,
     *,
     device: "torch.device",
-    team: Team = ALONE,
+    comm: Communicator = ALONE,
     prompts: Iterable[str] = (),
 ) -> Cache:
     """Encode what is missing or damaged: samples, held-out ones, their captions, the empty caption and `prompts`.
 
     The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
     """
-    cache = Cache(Path(folder), survey, *team.first(lambda: _digests(family, Path(folder))))
-    builder = _Builder(cache, family, device, team)
+    cache = Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))))
+    builder = _Builder(cache, family, device, comm)
     builder.add_media()
     builder.add_masks()
     builder.add_text(prompts)
@@ -50,17 +50,17 @@ def build_cache(
 
 
 def _digests(family: "Family", folder: Path) -> tuple[str, str]:
-    with Ledger(folder, "weights") as ledger:
-        media = key_of(encoder_digest(family.media_identity(), ledger), family.task)
-        return media, encoder_digest(family.text_identity(), ledger)
+    with FileIndex(folder, "weights") as file_index:
+        media = key_of(encoder_digest(family.media_identity(), file_index), family.task)
+        return media, encoder_digest(family.text_identity(), file_index)
 
 
 class _Builder:
-    def __init__(self, cache: Cache, family: "Family", device: "torch.device", team: Team) -> None:
+    def __init__(self, cache: Cache, family: "Family", device: "torch.device", comm: Communicator) -> None:
         self.cache, self.encoded = cache, 0
-        self._family, self._device, self._team = family, device, team
+        self._family, self._device, self._comm = family, device, comm
         self._workers = cache.survey.recipe.data.workers
-        self._whole = Ledger(cache.folder, "entries")
+        self._whole = FileIndex(cache.folder, "entries")
 
     def add_media(self) -> None:
         missing = self._missing({self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct})
@@ -77,13 +77,13 @@ class _Builder:
 
     def _missing(self, entries: Mapping[Path, T]) -> list[T]:
         """The values of the entries that are not whole. Each is read only if it changed since it was last checked."""
-        paths, team = list(entries), self._team
+        paths, comm = list(entries), self._comm
 
         def check_share() -> list[int]:
             with self._whole:
-                return [at for at in range(team.rank, len(paths), team.size) if not self._is_whole(paths[at])]
+                return [at for at in range(comm.rank, len(paths), comm.size) if not self._is_whole(paths[at])]
 
-        return [entries[paths[at]] for at in sorted(at for share in team.each(check_share) for at in share)]
+        return [entries[paths[at]] for at in sorted(at for share in comm.each(check_share) for at in share)]
 
     def _is_whole(self, entry: Path) -> bool:
         try:
@@ -100,7 +100,7 @@ class _Builder:
 
         from finetune.core.memory import free_memory
 
-        mine = [piece for group in groups[self._team.rank :: self._team.size] for piece in group]
+        mine = [piece for group in groups[self._comm.rank :: self._comm.size] for piece in group]
 
         def do_share() -> Failures:
             if not mine:
@@ -111,10 +111,10 @@ class _Builder:
             free_memory(self._device)
             return failures
 
-        failures = {key: reason for share in self._team.each(do_share) for key, reason in share.items()}
+        failures = {key: reason for share in self._comm.each(do_share) for key, reason in share.items()}
         self.encoded += sum(map(len, groups)) - len(failures)
         if failures:
-            self._team.first(lambda: remember_failures(self.cache.folder, failures))
+            self._comm.first(lambda: remember_failures(self.cache.folder, failures))
             self.cache = replace(self.cache, survey=self.cache.survey.without(failures))
             self.cache.survey.check()
 
@@ -124,7 +124,7 @@ class _Builder:
         failures = {}
         with _in_memory("loading the VAE", _FREE_MEMORY):
             encode = self._family.media_encoder(self._device)
-        with progress("Encoding clips", len(samples), self._team) as bar:
+        with progress("Encoding clips", len(samples), self._comm) as bar:
             for index, frames in decode([Request(sample.media, sample.cut) for sample in samples], self._workers):
                 sample = samples[index]
                 if isinstance(frames, str):
@@ -145,7 +145,7 @@ class _Builder:
 
         failures = {}
         requests = [mask_request(sample, self.cache.source_frames(sample)) for sample in samples]
-        with progress("Pooling masks", len(samples), self._team) as bar:
+        with progress("Pooling masks", len(samples), self._comm) as bar:
             for index, frames in decode(requests, self._workers):
                 if isinstance(weights := mask_weights(frames), str):
                     failures[str(samples[index].mask_key)] = weights
@@ -160,7 +160,7 @@ class _Builder:
             encode = self._family.text_encoder(self._device)
         with (
             _in_memory("encoding captions", _FREE_MEMORY),
-            progress("Encoding captions", len(captions), self._team) as bar,
+            progress("Encoding captions", len(captions), self._comm) as bar,
         ):
             for caption in captions:
                 self._write(self.cache.text_entry(caption), encode(caption))

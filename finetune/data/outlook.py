@@ -10,7 +10,7 @@ from finetune.data.concerns import naming
 from finetune.data.surveying import Survey
 
 if TYPE_CHECKING:
-    from finetune.core.family import Family
+    from finetune.families.base import Family
 
 _CAPTIONS_MEASURED = 500
 

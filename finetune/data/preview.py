@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from finetune.core.communicator import Communicator
 from finetune.core.files import atomic_file
-from finetune.core.team import Team
 from finetune.data.decoding import Request, decode
 from finetune.data.masks import mask_request, mask_weights
 from finetune.data.progress import progress
@@ -30,7 +30,7 @@ def write_previews(samples: Sequence[Sample], folder: Path, workers: int | None)
     distinct = list({sample.pixel_key: sample for sample in samples}.values())
     masked = list({sample.mask_key: sample for sample in samples if sample.mask}.values())
     numbers = {}
-    with progress("Writing previews", len(distinct), Team()) as bar:
+    with progress("Writing previews", len(distinct), Communicator()) as bar:
         for index, frames in decode([Request(sample.media, sample.cut) for sample in distinct], workers):
             key = distinct[index].pixel_key
             if isinstance(frames, str):

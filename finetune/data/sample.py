@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from finetune.core.geometry import Size
-from finetune.data.ledger import key_of
+from finetune.data.file_index import key_of
 from finetune.data.media.facts import Cut, Media
 from finetune.data.sources.record import Extra
 

@@ -11,22 +11,22 @@ import xxhash
 
 from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
+from finetune.core.communicator import Communicator
 from finetune.core.geometry import Geometry
-from finetune.core.team import Team
 from finetune.data.buckets import source_buckets
 from finetune.data.cache import FAILURES
 from finetune.data.concerns import concerns, naming
 from finetune.data.cutting import Cutter, Item
 from finetune.data.examining import Subject, examine
 from finetune.data.extras import usual_row_shapes
-from finetune.data.ledger import Ledger, key_of
-from finetune.data.planner import content_order
+from finetune.data.file_index import FileIndex, key_of
 from finetune.data.sample import Sample, Skipped
+from finetune.data.sampler import content_order
 from finetune.data.sources.detect import read_source
 from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
-ALONE = Team()
+ALONE = Communicator()
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def survey(
     recipe: Recipe,
     geometry: Geometry,
     *,
-    team: Team = ALONE,
+    comm: Communicator = ALONE,
     dataset: Any = None,
     check: bool = True,
     held_so_far: Mapping[str, str] | None = None,
@@ -142,7 +142,7 @@ def survey(
     """List, probe and bucket the recipe's data, or `dataset` (a `datasets.Dataset` or a list of dicts) in its place.
 
     With `check=False`, too many skipped files are left for the caller to report and `Survey.check` to refuse.
-    All ranks of `team` must see the same `recipe.cache_dir`.
+    All ranks of `comm` must see the same `recipe.cache_dir`.
     """
     data, folder = recipe.data, recipe.cache_dir
     sources = data.sources if dataset is None else [SourceSettings(path="dataset")]
@@ -152,8 +152,8 @@ def survey(
         Cutter(source, data, geometry, source_buckets(source, data, geometry, f"data.sources.{index}"))
         for index, source in enumerate(sources)
     ]
-    listings = team.first(lambda: [read_source(source, recipe, dataset) for source in sources])
-    findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, team)
+    listings = comm.first(lambda: [read_source(source, recipe, dataset) for source in sources])
+    findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, comm)
     shapes = usual_row_shapes(record for records, _ in listings for record in records)
     items, skipped = [], []
     of_items: dict[str, list[str]] = {}
@@ -169,7 +169,7 @@ def survey(
     noticings = [*(noticed for _, noticed in listings), of_items]
     notices = [line for noticed in noticings for what, paths in noticed.items() for line in naming(paths, what)]
     found = Survey(recipe, geometry, items, skipped, notices, held_so_far)
-    found = found.without(team.first(lambda: _remembered(items, Ledger(folder, FAILURES))))
+    found = found.without(comm.first(lambda: _remembered(items, FileIndex(folder, FAILURES))))
     if check:
         found.check()
     return found
@@ -187,6 +187,6 @@ def _keys(item: Item) -> Iterator[str]:
     return (key for sample in item.samples for key in (sample.pixel_key, sample.mask_key) if key)
 
 
-def _remembered(items: Sequence[Item], failures: Ledger) -> dict[str, str]:
+def _remembered(items: Sequence[Item], failures: FileIndex) -> dict[str, str]:
     keys = (key for item in items for key in _keys(item)) if len(failures) else ()
     return {key: reason for key in keys if (reason := failures.get(key))}

@@ -47,9 +47,9 @@ def run_jobs(task: str, jobs: Sequence[Any], workers: int) -> Generator[Answer, 
     for job in enumerate(jobs):
         pending.put(job)
     answers: queue.Queue[Answer | BaseException] = queue.Queue(maxsize=1)
-    team = [_Worker(task, pending, answers) for _ in range(workers)]
+    comm = [_Worker(task, pending, answers) for _ in range(workers)]
     try:
-        for worker in team:
+        for worker in comm:
             worker.start()
         left = len(jobs)
         while left:
@@ -60,7 +60,7 @@ def run_jobs(task: str, jobs: Sequence[Any], workers: int) -> Generator[Answer, 
                 left -= answer[1] is None
                 yield answer
     finally:
-        for worker in team:
+        for worker in comm:
             worker.stop()
 
 

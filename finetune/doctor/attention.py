@@ -11,7 +11,7 @@ from finetune.core.batch import Tensors
 from finetune.core.seeding import generator
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import closeness, compare, tolerance
-from finetune.engine.denoisers import DTYPES
+from finetune.models.meta import DTYPES
 
 _KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,

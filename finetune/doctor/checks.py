@@ -20,7 +20,7 @@ from finetune.doctor.trials import (
     start,
     tolerance,
 )
-from finetune.engine.speed.compiling import missing_compiler
+from finetune.models.compiling import missing_compiler
 
 CPU = torch.device("cpu")
 

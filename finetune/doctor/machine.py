@@ -43,7 +43,7 @@ def check_versions(facts: dict[str, Any]) -> str:
 def check_device(device: "torch.device") -> str:
     import torch
 
-    from finetune.engine.memory.budget import gigabytes
+    from finetune.memory.budget import gigabytes
 
     host = f"{os.cpu_count()} CPU cores, {gigabytes(psutil.virtual_memory().total)} of host memory."
     host += "".join(f" {name}={os.environ[name]}" for name in _VARIABLES if name in os.environ)

@@ -7,20 +7,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from finetune.artifacts.skeleton import skeleton, stock
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
-from finetune.core.family import EncoderIdentity, Family
 from finetune.core.seeding import generator
 from finetune.data import Sample
 from finetune.demo.lesson import MINIATURE
-from finetune.engine.memory.estimate import Shape
-from finetune.engine.memory.estimate.hollow import Hollow
-from finetune.engine.memory.estimate.inputs import Inputs
-from finetune.engine.speed.tuning import is_tuned
-from finetune.families.base import DiffusersFamily
-from finetune.families.source import ModelSource
+from finetune.families.base import EncoderIdentity, Family
+from finetune.memory.estimate import Shape
+from finetune.memory.estimate.fake_tensors import FakeTensors
+from finetune.memory.estimate.inputs import Inputs
+from finetune.models.fast_path import is_tuned
+from finetune.models.skeleton import skeleton
+from finetune.weights.source import ModelSource
 
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
@@ -45,7 +44,7 @@ class RandomWeights:
         return values.bfloat16().as_strided(shape, [1] * len(shape))[part].contiguous()
 
 
-class _MadeUp(DiffusersFamily):
+class _MadeUp(Family):
     """Goes before the real family among the bases. The media's entry holds all conditions, those of the text too."""
 
     conditions: ClassVar[Tensors]
@@ -90,7 +89,7 @@ class _MadeUp(DiffusersFamily):
 def with_random_model(recipe: Recipe, family: Family, sample: Sample) -> Recipe:
     """The recipe with a subclass of its family, for clips of the size of `sample` with captions of the full length."""
     latent = Shape(1, *family.geometry.latent_size(sample.bucket.size))
-    batch = Inputs(family, sample, None, Hollow()).batch(latent, per_frame=False)
+    batch = Inputs(family, sample, None, FakeTensors()).batch(latent, per_frame=False)
     members: dict[str, Any] = {
         "name": family.name,
         "conditions": {name: torch.ones_like(value[0]) for name, value in batch.conditions.items()},
@@ -100,13 +99,13 @@ def with_random_model(recipe: Recipe, family: Family, sample: Sample) -> Recipe:
     # A recipe can name a family only by its place in a module.
     globals()["RandomModel"] = type("RandomModel", (_MadeUp, type(family)), members)
     # As a folder, so that a Hub model's weights are not counted as still to be downloaded.
-    configs = {"model.path": stock(family).source.folder, "model.revision": None}
+    configs = {"model.path": family.source.folder, "model.revision": None}
     return recipe.with_overrides({"model.family": f"{__name__}:RandomModel", **configs})
 
 
 def lend_tokenizers(family: Family) -> None:
     """Only the shapes of encoded text are needed, and any tokenizer gives those. So a folder of configs is enough."""
-    source = stock(family).source
+    source = family.source
     vars(source)["load"] = partial(_load_or_lend, source.load)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from finetune.config.training import ParallelSettings
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.doctor.checks import check_resume
 from finetune.doctor.report import Check, Failed, Report, describe_error
 from finetune.doctor.trials import (
@@ -45,7 +45,7 @@ class Ranks:
         self._problem: str | None = None
         # One more than the ranks, so that gradients also accumulate, and fillers run.
         self._batches = {"train.batches_per_step": int(os.environ["WORLD_SIZE"]) + 1}
-        self.team = Team()
+        self.comm = Communicator()
         self.folder = miniature.folder  # rank 0's, once they have joined
 
     def train_alone(self) -> None:
@@ -65,10 +65,10 @@ class Ranks:
         offload = launch.settings.get("parallel.cpu_offload")  # it decides the back ends
         splits = {name: launch.settings.get(f"parallel.{name}", 1) for name in ("context", "tensor")}
         runtime = Runtime(launch, ParallelSettings(cpu_offload=offload, **splits))
-        self.team = runtime.team
-        self.folder = self.team.first(lambda: self.folder)
+        self.comm = runtime.comm
+        self.folder = self.comm.first(lambda: self.folder)
         runtime.close()
-        failures: list[list[Check]] = self.team.each(lambda: [check for check in report.checks if not check.ok])
+        failures: list[list[Check]] = self.comm.each(lambda: [check for check in report.checks if not check.ok])
         known = set(report.failures)
         for rank, checks in enumerate(failures):
             for check in checks:
@@ -78,7 +78,7 @@ class Ranks:
         return f"{runtime.layout}. Each has run the checks above on its own device."
 
     def gradients(self) -> str:
-        expected, problem = self.team.first(lambda: (self._expected, self._problem))
+        expected, problem = self.comm.first(lambda: (self._expected, self._problem))
         if problem:
             raise Failed(f"One process fails already. {problem}", "Mend the first failure.")
         errors = []
@@ -93,12 +93,12 @@ class Ranks:
             return check_resume(self._miniature, self._batches)
 
     def _compare(self, found: Update, expected: Update, kind: str) -> float:
-        subject = f"On rank {self.team.rank}, the reduced gradients of {kind} differ from those of one process"
+        subject = f"On rank {self.comm.rank}, the reduced gradients of {kind} differ from those of one process"
         try:
             own: float | str = compare(found.gradients, expected.gradients, tolerance(self._device), subject)
         except Failed as failure:
             own = str(failure)
-        outcomes = self.team.each(lambda: own)
+        outcomes = self.comm.each(lambda: own)
         if findings := [outcome for outcome in outcomes if isinstance(outcome, str)]:
             raise Failed(findings[0])
         return max(map(float, outcomes))

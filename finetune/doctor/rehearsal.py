@@ -15,28 +15,28 @@ import psutil
 import torch
 from PIL import Image
 
-from finetune.artifacts.skeleton import skeleton
 from finetune.artifacts.video import write_video
 from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.core.words import counted
-from finetune.data import Bucket, Planner, Survey, survey
+from finetune.data import BatchSampler, Bucket, Survey, survey
 from finetune.data.buckets import source_buckets
 from finetune.data.sources.record import Extra
 from finetune.doctor.random_model import lend_tokenizers, with_random_model
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import Trial
 from finetune.engine.context import choose_context
-from finetune.engine.denoisers import DTYPES
-from finetune.engine.memory.budget import device_budget, gigabytes, host_budget
-from finetune.engine.memory.checks import check_weight_options
-from finetune.engine.memory.choice import checkpointing_modes
-from finetune.engine.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
-from finetune.engine.memory.exhaustion import bucket_name, remedies
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.start import join_launch
+from finetune.families.base import Family
+from finetune.memory.budget import device_budget, gigabytes, host_budget
+from finetune.memory.checkpointing import checkpointing_modes
+from finetune.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
+from finetune.memory.out_of_memory import bucket_name, remedies
+from finetune.models.checks import check_weight_options
+from finetune.models.meta import DTYPES
+from finetune.models.skeleton import skeleton
 from finetune.parallel.runtime import Runtime
 
 REMEDY = "Do as the message says, or change the recipe. `finetune plan` checks one without running it."
@@ -70,7 +70,7 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
             module.reset_peak_memory_stats(runtime.device)
         first_seconds, seconds = _time_steps(trial)
         peak = module.max_memory_allocated(runtime.device) if module else max(host) - host[0]
-        measured, blocks = max(runtime.team.each(lambda: peak)), str(trial.run.passes)
+        measured, blocks = max(runtime.comm.each(lambda: peak)), str(trial.run.passes)
     figures = facts["recipe"] = {
         "bucket": plan.bucket.size,
         "batch_size": plan.bucket.batch_size,
@@ -101,16 +101,16 @@ def _detached(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Plan:
-    team, layout = runtime.team, runtime.layout
+    comm, layout = runtime.comm, runtime.layout
     recipe = resolve_hardware(recipe, None, precision=runtime.best_precision(), data_ranks=layout.data_ranks)
     check_weight_options(recipe, layout)
     runtime.require_shared(recipe.cache_dir, "TMPDIR")
-    own = _local_data(recipe, family, team)
+    own = _local_data(recipe, family, comm)
     bucket, mean_share, extras = _largest_bucket(recipe, family, own)
-    rows = team.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
+    rows = comm.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
     shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True)) | {"batch_size": bucket.batch_size}
     blank = {"data.sources": [], "data.buckets": [shape], "data.holdout": 0, "data.workers": 0, "data.windows": None}
-    found = survey(recipe.with_overrides(blank), family.geometry, team=team, dataset=rows)
+    found = survey(recipe.with_overrides(blank), family.geometry, comm=comm, dataset=rows)
     if recipe.parallel.context == "auto":
         context = choose_context(recipe, family, layout, skeleton(family, family.denoisers[0].name), own or found).size
         runtime.share_tokens(context)
@@ -119,8 +119,8 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     # Fixed here, so that the estimate and the measurement are of one mode.
     mode = checkpointing_modes(recipe, family, runtime, found).usual
     recipe = recipe.with_overrides({"train.activation_checkpointing": mode})
-    estimate = team.first(lambda: _estimate(recipe, family, runtime, found))
-    if refusals := [one for one in team.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
+    estimate = comm.first(lambda: _estimate(recipe, family, runtime, found))
+    if refusals := [one for one in comm.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
         raise Failed(*refusals[0])
     # A run saves at its last step, which must therefore not be reached.
     steps = max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers)))
@@ -135,11 +135,11 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     )
 
 
-def _local_data(recipe: Recipe, family: Family, team: Team) -> Survey | None:
+def _local_data(recipe: Recipe, family: Family, comm: Communicator) -> Survey | None:
     """None unless all of it is on this disk, since nothing may be downloaded."""
     paths = [Path(source.path).expanduser() for source in recipe.data.sources]
-    if team.first(lambda: bool(paths) and all(path.exists() for path in paths)):
-        return survey(recipe, family.geometry, team=team)
+    if comm.first(lambda: bool(paths) and all(path.exists() for path in paths)):
+        return survey(recipe, family.geometry, comm=comm)
     return None
 
 
@@ -153,8 +153,8 @@ def _largest_bucket(
         return (samples or bucket.batch_size) * geometry.tokens(geometry.latent_size(bucket.size))
 
     if own is not None:
-        planner = Planner(own.samples, recipe.seed)
-        batches = planner.batches(0, planner.batches_per_epoch)
+        sampler = BatchSampler(own.samples, recipe.seed)
+        batches = sampler.batches(0, sampler.batches_per_epoch)
         largest = max(batches, key=lambda batch: tokens(batch.bucket, len(batch.samples)))
         bucket = Bucket(*largest.bucket.size, len(largest.samples))
         mean = fmean(tokens(batch.bucket, len(batch.samples)) for batch in batches)
@@ -199,8 +199,8 @@ def _refusal(
     else:
         on_device, on_host = (0, need.device + need.host) if on_cpu else (need.device, need.host)
     places = [("host", on_host, host_budget(), 1.0), (str(device), on_device, device_budget(device), _NEAR_MISS)]
-    for place, needed, budget, slack in places:
-        if needed > slack * budget:
+    for place, needed, budget, redundancy in places:
+        if needed > redundancy * budget:
             tries = remedies(recipe, family, runtime.layout, bucket, on_cpu=place == "host")
             finding = (
                 f"The model does not fit, so it was not run: {bucket_name(bucket)} needs an estimated "

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from torch import nn
 
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.core.words import counted
 from finetune.data import Survey
-from finetune.engine.plan import windows
 from finetune.engine.validation import validation_tokens
+from finetune.families.base import Family
+from finetune.objectives.chunks import chunks_of
 from finetune.parallel.layout import Layout
 
 
@@ -26,7 +26,7 @@ def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Mod
         return ContextChoice(1, obstacle)
     assert split is not None
     frames = max(family.geometry.latent_size(sample.bucket.size)[0] for sample in found.samples)
-    passes = int(recipe.train.batches_per_step) * len(windows(frames, recipe.objective.chunks))
+    passes = int(recipe.train.batches_per_step) * len(chunks_of(frames, recipe.objective.chunks))
     # Only shards are given up, so that under HSDP the tokens travel no further than the weights do.
     spare = [size for size in range(2, layout.data_ranks // passes + 1) if layout.shards % size == 0]
     if not spare:
@@ -47,10 +47,10 @@ def training_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, 
     geometry, tokens = family.geometry, {}
     for size in sorted({sample.bucket.size for sample in (*found.samples, *found.holdout)}):
         frames, height, width = geometry.latent_size(size)
-        # Truncation can end a clip at any shorter bucket's length, so any length of window may occur.
+        # Truncation can end a clip at any shorter bucket's length, so any length of chunk may occur.
         lengths = range(1, frames + 1) if recipe.parallel.frame_sync == "truncate" else [frames]
-        for window in (window for length in lengths for window in windows(length, recipe.objective.chunks)):
-            seen = window.stop - window.start
+        for chunk in (chunk for length in lengths for chunk in chunks_of(length, recipe.objective.chunks)):
+            seen = chunk.stop - chunk.start
             name = ("bucket" if seen == frames else f"{seen} latent frames of bucket") + " {} x {} x {}".format(*size)
             tokens[name] = geometry.tokens((seen, height, width))
     return tokens

@@ -8,14 +8,14 @@ from math import fsum, isfinite, nan
 
 import torch
 
-from finetune.core.family import Denoiser
-from finetune.data import Planner
-from finetune.engine.custom import Functions
-from finetune.engine.plan import UpdatePlan, plan_update
+from finetune.data import BatchSampler
+from finetune.engine.plan import Update, build_update
 from finetune.engine.run import Run
 from finetune.engine.scores import Scorer
+from finetune.families.base import Denoiser
+from finetune.methods.custom import Functions
 from finetune.objectives import build_objective
-from finetune.parallel.executor import Abandoned
+from finetune.parallel.executor import StopRequested
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ def held_out_losses(run: Run, stop: Callable[[], bool]) -> dict[str, float]:
     A sampler reads the prediction as the target whatever loss trained it, so a custom loss and
     `objective.weighting` are left out. Runs that differ in those can then be compared.
     """
-    planner = Planner(run.cache.survey.holdout, run.recipe.seed)
-    batches = planner.batches(0, planner.batches_per_epoch)
+    sampler = BatchSampler(run.cache.survey.holdout, run.recipe.seed)
+    batches = sampler.batches(0, sampler.batches_per_epoch)
     objective = build_objective(run.recipe.objective, run.family.process)
     means, faulty = {}, set()
     for denoiser in run.family.denoisers:
         # Step 0 is no update's, so its draws are validation's own, and the same every time.
-        plan = plan_update(0, batches, denoiser, run.family.geometry)
+        plan = build_update(0, batches, denoiser, run.family.geometry)
         for level in _levels(denoiser):
             losses = _losses(run, plan, level, stop)
             bad = {path for path, loss in zip(plan.paths, losses, strict=True) if not isfinite(loss)}
@@ -51,15 +51,15 @@ def _levels(denoiser: Denoiser) -> list[float]:
     return [low + (high - low) * share for share in LEVELS]
 
 
-def _losses(run: Run, plan: UpdatePlan, level: float, stop: Callable[[], bool]) -> list[float]:
+def _losses(run: Run, plan: Update, level: float, stop: Callable[[], bool]) -> list[float]:
     """Of each sample. Only as many micro-batches as fill the ranks are in memory at once."""
     layout, losses = run.runtime.layout, dict[int, float]()
     count = layout.data_ranks * layout.pipeline
     for start in range(0, len(plan.slots), count):
-        if run.runtime.update_team.any(stop()):
-            raise Abandoned
+        if run.runtime.update_comm.any(stop()):
+            raise StopRequested
         part = replace(plan, slots=plan.slots[start : start + count])
-        work = run.runtime.update_team.together(partial(run.feed.work, part, level=level))
+        work = run.runtime.update_comm.together(partial(run.feed.work, part, level=level))
         scorer = Scorer(Functions())
         run.executor.evaluate(run.models[plan.denoiser.name], work, scorer)
         losses |= scorer.tally(run.runtime)[0].losses

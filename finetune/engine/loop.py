@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from finetune.engine.determinism import seed_libraries
 from finetune.engine.interrupts import Interrupts
-from finetune.engine.memory.exhaustion import explaining_exhaustion
 from finetune.engine.monitor import Monitor
-from finetune.engine.profiling import traced
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
 from finetune.engine.saving import Saver
 from finetune.engine.update import Updater
 from finetune.engine.validation import Validator
 from finetune.errors import STOPPED_STATUS, TrainingError
-from finetune.parallel.executor import Abandoned
+from finetune.memory.out_of_memory import explaining_step
+from finetune.monitoring.profiling import traced
+from finetune.parallel.executor import StopRequested
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Loop:
                     if self.saver.save_if_due():
                         self.monitor.refresh()
                     self._validate()
-                    if self.run.runtime.update_team.any(self.interrupts.requested()):
-                        raise Abandoned
-        except Abandoned:
+                    if self.run.runtime.update_comm.any(self.interrupts.requested()):
+                        raise StopRequested
+        except StopRequested:
             self._stop()
             return None
         return report
@@ -69,10 +69,11 @@ class Loop:
             raise TrainingError("An error cut the last optimizer step short. Build a new Trainer; it resumes.")
         if run.recipe.train.deterministic:
             seed_libraries(run.recipe.seed, run.progress.step)
-        with explaining_exhaustion(run), traced(run, run.progress.step + 1):
-            plan, work = run.runtime.update_team.together(lambda: run.feed.next(run.progress))
+        profiling = traced(run.progress.step + 1, run.recipe.logging.profile, run.folder, run.runtime)
+        with explaining_step(run), profiling:
+            plan, work = run.runtime.update_comm.together(lambda: run.feed.next(run.progress))
             report = self.updater.run(plan, work, self.interrupts.requested)
-        seconds = run.runtime.update_team.first(lambda: time.perf_counter() - started)
+        seconds = run.runtime.update_comm.first(lambda: time.perf_counter() - started)
         tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in plan.slots)
         report = replace(report, seconds=seconds, tokens_per_second=tokens / seconds)
         self.monitor.stepped(report)
@@ -88,7 +89,7 @@ class Loop:
         """Save the finished steps when anything fails, if all ranks are here to do it."""
         try:
             yield
-        except Abandoned:
+        except StopRequested:
             raise
         except Exception:
             run = self.run
@@ -112,5 +113,5 @@ class Loop:
             self.saver.save()
         self.monitor.set_state("stopped")
         log.info("Stopped at step %d. The same command, or `fit`, goes on from there.", self.run.progress.step)
-        if self.run.runtime.team.any(self.interrupts.must_exit()):
+        if self.run.runtime.comm.any(self.interrupts.must_exit()):
             raise SystemExit(STOPPED_STATUS)

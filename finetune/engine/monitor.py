@@ -10,10 +10,10 @@ from tqdm.auto import tqdm
 
 from finetune.artifacts.report import write_report
 from finetune.artifacts.run_folder import State
-from finetune.engine.notebook import NotebookView, in_notebook
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
-from finetune.engine.trackers import Trackers
+from finetune.monitoring.notebook import NotebookView, in_notebook
+from finetune.monitoring.trackers import Trackers
 
 log = logging.getLogger(__name__)
 

@@ -3,20 +3,12 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
-from typing import NamedTuple
 
 from finetune.config.objective import ChunkSettings
-from finetune.core.family import Denoiser
 from finetune.core.geometry import Geometry, Size
 from finetune.data import MicroBatch, Sample
-
-
-class Window(NamedTuple):
-    """The latent frames of one forward pass. Those from `start` up to `scored` are context."""
-
-    start: int
-    scored: int
-    stop: int
+from finetune.families.base import Denoiser
+from finetune.objectives.chunks import Chunk, chunks_of
 
 
 @dataclass(frozen=True)
@@ -31,16 +23,16 @@ class Slot:
 @dataclass(frozen=True)
 class Pass:
     slot: Slot
-    window: Window
+    chunk: Chunk
     filler: bool = False  # borrows the shape, and counts for nothing
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.slot.samples), self.window.stop - self.window.start, *self.slot.size[1:]
+        return len(self.slot.samples), self.chunk.stop - self.chunk.start, *self.slot.size[1:]
 
 
 @dataclass(frozen=True, kw_only=True)
-class UpdatePlan:
+class Update:
     step: int
     denoiser: Denoiser
     slots: tuple[Slot, ...]
@@ -55,15 +47,15 @@ class UpdatePlan:
         stills = {slot.size[0] == 1 for slot in self.slots}
         return "mixed" if len(stills) == 2 else "image" if True in stills else "video"
 
-    def holding(self, positions: Collection[int], *, keep: bool = True) -> "UpdatePlan":
+    def holding(self, positions: Collection[int], *, keep: bool = True) -> "Update":
         """Only the micro-batches that hold any of these positions, or only the others. Positions do not move."""
         slots = [slot for slot in self.slots if any(position in positions for position in slot.positions) == keep]
         return replace(self, slots=tuple(slots))
 
 
-def plan_update(
+def build_update(
     step: int, batches: Iterable[MicroBatch], denoiser: Denoiser, geometry: Geometry, *, truncate: bool = False
-) -> UpdatePlan:
+) -> Update:
     slots, count = [], 0
     for batch in batches:
         positions = tuple(range(count, count := count + len(batch.samples)))
@@ -73,7 +65,7 @@ def plan_update(
         shortest = min((slot.size[0] for slot in slots if slot.size[0] > 1), default=1)
         lost = sum(max(0, slot.size[0] - shortest) * len(slot.samples) for slot in slots) * geometry.time
         slots = [replace(slot, size=(min(slot.size[0], shortest), *slot.size[1:])) for slot in slots]
-    return UpdatePlan(step=step, denoiser=denoiser, slots=tuple(slots), frames_lost=lost)
+    return Update(step=step, denoiser=denoiser, slots=tuple(slots), frames_lost=lost)
 
 
 def whose_turn(denoisers: Sequence[Denoiser], step: int) -> Denoiser:
@@ -88,22 +80,15 @@ def whose_turn(denoisers: Sequence[Denoiser], step: int) -> Denoiser:
     return denoisers[-1]
 
 
-def windows(frames: int, chunks: ChunkSettings | None) -> list[Window]:
-    if chunks is None:
-        return [Window(0, 0, frames)]
-    starts = range(0, frames, chunks.frames)
-    return [Window(max(0, start - chunks.context), start, min(frames, start + chunks.frames)) for start in starts]
-
-
 def share_out(
     slots: Iterable[Slot], chunks: ChunkSettings | None, ranks: int, group_size: int = 1
 ) -> list[list[list[Pass]]]:
     """For each data rank, its groups of passes. All ranks get groups of the same lengths, with fillers where need be.
 
-    Passes are dealt in rounds from the largest down, since sharded ranks wait for each other in every pass. A
+    Forwards are dealt in rounds from the largest down, since sharded ranks wait for each other in every pass. A
     group holds up to `group_size` rounds. If that is above 1, all its passes have one shape, on all ranks.
     """
-    passes = [Pass(slot, window) for slot in slots for window in windows(slot.size[0], chunks)]
+    passes = [Pass(slot, chunk) for slot in slots for chunk in chunks_of(slot.size[0], chunks)]
     piles: dict[tuple[int, ...], list[Pass]] = {}
     for one in sorted(passes, key=lambda one: -prod(one.shape) * prod(one.shape[1:])):
         piles.setdefault(one.shape if group_size > 1 else (), []).append(one)

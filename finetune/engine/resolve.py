@@ -4,12 +4,12 @@ import logging
 from typing import Any
 
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import configure_family
-from finetune.families.source import local_path
+from finetune.families.base import Family, configure_family
+from finetune.optim.kinds import default_lr
 from finetune.parallel.layout import Layout
+from finetune.weights.source import local_path
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,8 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     """Fill the unset keys from the model's family, and refuse what it cannot train. Reads no weights."""
     family = load_family(recipe.model)
     recipe = recipe.with_defaults(family.defaults())
-    defaults: dict[str, Any] = {"model": {"task": family.task}, "optimizer": {"lr": 1e-4 if recipe.lora else 1e-5}}
+    lr = default_lr(recipe.optimizer, lora=recipe.lora is not None)
+    defaults: dict[str, Any] = {"model": {"task": family.task}, "optimizer": {"lr": lr}}
     if recipe.lora:
         defaults["lora"] = {"alpha": recipe.lora.rank, "targets": list(family.lora_targets)}
     recipe = recipe.with_defaults(defaults).with_overrides(_absolute_paths(recipe))

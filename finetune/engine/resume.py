@@ -11,18 +11,18 @@ from huggingface_hub import try_to_load_from_cache
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
 from finetune.artifacts.export.lora import adapters_of
 from finetune.artifacts.identity import Fingerprint, Identity, check_settings
-from finetune.artifacts.lora_import import Adapters, read_lora
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.changes import changed_keys, check_changes, fixed_settings, keep_defaults, on_resume
 from finetune.config.recipe import Recipe, origin_of, own_keys
-from finetune.core.family import Family
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.data import Survey
 from finetune.engine.resolve import resolve
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import configure_family
-from finetune.families.source import INDEX, local_path
+from finetune.families.base import Family, configure_family
+from finetune.models.adapters import read_lora
+from finetune.weights.lora import Adapters
+from finetune.weights.source import INDEX, local_path
 
 log = logging.getLogger(__name__)
 
@@ -137,14 +137,14 @@ class ResumePoint:
         return adapters_of(trained_weights(self.checkpoint)[denoiser], recipe.lora.scale)
 
 
-def find_resume_point(folder: RunFolder, stored: StoredRun | None, team: Team) -> ResumePoint:
+def find_resume_point(folder: RunFolder, stored: StoredRun | None, comm: Communicator) -> ResumePoint:
     checkpoints = Checkpoints(folder.path / "checkpoints")
-    identity = team.first(lambda: checkpoints.identify(stored.identity if stored else None))
-    step, damaged = checkpoints.newest_whole(team)
+    identity = comm.first(lambda: checkpoints.identify(stored.identity if stored else None))
+    step, damaged = checkpoints.newest_whole(comm)
     if step is not None:
         return ResumePoint(identity, step, checkpoints.path(step), damaged)
     if stored:
-        team.first(folder.refuse_restart)
+        comm.first(folder.refuse_restart)
     return ResumePoint(identity)
 
 

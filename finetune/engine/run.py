@@ -8,13 +8,13 @@ from torch import nn
 from finetune.artifacts.identity import Identity
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.data import Cache
-from finetune.engine.custom import Functions
-from finetune.engine.feed import Feed
+from finetune.engine.prefetch import Prefetcher
 from finetune.engine.progress import Progress
-from finetune.engine.speed.passes import Passes
-from finetune.engine.state import TrainingState
+from finetune.families.base import Family
+from finetune.methods.custom import Functions
+from finetune.models.forwards import Forwards
+from finetune.optim.state import TrainingState
 from finetune.parallel.executor import Executor
 from finetune.parallel.runtime import Runtime
 
@@ -31,9 +31,9 @@ class Run:
     models: Mapping[str, nn.Module]  # prepared, by denoiser
     state: TrainingState
     progress: Progress
-    passes: Passes
+    passes: Forwards
     executor: Executor
-    feed: Feed
+    feed: Prefetcher
 
     def unwrapped(self) -> dict[str, nn.Module]:
         """The models without DDP's wrapper. They share their parameters with `models`, and may be sharded."""

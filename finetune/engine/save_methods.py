@@ -17,24 +17,31 @@ from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
 from finetune.artifacts.export.destination import explaining_failure, overwriting
+from finetune.artifacts.export.live import (
+    ORIGINS,
+    UNHARMED,
+    LiveModel,
+    Origin,
+    are_whole,
+    gather_and_run,
+    warn_of_added,
+)
 from finetune.artifacts.export.lora import save_tensors
 from finetune.artifacts.export.shards import WeightFiles
-from finetune.artifacts.lora_import.locate import ADDED_FILE
-from finetune.artifacts.skeleton import stock
-from finetune.core.team import Team
-from finetune.engine.merging import unwrapped
-from finetune.engine.pretrained import ORIGINS, UNHARMED, LiveModel, Origin, are_whole, gather_and_run, warn_of_added
+from finetune.core.communicator import Communicator
 from finetune.engine.run import Run
 from finetune.errors import UserError
 from finetune.families.base import DENOISERS
+from finetune.models.merging import unwrapped
 from finetune.parallel.gathering import Read, all_ranks, with_gathered, world
+from finetune.weights.lora.locate import ADDED_FILE
 
 
 def replace_save_methods(run: Run) -> None:
     """On the run's denoisers and its Accelerator, and on pipelines that hold those denoisers."""
     _extend_pipelines()
     for name, model in run.models.items():
-        ORIGINS[unwrapped(model)] = Origin(name, tuple(run.models), stock(run.family).source)
+        ORIGINS[unwrapped(model)] = Origin(name, tuple(run.models), run.family.source)
         _replace_on_model(model)
     accelerator = run.runtime.accelerator
     accelerator.save_model = partial(_save_model, accelerator)
@@ -129,24 +136,24 @@ def _save_lora_adapter(
         known = f"Choose among {', '.join(configs)}." if configs else "Use `save_pretrained` for a full finetune."
         raise UserError(f"The model has no adapter {adapter_name!r}. {known}")
     live = LiveModel(model)
-    team = _team("save_lora_adapter", {"": live})
+    comm = _comm("save_lora_adapter", {"": live})
     tensors = dict(model.named_parameters())
-    names = {name for stage in team.each(lambda: list(tensors)) for name in stage}
+    names = {name for stage in comm.each(lambda: list(tensors)) for name in stage}
 
     def write(read: Read) -> None:
-        hollow = live.skeleton()
+        empty = live.skeleton()
         known = {name.split(".")[0] for name in live.shapes}
         with torch.device("meta"):
-            hollow.add_adapter(copy.deepcopy(configs[adapter_name]), adapter_name)
-        adapter = {name: read(name) for name in hollow.state_dict() if f".{adapter_name}." in name}
-        hollow.load_state_dict(adapter, strict=False, assign=True)
+            empty.add_adapter(copy.deepcopy(configs[adapter_name]), adapter_name)
+        adapter = {name: read(name) for name in empty.state_dict() if f".{adapter_name}." in name}
+        empty.load_state_dict(adapter, strict=False, assign=True)
         with explaining_failure(save_directory, UNHARMED), overwriting(save_directory) as new:
-            hollow.save_lora_adapter(new, adapter_name, *args, **kwargs)
+            empty.save_lora_adapter(new, adapter_name, *args, **kwargs)
             if added := sorted(name for name in names if name.split(".")[0] not in known):
                 save_tensors({name: read(name) for name in added}, new / ADDED_FILE)
                 warn_of_added(added)
 
-    with_gathered(team, tensors, write)
+    with_gathered(comm, tensors, write)
 
 
 def _save_whole_pipeline(pipeline: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
@@ -201,11 +208,11 @@ def _save(
         with explaining_failure(folder, UNHARMED), overwriting(folder) as new:
             write(new, read)
 
-    gather_and_run(_team(call, models), models, work)
+    gather_and_run(_comm(call, models), models, work)
 
 
-def _team(call: str, models: Mapping[str, LiveModel]) -> Team:
-    return Team() if are_whole(models) else all_ranks(call)
+def _comm(call: str, models: Mapping[str, LiveModel]) -> Communicator:
+    return Communicator() if are_whole(models) else all_ranks(call)
 
 
 def _require_plain(live: LiveModel) -> None:

@@ -30,7 +30,7 @@ class Saver:
         self._identity = run.identity
         self._checkpoints = Checkpoints(run.folder.path / "checkpoints")
         # The step of the last save that was begun.
-        self._step = max(run.runtime.team.first(self._checkpoints.steps), default=None)
+        self._step = max(run.runtime.comm.first(self._checkpoints.steps), default=None)
         self._time = time.monotonic()
         self._failure: Exception | None = None
         if run.runtime.is_main and self._step is not None and not self._snapshot_path(self._step).exists():
@@ -44,7 +44,7 @@ class Saver:
         due = settings.every is not None and step // settings.every > (self._step or 0) // settings.every
         due |= step == self._recipe.train.steps  # before the last validation, which may fail
         if settings.every_minutes and not due:
-            due = self._runtime.update_team.any(time.monotonic() - self._time >= 60 * settings.every_minutes)
+            due = self._runtime.update_comm.any(time.monotonic() - self._time >= 60 * settings.every_minutes)
         # Not during a streak of skips: rotation would replace the checkpoints from before the trouble.
         if due := due and not self._progress.skips:
             self._begin()
@@ -70,7 +70,7 @@ class Saver:
         if self._progress.step - self._progress.skips <= (self._step or 0) and not self._failure:
             return
         aside = Checkpoints(self._folder.path / "diverged")
-        self._runtime.team.first(lambda: shutil.rmtree(aside.path(self._progress.step), ignore_errors=True))
+        self._runtime.comm.first(lambda: shutil.rmtree(aside.path(self._progress.step), ignore_errors=True))
         self._write(aside, lambda: None)
         aside.wait()
         log.warning(
@@ -88,7 +88,7 @@ class Saver:
             trained = trained_weights(self._checkpoints.path(step), ema)
             return write_export(folder, self._recipe, self._family, trained, step=step, format=format, ema=ema)
 
-        return self._runtime.team.first(write)
+        return self._runtime.comm.first(write)
 
     def wait(self) -> None:
         """A failed save does not end the run: the next may find room."""
@@ -121,13 +121,13 @@ class Saver:
         record["progress"] = asdict(self._progress)
         # Lines that a full disk has refused travel with the checkpoint, so that the logs have no gap after a resume.
         record |= {name: list(one.unwritten) for name, one in self._folder.journals.items() if one.unwritten}
-        checkpoints.start_saving(self._progress.step, tensors, record, runtime.save_team, then)
+        checkpoints.start_saving(self._progress.step, tensors, record, runtime.save_comm, then)
 
     def _save_elsewhere(self) -> Path | None:
         """The last resort of a run that is about to end: another of this machine's disks, if one has room."""
-        team, size = self._runtime.team, sum(tensor.nbytes for tensor in self._state.tensors().values())
-        machines = set(team.each(socket.gethostname))
-        spare = team.first(lambda: _spare_folder(self._folder.path, size)) if len(machines) == 1 else None
+        comm, size = self._runtime.comm, sum(tensor.nbytes for tensor in self._state.tensors().values())
+        machines = set(comm.each(socket.gethostname))
+        spare = comm.first(lambda: _spare_folder(self._folder.path, size)) if len(machines) == 1 else None
         if spare is None:
             return None
         checkpoints = Checkpoints(spare)

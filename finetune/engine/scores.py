@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.engine.custom import Functions
+from finetune.methods.custom import Functions
 from finetune.parallel.executor import WorkItem
 from finetune.parallel.runtime import Runtime
 
@@ -59,7 +59,7 @@ class Scorer:
             losses, levels, frames = ([next(numbers) for _ in positions] for _ in range(3))
             values = {name: next(numbers) for name in names}
             rows += [(*row, values) for row in zip(positions, losses, levels, frames, strict=True)]
-        shares = runtime.update_team.each(lambda: (rows if runtime.layout.reports(runtime.rank) else [], norm_value))
+        shares = runtime.update_comm.each(lambda: (rows if runtime.layout.reports(runtime.rank) else [], norm_value))
         # Rank 0's norm decides for all, so that not even a rounding difference can split them.
         return _add_up([row for share, _ in shares for row in share]), shares[0][1]
 

@@ -11,35 +11,35 @@ from finetune.artifacts.checkpoint import Checkpoints, read_manifest
 from finetune.artifacts.identity import Identity
 from finetune.artifacts.rewind import rewind
 from finetune.artifacts.run_folder import RunFolder
-from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.core.memory import free_memory
-from finetune.data import Cache, Planner, Survey, build_cache, survey
+from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
+from finetune.engine.batches import BatchBuilder
 from finetune.engine.context import ContextChoice, choose_context, training_tokens
-from finetune.engine.custom import Functions
-from finetune.engine.denoisers import DTYPES, Draft, draft_denoiser, load_denoiser
 from finetune.engine.determinism import deterministic_kernels
-from finetune.engine.draws import Drawer, levels_per_frame
-from finetune.engine.feed import Feed
-from finetune.engine.memory.adamw8bit import check_optimizer
-from finetune.engine.memory.budget import expand_segments
-from finetune.engine.memory.checks import check_weight_options
-from finetune.engine.memory.choice import checkpointing_modes
-from finetune.engine.memory.exhaustion import explaining_loading
+from finetune.engine.prefetch import Prefetcher
 from finetune.engine.progress import Progress
 from finetune.engine.resolve import batch_origin, resolve_hardware
 from finetune.engine.resume import ResumePoint, StoredRun, find_resume_point, next_identity, resolve_run
 from finetune.engine.run import Run
-from finetune.engine.speed.attention import check_backend
-from finetune.engine.speed.compiling import compiles
-from finetune.engine.speed.passes import Passes
-from finetune.engine.state import TrainingState
 from finetune.engine.summary import summarize
 from finetune.engine.validation import check_validation, validation_prompts
 from finetune.errors import writing_to
+from finetune.families.base import Family
 from finetune.families.downloads import check_download
+from finetune.memory.budget import expand_segments
+from finetune.memory.checkpointing import checkpointing_modes
+from finetune.memory.out_of_memory import explaining_loading
+from finetune.methods.custom import Functions, levels_per_frame
+from finetune.models.adapters import stored_name
+from finetune.models.attention import check_backend
+from finetune.models.checks import check_weight_options
+from finetune.models.compiling import compiles
+from finetune.models.forwards import Forwards
+from finetune.models.meta import DTYPES, MetaModel, build_meta_model, load_denoiser
 from finetune.objectives import build_objective
+from finetune.optim.kinds import check_optimizer
+from finetune.optim.state import TrainingState
 from finetune.parallel.checks import check_layout, wrapped_classes
 from finetune.parallel.executor import Executor
 from finetune.parallel.launch import Launch
@@ -71,12 +71,12 @@ def survey_data(
 ) -> Survey:
     runtime.require_shared(recipe.cache_dir, "data.cache_dir")
     held = stored.holdout if stored else None
-    return survey(recipe, family.geometry, team=runtime.team, dataset=dataset, held_so_far=held)
+    return survey(recipe, family.geometry, comm=runtime.comm, dataset=dataset, held_so_far=held)
 
 
 def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> Cache:
     prompts = validation_prompts(recipe)
-    return build_cache(found, family, recipe.cache_dir, device=runtime.device, team=runtime.team, prompts=prompts)
+    return build_cache(found, family, recipe.cache_dir, device=runtime.device, comm=runtime.comm, prompts=prompts)
 
 
 def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitStack) -> Run:
@@ -86,8 +86,8 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
     folder = RunFolder(recipe.output_dir.absolute())
     runtime.require_shared(recipe.output_dir, "output_dir")
     stack.callback(folder.release)
-    runtime.team.first(folder.claim)
-    stored = runtime.team.first(lambda: StoredRun.read(folder))
+    runtime.comm.first(folder.claim)
+    stored = runtime.comm.first(lambda: StoredRun.read(folder))
     try:
         return _assemble(recipe, stored, runtime, folder, dataset, functions)
     except (Exception, KeyboardInterrupt) as error:
@@ -101,40 +101,40 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
 def _assemble(
     asked: Recipe, stored: StoredRun | None, runtime: Runtime, folder: RunFolder, dataset: Any, functions: Functions
 ) -> Run:
-    team, earlier = runtime.team, stored.recipe if stored else None
+    comm, earlier = runtime.comm, stored.recipe if stored else None
     recipe, family = resolve_run(asked, stored)
     recipe = resolve_hardware(recipe, earlier, precision=runtime.best_precision(), data_ranks=runtime.layout.data_ranks)
     changes = stored.check(recipe) if stored else []
-    point = find_resume_point(folder, stored, team)
+    point = find_resume_point(folder, stored, comm)
     recipe = point.reachable(recipe)
-    drafts = [
-        draft_denoiser(denoiser.name, recipe, family, point.adapters(recipe, denoiser.name))
+    metas = [
+        build_meta_model(denoiser.name, recipe, family, point.adapters(recipe, denoiser.name))
         for denoiser in family.denoisers
     ]
     found = survey_data(recipe, family, runtime, stored, dataset)
     portable = recipe  # as it is stored, for any launch
-    recipe, context = _settle_context(recipe, family, runtime, drafts[0], found)
+    recipe, context = _settle_context(recipe, family, runtime, metas[0], found)
     longest = max(family.geometry.latent_size(sample.bucket.size)[0] for sample in (*found.samples, *found.holdout))
     per_frame = levels_per_frame(recipe, family, functions, longest)
     objective = build_objective(recipe.objective, family.process)
-    _check(recipe, family, runtime, drafts, found)
-    compiled = compiles(recipe.train, runtime.device, _mean_work(family, drafts[0], found), team)
-    team.each(partial(check_download, recipe, stock(family)))
-    base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, team)
+    _check(recipe, family, runtime, metas, found)
+    compiled = compiles(recipe.train, runtime.device, _mean_work(family, metas[0], found), comm)
+    comm.each(partial(check_download, recipe, family))
+    base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, comm)
 
     cache = fill_cache(recipe, family, runtime, found)
     # Like lengths share an update, so that frame sync has less to even out.
     group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
-    planner = Planner(cache.survey.samples, recipe.seed, group)
+    sampler = BatchSampler(cache.survey.samples, recipe.seed, group)
     modes = checkpointing_modes(recipe, family, runtime, cache.survey, cache, per_frame=per_frame)
-    passes = Passes(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
+    passes = Forwards(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
     summary = summarize(
         recipe,
         family,
         runtime,
-        drafts,
+        metas,
         cache.survey,
-        planner,
+        sampler,
         modes=modes,
         blocks=str(passes),
         batch=batch_origin(asked, earlier, runtime.layout),
@@ -143,23 +143,29 @@ def _assemble(
     with explaining_loading(recipe, runtime.layout, runtime.device):
         models = {
             one.name: passes.prepare(one.model, runtime.device, partial(load_denoiser, one, recipe, family, runtime))
-            for one in drafts
+            for one in metas
         }
-        state, progress = TrainingState(models, recipe, runtime), Progress()
+        parameters = {
+            f"{denoiser}/{stored_name(name)}": parameter
+            for denoiser, model in models.items()
+            for name, parameter in runtime.accelerator.unwrap_model(model).named_parameters()
+            if parameter.requires_grad
+        }
+        state, progress = TrainingState(models, parameters, recipe.optimizer, recipe.train.ema, runtime), Progress()
     if checkpoint := point.checkpoint:
-        team.each(lambda: state.restore(checkpoint))
+        comm.each(lambda: state.restore(checkpoint))
         progress = Progress(**read_manifest(checkpoint)["progress"])
         log.info("Resuming from step %d.", progress.step)
     elif stored:
         log.warning("The run in %s ended before its first checkpoint, so it starts again.", folder.path)
     stream = f"{cache.survey.fingerprint}/{recipe.train.batches_per_step}/{group}"
-    _notice_changes(changes, progress, functions, stream, planner)
+    _notice_changes(changes, progress, functions, stream, sampler)
     identity = next_identity(point.identity, stored, asked, portable, base, cache.survey)
-    team.first(lambda: _open_folder(folder, point, portable, identity, summary))
+    comm.first(lambda: _open_folder(folder, point, portable, identity, summary))
 
     kind = PipelineExecutor if runtime.layout.pipeline > 1 else Executor
     executor = kind(runtime, family, DTYPES[recipe.train.precision], passes.running, lora=recipe.lora is not None)
-    drawer = Drawer(
+    drawer = BatchBuilder(
         recipe=recipe, family=family, objective=objective, cache=cache, functions=functions, per_frame=per_frame
     )
     runtime.start_clock()
@@ -176,44 +182,46 @@ def _assemble(
         progress=progress,
         passes=passes,
         executor=executor,
-        feed=Feed(planner, drawer, runtime),
+        feed=Prefetcher(sampler, drawer, runtime),
     )
 
 
 def _settle_context(
-    recipe: Recipe, family: Family, runtime: Runtime, draft: Draft, found: Survey
+    recipe: Recipe, family: Family, runtime: Runtime, meta: MetaModel, found: Survey
 ) -> tuple[Recipe, ContextChoice | None]:
     if recipe.parallel.context != "auto":
         return recipe, None
-    choice = choose_context(recipe, family, runtime.layout, draft.model, found)
+    choice = choose_context(recipe, family, runtime.layout, meta.model, found)
     runtime.share_tokens(choice.size)
     return recipe.with_overrides({"parallel.context": choice.size}), choice
 
 
-def _check(recipe: Recipe, family: Family, runtime: Runtime, drafts: list[Draft], found: Survey) -> None:
+def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaModel], found: Survey) -> None:
     tokens = training_tokens(recipe, family, found)
-    for draft in drafts:
-        check_layout(runtime.layout, family, draft.model, lora=recipe.lora is not None, tokens=tokens)
-        wrapped_classes(recipe.parallel.wrap, family, draft.model)
+    for meta in metas:
+        check_layout(runtime.layout, family, meta.model, lora=recipe.lora is not None, tokens=tokens)
+        wrapped_classes(recipe.parallel.wrap, family, meta.model)
     if backend := recipe.train.attention_backend:
         dtype = DTYPES[recipe.train.precision]
-        check_backend(backend, drafts[0].model, runtime.device, dtype, masked=family.masks_self_attention)
+        check_backend(backend, metas[0].model, runtime.device, dtype, masked=family.masks_self_attention)
     check_weight_options(recipe, runtime.layout)
-    check_optimizer(recipe)
-    check_validation(recipe, family, runtime, drafts[0].model, found)
+    check_optimizer(recipe.optimizer, runtime.layout, [name for meta in metas for name in meta.trained_names()])
+    check_validation(recipe, family, runtime, metas[0].model, found)
 
 
-def _mean_work(family: Family, draft: Draft, found: Survey) -> float:
+def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:
     """Roughly, a micro-batch's FLOP: two for each parameter and token, forward and again backward."""
     geometry, buckets = family.geometry, {sample.bucket for sample in found.samples}
-    return 4 * draft.count() * fmean(b.batch_size * geometry.tokens(geometry.latent_size(b.size)) for b in buckets)
+    return 4 * meta.count() * fmean(b.batch_size * geometry.tokens(geometry.latent_size(b.size)) for b in buckets)
 
 
 def _many_shapes(recipe: Recipe, found: Survey) -> bool:
     return recipe.objective.chunks is not None or len({sample.bucket for sample in found.samples}) > 1
 
 
-def _notice_changes(changes: list[str], progress: Progress, functions: Functions, stream: str, plan: Planner) -> None:
+def _notice_changes(
+    changes: list[str], progress: Progress, functions: Functions, stream: str, plan: BatchSampler
+) -> None:
     if progress.step and progress.functions != functions.names():
         changes.append(f"the custom functions were {progress.functions or None} and are {functions.names() or None}")
     progress.functions = functions.names()
@@ -227,12 +235,12 @@ def _open_folder(
     folder: RunFolder, point: ResumePoint, recipe: Recipe, identity: Identity, summary: dict[str, Any]
 ) -> None:
     with writing_to(folder.path, "move the run to another disk"):
-        Checkpoints(folder.path / "checkpoints").set_aside(point.damaged, point.step)
+        Checkpoints(folder.checkpoints).set_aside(point.damaged, point.step)
         rewind(folder, point.step, recipe.checkpoint.every)
         folder.write_status("running", point.step)
         folder.write_recipe(recipe, point.step)
         folder.write_identity(identity)
-        folder.write_json("summary.json", summary)
+        folder.write_summary(summary)
 
 
 def _log_only_errors(stack: ExitStack) -> None:

@@ -7,14 +7,14 @@ from math import ceil
 from typing import Any
 
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.core.words import counted
-from finetune.data import Planner, Survey
+from finetune.data import BatchSampler, Survey
 from finetune.data.outlook import cut_captions
 from finetune.engine.context import ContextChoice
-from finetune.engine.denoisers import Draft
-from finetune.engine.memory.choice import Modes
-from finetune.engine.plan import plan_update, share_out
+from finetune.engine.plan import build_update, share_out
+from finetune.families.base import Family
+from finetune.memory.checkpointing import CheckpointingPolicy
+from finetune.models.meta import MetaModel
 from finetune.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -27,11 +27,11 @@ def summarize(
     recipe: Recipe,
     family: Family,
     runtime: Runtime,
-    drafts: Iterable[Draft],
+    metas: Iterable[MetaModel],
     survey: Survey,
-    planner: Planner,
+    sampler: BatchSampler,
     *,
-    modes: Modes,
+    modes: CheckpointingPolicy,
     blocks: str,
     batch: str | None,
     context: ContextChoice | None,
@@ -43,8 +43,8 @@ def summarize(
     summary: dict[str, Any] = {
         "layout": f"{runtime.layout}, {runtime.device.type}",
         "precision": train.precision,
-        "trainable_parameters": sum(draft.count(trainable=True) for draft in drafts),
-        "total_parameters": sum(draft.count() for draft in drafts),
+        "trainable_parameters": sum(meta.count(trainable=True) for meta in metas),
+        "total_parameters": sum(meta.count() for meta in metas),
         "buckets": [
             dict(zip(("frames", "height", "width"), bucket.size, strict=True))
             | {"batch_size": bucket.batch_size, "samples": counts[bucket]}
@@ -54,7 +54,7 @@ def summarize(
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in survey.skipped],
     }
     batches = int(train.batches_per_step)
-    per_update = len(survey.samples) / planner.batches_per_epoch * batches
+    per_update = len(survey.samples) / sampler.batches_per_epoch * batches
     method = f"LoRA of rank {recipe.lora.rank}, alpha {recipe.lora.alpha:g}" if recipe.lora else "full finetune"
     rows = [
         ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
@@ -68,13 +68,13 @@ def summarize(
         ),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
         ("", batch),
-        ("Steps", f"{train.steps:,}, {ceil(planner.batches_per_epoch / batches):,} to an epoch"),
+        ("Steps", f"{train.steps:,}, {ceil(sampler.batches_per_epoch / batches):,} to an epoch"),
         ("Output", str(recipe.output_dir)),
     ]
     log.info("\n".join(f"{label:<10} {text}" for label, text in rows if text))
     if runtime.is_main:
         warn_about_data(survey, family)
-        _warn_about_fillers(recipe, family, runtime, planner)
+        _warn_about_fillers(recipe, family, runtime, sampler)
     return summary
 
 
@@ -91,11 +91,11 @@ def warn_about_data(survey: Survey, family: Family) -> None:
         log.warning("%s", warning)
 
 
-def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, planner: Planner) -> None:
+def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, sampler: BatchSampler) -> None:
     layout, count = runtime.layout, int(recipe.train.batches_per_step)
     passes = []
     for step in range(20):
-        plan = plan_update(step, planner.batches(step * count, count), family.denoisers[0], family.geometry)
+        plan = build_update(step, sampler.batches(step * count, count), family.denoisers[0], family.geometry)
         shares = share_out(plan.slots, recipe.objective.chunks, layout.data_ranks, layout.group_size)
         passes += [one.filler for share in shares for group in share for one in group]
     if (idle := sum(passes) / len(passes)) >= _MANY_FILLERS:

@@ -10,15 +10,15 @@ from torch import nn
 
 from finetune.artifacts.export import Format
 from finetune.config.recipe import Recipe
-from finetune.engine.console import show_messages
-from finetune.engine.custom import Functions, LevelsFunction, LossFunction
-from finetune.engine.denoisers import with_other_experts
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
 from finetune.engine.report import StepReport
 from finetune.engine.save_methods import replace_save_methods, with_save_methods
 from finetune.engine.start import start_run
 from finetune.errors import UserError
+from finetune.methods.custom import Functions, LevelsFunction, LossFunction
+from finetune.models.meta import with_other_experts
+from finetune.monitoring.console import show_messages
 from finetune.parallel.gathering import all_ranks
 
 

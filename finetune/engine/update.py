@@ -6,13 +6,13 @@ from math import inf, isfinite
 
 from torch import Tensor, nn
 
-from finetune.engine.memory.retreat import retreating
-from finetune.engine.plan import UpdatePlan
+from finetune.engine.plan import Update
 from finetune.engine.report import StepReport
 from finetune.engine.run import Run
-from finetune.engine.schedule import learning_rate
 from finetune.engine.scores import Scorer, Tally
 from finetune.errors import TrainingError
+from finetune.memory.retry import retreating
+from finetune.optim.schedule import learning_rate
 from finetune.parallel.executor import Groups
 from finetune.parallel.norms import clip_grad_norm_, scale_gradients_, zero_nonfinite_
 
@@ -25,14 +25,14 @@ class Updater:
         self.recipe, self.state, self.progress = run.recipe, run.state, run.progress
         self.models, self.feed, self.executor, self.functions = run.models, run.feed, run.executor, run.functions
 
-    def run(self, plan: UpdatePlan, work: Groups, stop: Callable[[], bool]) -> StepReport:
+    def run(self, plan: Update, work: Groups, stop: Callable[[], bool]) -> StepReport:
         """Attempt the update and advance `progress`. If this raises, nothing changed unless the state is `torn`."""
         try:
             return self._run(plan, work, stop)
         finally:
             self.state.optimizer.zero_grad()
 
-    def _run(self, plan: UpdatePlan, work: Groups, stop: Callable[[], bool]) -> StepReport:
+    def _run(self, plan: Update, work: Groups, stop: Callable[[], bool]) -> StepReport:
         policy, progress = self.recipe.train.on_nonfinite, self.progress
         scale = progress.loss_scale if self.recipe.train.precision == "fp16" else None
         dropped: list[str] = []
@@ -84,7 +84,7 @@ class Updater:
         )
 
     def _accumulate(
-        self, plan: UpdatePlan, work: Groups, scale: float | None, stop: Callable[[], bool]
+        self, plan: Update, work: Groups, scale: float | None, stop: Callable[[], bool]
     ) -> tuple[Tally, float]:
         """Leave the clipped gradient of the mean loss on the parameters."""
 
@@ -94,16 +94,16 @@ class Updater:
             return scorer
 
         scorer = retreating(self._started, passes)
-        self._started.passes.check_compiler(self.executor.runtime.update_team)
+        self._started.passes.check_compiler(self.executor.runtime.update_comm)
         if scale:
             scale_gradients_(self._parameters(plan), 1 / scale)
         return scorer.tally(self.executor.runtime, self._clip(plan))
 
-    def _clip(self, plan: UpdatePlan) -> Tensor:
+    def _clip(self, plan: Update) -> Tensor:
         limit = self.recipe.train.max_grad_norm or inf
         return clip_grad_norm_(self._parameters(plan), limit, pp_mesh=self.executor.runtime.pipeline_mesh)
 
-    def _parameters(self, plan: UpdatePlan) -> list[nn.Parameter]:
+    def _parameters(self, plan: Update) -> list[nn.Parameter]:
         return list(self.state.of(plan.denoiser.name).values())
 
     def _advance(self, *, applied: bool, overflow: bool | None) -> None:
@@ -115,7 +115,7 @@ class Updater:
         if overflow or (applied and overflow is not None):
             progress.adapt_loss_scale(overflow=overflow)
 
-    def _mean_norms(self, plan: UpdatePlan, norm: float | None) -> dict[str, float]:
+    def _mean_norms(self, plan: Update, norm: float | None) -> dict[str, float]:
         """Stills and clips have norms of different sizes, so one mean of both would hide a change in either."""
         norms = self.progress.norms
         if norm is not None:
@@ -126,7 +126,7 @@ class Updater:
         return {f"grad_norm_{kind}": sum(values) / len(values) for kind, values in norms.items()}
 
 
-def _describe_fault(plan: UpdatePlan, tally: Tally) -> str:
+def _describe_fault(plan: Update, tally: Tally) -> str:
     if tally.culprits:
         pairs = (pair for slot in plan.slots for pair in zip(slot.samples, slot.positions, strict=True))
         return f"the loss of {', '.join(s.path for s, position in pairs if position in tally.culprits)} is not finite"

@@ -1,10 +1,12 @@
-"""All that families of diffusers pipelines have in common. Outside families know it as `finetune.Family`."""
+"""`finetune.Family`: all that the loop knows about one model."""
 
 import inspect
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -13,13 +15,15 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import EncoderIdentity, Family, SampleRequest, Weights
-from finetune.core.geometry import Size
+from finetune.core.geometry import Geometry, Size
 from finetune.core.objective import Process
+from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
+from finetune.core.tuning import FastPath
 from finetune.errors import UserError
 from finetune.families.parts.schedule import scheduler_shift, shift_settings, shifted_scheduler
-from finetune.families.source import ModelSource
 from finetune.families.tiling import can_tile, enable_tiling
+from finetune.weights.source import ModelSource
+from finetune.weights.tensors import Weights
 
 Parts = Mapping[str, Any]  # loaded components, under their names in the pipeline
 
@@ -27,14 +31,57 @@ DENOISERS = ("transformer", "transformer_2")
 _FP32_LIMIT = 2 * 10**9  # parameters: 8 GB
 
 
-class DiffusersFamily(Family):
-    """A subclass sets `pipelines`, `geometry`, `lora_targets` and `text_length`, and writes three methods.
+@dataclass(frozen=True)
+class Denoiser:
+    """One of a model's denoisers. An update trains exactly one."""
+
+    name: str = "transformer"  # its component in the pipeline
+    label: str | None = None  # its folder in an export, where the model has several
+    levels: tuple[float, float] = (0.0, 1.0)  # the noise levels that it serves
+    share: float = 1.0  # of the updates
+
+
+@dataclass(frozen=True)
+class EncoderIdentity:
+    """All that an encoder's output depends on, besides its input. The cache is keyed by it."""
+
+    files: tuple[Path, ...]  # weights, configs and vocabularies; their content counts, not their names
+    settings: Mapping[str, Any]  # JSON values
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleRequest:
+    """One video to generate, from text that is already encoded."""
+
+    text: Tensors  # as `Family.restore_text` returns it
+    negative: Tensors
+    frames: int
+    height: int
+    width: int
+    steps: int
+    guidance: float | None = None  # None: the pipeline's default
+    shift: float | None = None  # of the sampler's noise levels; None: the checkpoint's
+    seed: int = 0
+    image: Any = None  # a PIL image, for image-to-video
+
+
+class Family(ABC):
+    """Knows one diffusers pipeline. It draws no noise and calls no collective, and building it reads no weights.
+
+    A subclass sets `pipelines`, `geometry`, `lora_targets` and `text_length`, and writes three methods.
 
     Those are `encode_media`, `encode_text` and `pack`. Text conditions take the names of the stock pipeline's
     arguments, such as `prompt_embeds`, so that sampling needs no more code.
     """
 
-    pipelines: ClassVar[Mapping[str, str]]  # for each task, the name of the stock pipeline class
+    name: str
+    pipelines: ClassVar[Mapping[str, str]]  # for each task, "t2v" or "i2v", the name of the stock pipeline class
+    geometry: Geometry
+    denoisers: tuple[Denoiser, ...] = (Denoiser(),)  # those that this run trains
+    lora_targets: tuple[str, ...]  # globs of module names
+    takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
+    takes_first_frame = False  # whether `pack` understands a given first frame
+    masks_self_attention = False  # which rules some attention kernels out
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
     text_length: int  # tokens that the text encoder takes
@@ -62,10 +109,18 @@ class DiffusersFamily(Family):
         self.process = Process(shift=scheduler_shift(source.config("scheduler")))
 
     def defaults(self) -> dict[str, Any]:
+        """Recipe values that suit this model, as a nested mapping. They fill the keys that a recipe leaves unset."""
         data = {"fps": self.geometry.fps, "resolution": 512, "frames": self.geometry.longest_length(49)}
         shift = self.sampling_shift if self.takes_sampling_shift else None
         sampling = {"negative_prompt": self.negative_prompt, "shift": shift}
         return {"data": data, "validation": {name: value for name, value in sampling.items() if value is not None}}
+
+    def configure(self, recipe: Recipe) -> None:
+        """Meet the resolved recipe, before any denoiser is built. Raise a UserError if this model cannot train it.
+
+        A family whose forward pass depends on other keys than `model`, such as `data.fps`, keeps them here.
+        """
+        return
 
     # Components
 
@@ -126,12 +181,26 @@ class DiffusersFamily(Family):
         return self._identity(self.text_components, self.text_settings())
 
     def media_encoder(self, device: torch.device) -> Callable[[Tensor], Tensors]:
+        """Load the encoders of pixels. Dropping the returned function frees them.
+
+        It takes fp32 pixels [3,F,H,W] in [-1, 1] on the CPU. It returns, on the CPU, `mean` and `std` of the
+        normalised posterior, [C,F,H,W] in fp32, and any conditions that the task takes from the pixels.
+        """
         parts = self.load_parts(self.media_components, device)
         return lambda pixels: _encode(self.encode_media, parts, pixels[None].to(device), device)
 
     def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
+        """Load the encoders of text. The function returns what is cached: unbatched CPU tensors."""
         parts = self.load_parts(self.text_components, device)
         return lambda caption: _encode(self.encode_text, parts, caption, device)
+
+    def restore_text(self, stored: Tensors) -> Tensors:
+        """Cached text as conditions of one sample. Every caption must come out with the same shapes."""
+        return stored
+
+    def text_tokens(self, stored: Tensors) -> int | None:
+        """How many tokens of cached text come before its padding. Only a `tuning` needs to know."""
+        return None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -142,9 +211,11 @@ class DiffusersFamily(Family):
         return len(self.tokenizer(caption, verbose=False).input_ids)
 
     def tokens_cut(self, caption: str) -> int:
+        """How many of the caption's tokens the text encoder never sees. Loads the tokenizer only."""
         return max(0, self.count_tokens(caption) - self.text_length)
 
     def text_bytes(self, caption: str) -> int:
+        """About how large the caption's cache entry is. Loads the tokenizer only."""
         return 2 * self.text_length * self.text_width
 
     @cached_property
@@ -167,17 +238,52 @@ class DiffusersFamily(Family):
     # The denoiser
 
     def build_denoiser(self, name: str) -> nn.Module:
+        """The denoiser from its config alone. The caller puts its parameters on the meta device."""
         return self.source.component_class(name).from_config(self.source.config(name))
 
     def weights(self, name: str) -> Weights:
+        """The denoiser's pretrained weights."""
         return self.source.weights(name)
 
+    def added_modules(self, name: str) -> dict[str, nn.Module]:
+        """New modules, initialised, that become attributes of the denoiser and always train."""
+        return {}
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The repeated units that are sharded, recomputed and compiled one by one."""
+        return [block for child in model.children() if isinstance(child, nn.ModuleList) for block in child]
+
+    def unused_modules(self, model: nn.Module) -> tuple[str, ...]:
+        """Names of modules that never get a gradient in this task. They stay frozen."""
+        return ()
+
+    @abstractmethod
+    def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
+        """The denoiser's keyword arguments. Latents and text are cast to `dtype`; timesteps and positions never are."""
+
     def unpack(self, output: Any, batch: Batch) -> Tensor:
+        """What the denoiser returned, as a prediction of `batch.target`."""
         return output[0]
+
+    def tuning(self, model: nn.Module) -> FastPath | None:
+        return None
+
+    def context_split(self, model: nn.Module) -> ContextSplit | None:
+        return None
+
+    def tensor_split(self, model: nn.Module) -> TensorSplit | None:
+        return None
+
+    def pipeline_split(self, model: nn.Module) -> PipelineSplit | None:
+        return None
 
     # Sampling
 
     def pipeline(self, denoisers: Mapping[str, nn.Module], device: torch.device, *, text: bool = True) -> Any:
+        """The stock pipeline around these denoisers, with its other parts loaded onto `device`.
+
+        With `text=False` the text encoders are left out, and only `generate` can drive it.
+        """
         parts: dict[str, Any] = dict(denoisers)
         dtype = next((getattr(model, "dtype", torch.float32) for model in denoisers.values()), torch.float32)
         wanted = inspect.signature(self.pipeline_class).parameters
@@ -203,6 +309,10 @@ class DiffusersFamily(Family):
         """The arguments that ask the stock pipeline for a video of this size."""
         return dict(zip(("num_frames", "height", "width"), size, strict=True))
 
+    def call_settings(self) -> dict[str, Any]:
+        """Arguments that the stock pipeline's call needs to run the model as it was trained. No export holds them."""
+        return {}
+
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         """The keyword arguments of the stock pipeline's call."""
         arguments: dict[str, Any] = self.call_size((request.frames, request.height, request.width))
@@ -222,6 +332,7 @@ class DiffusersFamily(Family):
         return {**arguments, **self.call_settings(), "num_inference_steps": request.steps, "generator": generator}
 
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
+        """Run the stock pipeline. Returns uint8 frames [F,H,W,3] on the CPU."""
         stored = pipeline.scheduler
         if request.shift is not None:
             pipeline.scheduler = shifted_scheduler(stored, request.shift)
@@ -231,8 +342,12 @@ class DiffusersFamily(Family):
             pipeline.scheduler = stored
         return to_frames(video if video.ndim == 4 else video[None])
 
+    def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
+        """Normalised latents [1,C,F,H,W] as uint8 frames [F,H,W,3] on the CPU. Needed with `takes_frame_levels`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `decode` method to be rolled out chunk by chunk.")
 
-def configure_family(family: DiffusersFamily, recipe: Recipe) -> None:
+
+def configure_family(family: Family, recipe: Recipe) -> None:
     """Show a family its recipe. What holds for all families is done here, since `configure` is theirs to replace."""
     family.configure(recipe)
     if recipe.memory.tile_vae and not can_tile(vae := family.source.component_class("vae")):

@@ -16,9 +16,9 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry, Native, Size
 from finetune.core.objective import Process
 from finetune.errors import UserError
-from finetune.families.base import DiffusersFamily, Parts
+from finetune.families.base import Family, Parts
 from finetune.families.parts import encoders
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class PairedFrames(Geometry):
         return Geometry.problem(replace(self, max_side=None), size)
 
 
-class CogVideoX(DiffusersFamily):
+class CogVideoX(Family):
     cache_name = "finetune.families.cogvideox:CogVideoX"
     name = "cogvideox"
     pipelines: ClassVar = {"t2v": "CogVideoXPipeline", "i2v": "CogVideoXImageToVideoPipeline"}

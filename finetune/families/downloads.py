@@ -7,7 +7,7 @@ from pathlib import Path
 from finetune.config.recipe import Recipe
 from finetune.core.hub_errors import MORE_DISK
 from finetune.errors import UserError
-from finetune.families.base import DiffusersFamily
+from finetune.families.base import Family
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Download:
             )
 
 
-def pending_download(recipe: Recipe, family: DiffusersFamily, *, training: bool = True) -> Download | None:
+def pending_download(recipe: Recipe, family: Family, *, training: bool = True) -> Download | None:
     """None for a model in a folder. Without `training`, only the encoders count. Downloads nothing.
 
     Raises:
@@ -44,7 +44,7 @@ def pending_download(recipe: Recipe, family: DiffusersFamily, *, training: bool 
     return Download(needed, shutil.disk_usage(source.folder).free, source.folder.parents[1])
 
 
-def check_download(recipe: Recipe, family: DiffusersFamily, *, training: bool = True) -> None:
+def check_download(recipe: Recipe, family: Family, *, training: bool = True) -> None:
     """Refuse a download that cannot finish. Every rank must have checked before any begins it."""
     if download := pending_download(recipe, family, training=training):
         download.check()

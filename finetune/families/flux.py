@@ -9,17 +9,16 @@ from torch import Tensor
 
 from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
 from finetune.core.splits import ContextSplit
-from finetune.families.base import DiffusersFamily, Parts
+from finetune.families.base import Family, Parts, SampleRequest
 from finetune.families.parts import encoders
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 _PATCH = 2  # The pipeline cuts the patches, so the transformer's config does not know their size.
 
 
-class Flux(DiffusersFamily):
+class Flux(Family):
     cache_name = "finetune.families.flux:Flux"
     name = "flux"
     pipelines: ClassVar = {"t2v": "FluxPipeline"}

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
-from finetune.core.tuning import Arguments, Slack, Tuning
-from finetune.families.base import DiffusersFamily, Parts
+from finetune.core.tuning import Arguments, FastPath, Redundancy
+from finetune.families.base import Family, Parts, SampleRequest
 from finetune.families.parts import encoders
 from finetune.families.parts.shortcuts import trimmed
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 _DOUBLE_BLOCKS = (
     "transformer_blocks.*.attn.to_[qkv]",
@@ -35,7 +34,7 @@ _SINGLE_BLOCKS = (
 )
 
 
-class _Hunyuan(DiffusersFamily):
+class _Hunyuan(Family):
     """What both versions share: a VAE with one scale, and text whose padding is masked, and so is not cached."""
 
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
@@ -64,9 +63,9 @@ class _Hunyuan(DiffusersFamily):
     def text_tokens(self, stored: Tensors) -> int:
         return max(len(value) for name, value in stored.items() if name.startswith("prompt_embeds"))
 
-    def tuning(self, model: Any) -> Tuning:
+    def tuning(self, model: Any) -> FastPath:
         """Text shares every block's layers and attention with the video, so its padding costs as much as pixels."""
-        return Tuning(shorten=_trim_text, embedders=(model.context_embedder,))
+        return FastPath(shorten=_trim_text, embedders=(model.context_embedder,))
 
 
 class HunyuanVideo(_Hunyuan):
@@ -206,8 +205,8 @@ class MaskedKeys(HunyuanVideoAttnProcessor2_0):
         return super().__call__(attn, hidden_states, encoder_hidden_states, keys, image_rotary_emb)
 
 
-def _trim_text(arguments: Arguments, slack: Slack) -> Arguments:
-    return trimmed(arguments, slack, *(name for name in arguments if name.startswith("encoder_")))
+def _trim_text(arguments: Arguments, redundancy: Redundancy) -> Arguments:
+    return trimmed(arguments, redundancy, *(name for name in arguments if name.startswith("encoder_")))
 
 
 def _padded(embeds: Tensor, length: int) -> tuple[Tensor, Tensor]:

@@ -11,16 +11,15 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
 from finetune.core.splits import ContextSplit
-from finetune.core.tuning import Tuning
+from finetune.core.tuning import FastPath
 from finetune.errors import UserError
-from finetune.families.base import DiffusersFamily, Parts, to_frames
+from finetune.families.base import Family, Parts, SampleRequest, to_frames
 from finetune.families.parts import flow, ltx_tuning
 from finetune.families.parts.first_frame import require_first_frame
 from finetune.families.parts.schedule import scheduler_shift
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 # The shift of the first releases. Later ones space their steps in the pipeline, and store no shift at all.
 _USUAL_SHIFT = {"base_image_seq_len": 1024, "base_shift": 0.95, "max_image_seq_len": 4096, "max_shift": 2.05}
@@ -28,7 +27,7 @@ _USUAL_SHIFT = {"base_image_seq_len": 1024, "base_shift": 0.95, "max_image_seq_l
 _MAX_SHIFT = round(math.exp(_USUAL_SHIFT["max_shift"]), 2)
 
 
-class LTX(DiffusersFamily):
+class LTX(Family):
     cache_name = "finetune.families.ltx:LTX"
     name = "ltx"
     pipelines: ClassVar = {"t2v": "LTXPipeline", "i2v": "LTXImageToVideoPipeline"}
@@ -110,7 +109,7 @@ class LTX(DiffusersFamily):
     def unpack(self, output: Any, batch: Batch) -> Tensor:
         return output[0].transpose(1, 2).unflatten(2, batch.noisy.shape[2:])
 
-    def tuning(self, model: nn.Module) -> Tuning:
+    def tuning(self, model: nn.Module) -> FastPath:
         return ltx_tuning.tuning(model)
 
     def context_split(self, model: Any) -> ContextSplit:

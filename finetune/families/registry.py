@@ -7,9 +7,9 @@ from pkgutil import resolve_name
 from finetune.config.model import ModelSettings
 from finetune.core.plugins import import_named
 from finetune.errors import UserError
-from finetune.families.base import DiffusersFamily
-from finetune.families.single_file import SingleFileSource
-from finetune.families.source import ModelSource
+from finetune.families.base import Family
+from finetune.weights.single_file import SingleFileSource
+from finetune.weights.source import ModelSource
 
 # The `_class_name` in model_index.json, and its family under `finetune.families`. Imported on first use.
 FAMILIES = {
@@ -31,7 +31,7 @@ FAMILIES = {
 }
 
 
-def load_family(settings: ModelSettings) -> DiffusersFamily:
+def load_family(settings: ModelSettings) -> Family:
     """The family of the model that `settings` names. Reads configs, and no weights."""
     outside = None if settings.family == "auto" else _outside_family(settings.family)
     path, revision = settings.path, settings.revision
@@ -42,7 +42,7 @@ def load_family(settings: ModelSettings) -> DiffusersFamily:
     return family
 
 
-def _bundled_family(source: ModelSource) -> type[DiffusersFamily]:
+def _bundled_family(source: ModelSource) -> type[Family]:
     if source.class_name not in FAMILIES:
         raise UserError(
             f"`model.path`: {source.path} is a {source.class_name}, which no bundled family trains. "
@@ -51,9 +51,9 @@ def _bundled_family(source: ModelSource) -> type[DiffusersFamily]:
     return resolve_name(f"finetune.families.{FAMILIES[source.class_name]}")
 
 
-def _outside_family(reference: str) -> type[DiffusersFamily]:
+def _outside_family(reference: str) -> type[Family]:
     family = import_named(reference, "model.family")
-    if not (isinstance(family, type) and issubclass(family, DiffusersFamily)):
+    if not (isinstance(family, type) and issubclass(family, Family)):
         raise UserError(f"`model.family`: {reference} is not a subclass of finetune.Family. Name one that is.")
     if not getattr(family, "pipelines", None):
         raise UserError(f"`model.family`: {reference} has no `pipelines`. Name its stock pipeline class for each task.")

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from finetune.core.family import Family
 from finetune.errors import UserError
+from finetune.families.base import Family
 from finetune.parallel.layout import Layout
 
 _PLAIN = "The nearest layout is plain FSDP2: remove `parallel.{0}`."

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from finetune.core.batch import Batch
-from finetune.core.family import Family
 from finetune.core.seeding import derive_seed
+from finetune.families.base import Family
 from finetune.parallel.norms import scale_gradients_
 from finetune.parallel.runtime import Runtime
 from finetune.parallel.shards import reshard
@@ -36,7 +36,7 @@ Score = Callable[[Tensor, WorkItem], Tensor]  # from a prediction to the scalar 
 Around = Callable[[WorkItem, dict[str, Any]], AbstractContextManager[None]]  # a forward pass, given its arguments
 
 
-class Abandoned(Exception):
+class StopRequested(Exception):
     """Some rank was asked to stop, so all of them left the update between two passes."""
 
 
@@ -58,8 +58,8 @@ class Executor:
         self._unfinished.add(model)
         try:
             for index, group in enumerate(groups):
-                if index and self.runtime.update_team.any(stop()):
-                    raise Abandoned
+                if index and self.runtime.update_comm.any(stop()):
+                    raise StopRequested
                 with self._gradient_sync(model, last=index == len(groups) - 1):
                     self._run(model, group, score)
         finally:

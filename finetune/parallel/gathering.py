@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.errors import TrainingError, UserError
+from finetune.parallel.communicator import GlooCommunicator
 from finetune.parallel.shards import local, own_part
-from finetune.parallel.teams import GroupTeam
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +42,14 @@ def is_shared(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and tensor.device_mesh.size() > 1
 
 
-def all_ranks(call: str, *, patient: bool = False) -> Team:
+def all_ranks(call: str, *, patient: bool = False) -> Communicator:
     """Wait until every rank is making this `call`. If some never do, those that did raise MissingRanks.
 
     They meet in the launch's key-value store. A collective that some rank missed would spoil its group for good.
     """
     rank, size = world()
     if size == 1:
-        return Team()
+        return Communicator()
     assert dist.group.WORLD is not None
     store = dist.PrefixStore(f"reeltune/{call}", dist.group.WORLD.get_group_store())
     seconds = WAIT_SECONDS["other ranks" if rank else "patient main" if patient else "main"]
@@ -69,17 +69,17 @@ def all_ranks(call: str, *, patient: bool = False) -> Team:
             f"`{call}` needs every rank, and not all of them called it, so nothing was written. Call it on all ranks, "
             "outside of any `if accelerator.is_main_process`; if some lag, after `accelerator.wait_for_everyone()`."
         )
-    return GroupTeam(_host_group(dist.group.WORLD))
+    return GlooCommunicator(_host_group(dist.group.WORLD))
 
 
-def with_gathered(team: Team, tensors: Mapping[str, Tensor], work: Callable[[Read], None]) -> None:
-    """Run `work` on the team's first rank, while the others send it what it reads. All ranks get its error.
+def with_gathered(comm: Communicator, tensors: Mapping[str, Tensor], work: Callable[[Read], None]) -> None:
+    """Run `work` on the first rank of `comm`, while the others send it what it reads. All ranks get its error.
 
     A rank passes the tensors that it has a part of; pipeline stages pass different ones.
     """
     kinds: dict[str, tuple[torch.Size, torch.dtype]] = {}
     holders: dict[str, dict[_Box, int]] = {}
-    held = team.each(lambda: {name: (one.shape, one.dtype, _box(one)) for name, one in tensors.items()})
+    held = comm.each(lambda: {name: (one.shape, one.dtype, _box(one)) for name, one in tensors.items()})
     for rank, parts in enumerate(held):
         for name, (shape, dtype, box) in parts.items():
             kinds[name] = shape, dtype
@@ -93,39 +93,39 @@ def with_gathered(team: Team, tensors: Mapping[str, Tensor], work: Callable[[Rea
         whole = torch.empty(shape, dtype=dtype, device="cpu")
         for box, rank in parts.items():
             place = whole[tuple(slice(*edges) for edges in box)]
-            place.copy_(_receive(team, rank, name, place) if rank else local(tensors[name]))
+            place.copy_(_receive(comm, rank, name, place) if rank else local(tensors[name]))
         return whole
 
     def lead() -> None:
         try:
             work(read)
         finally:
-            _request(team, None)
+            _request(comm, None)
 
-    if team.rank:
-        _serve(team, tensors)
-    team.first(lead)
+    if comm.rank:
+        _serve(comm, tensors)
+    comm.first(lead)
 
 
-def _request(team: Team, request: tuple[int, str] | None) -> tuple[int, str] | None:
+def _request(comm: Communicator, request: tuple[int, str] | None) -> tuple[int, str] | None:
     """The first rank's request, on every rank: who shall send which tensor, or None once it is done."""
-    return team.first(lambda: request)
+    return comm.first(lambda: request)
 
 
-def _receive(team: Team, rank: int, name: str, like: Tensor) -> Tensor:
-    assert isinstance(team, GroupTeam)
+def _receive(comm: Communicator, rank: int, name: str, like: Tensor) -> Tensor:
+    assert isinstance(comm, GlooCommunicator)
     shard = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    _request(team, (rank, name))
-    dist.recv(_bytes(shard), group=team.group, group_src=rank)
+    _request(comm, (rank, name))
+    dist.recv(_bytes(shard), group=comm.group, group_src=rank)
     return shard
 
 
-def _serve(team: Team, tensors: Mapping[str, Tensor]) -> None:
-    assert isinstance(team, GroupTeam)
-    while request := _request(team, None):
+def _serve(comm: Communicator, tensors: Mapping[str, Tensor]) -> None:
+    assert isinstance(comm, GlooCommunicator)
+    while request := _request(comm, None):
         rank, name = request
-        if rank == team.rank:
-            dist.send(_bytes(local(tensors[name]).cpu().contiguous()), group=team.group, group_dst=0)
+        if rank == comm.rank:
+            dist.send(_bytes(local(tensors[name]).cpu().contiguous()), group=comm.group, group_dst=0)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

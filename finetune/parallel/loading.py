@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from finetune.core.family import Weights
 from finetune.parallel.shards import local, own_part
+from finetune.weights.tensors import Weights
 
 
 @torch.no_grad()

@@ -8,16 +8,16 @@ from typing import Literal, TypeVar
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.parallel import workarounds
-from finetune.parallel.executor import Abandoned
+from finetune.parallel.executor import StopRequested
 from finetune.parallel.shards import reshard
 
 T = TypeVar("T")
 _Doing = Literal["gathering", "working", "done"]
 
 
-class Deserted(Exception):
+class PeerLeft(Exception):
     """This rank's work needed the shards of a rank that had left."""
 
 
@@ -27,12 +27,12 @@ class Lockstep:
     A rank that is done, or has failed, keeps coming to the meetings, so no rank enters a gathering alone.
     """
 
-    def __init__(self, team: Team, stop: Callable[[], bool]) -> None:
-        self._team, self._stop = team, stop
+    def __init__(self, comm: Communicator, stop: Callable[[], bool]) -> None:
+        self._comm, self._stop = comm, stop
         self._stopped = False
 
     def run(self, work: Callable[[], T], watched: Iterable[nn.Module]) -> T:
-        """All ranks call. Each gets its own result or error; if one is asked to stop, all raise Abandoned."""
+        """All ranks call. Each gets its own result or error; if one is asked to stop, all raise StopRequested."""
         watched, called = list(watched), set[nn.Module]()
         try:
             with ExitStack() as hooks:
@@ -54,17 +54,17 @@ class Lockstep:
             while self._meet("done") != {"done"}:
                 pass
             if self._stopped:
-                raise Abandoned
+                raise StopRequested
 
     def _before_call(self, doing: _Doing, called: set[nn.Module], module: nn.Module, _: object) -> None:
         others = self._meet(doing)
         if self._stopped:
-            raise Abandoned
+            raise StopRequested
         if doing == "gathering" and others != {"gathering"}:
-            raise Deserted
+            raise PeerLeft
         called.add(module)
 
     def _meet(self, doing: _Doing) -> set[_Doing]:
-        answers = self._team.each(lambda: (doing, self._stop()))
+        answers = self._comm.each(lambda: (doing, self._stop()))
         self._stopped |= any(stop for _, stop in answers)
         return {doing for doing, _ in answers}

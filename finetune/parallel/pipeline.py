@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from finetune.core.family import Family
+from finetune.families.base import Family
 from finetune.parallel.executor import Around, Executor, Score, WorkItem
 from finetune.parallel.runtime import Runtime
 

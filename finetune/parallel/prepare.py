@@ -5,14 +5,15 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from finetune.core.family import Family, Weights
 from finetune.errors import TrainingError
+from finetune.families.base import Family
 from finetune.parallel import workarounds
 from finetune.parallel.checks import wrapped_classes
 from finetune.parallel.loading import load_weights
 from finetune.parallel.runtime import Runtime
 from finetune.parallel.stages import cut_stage
 from finetune.parallel.tensor import split_tensors
+from finetune.weights.tensors import Weights
 
 
 def prepare_model(
@@ -35,7 +36,7 @@ def prepare_model(
         model.forward = torch.autocast(runtime.device.type, dtype)(model.forward)
     if not layout.fsdp:
         # DDP begins with a broadcast, which would not wait for a rank that reads slowly.
-        runtime.team.each(lambda: load_weights(model, weights, runtime.device))
+        runtime.comm.each(lambda: load_weights(model, weights, runtime.device))
         return runtime.accelerator.prepare(model)
     model = _shard(model, runtime, classes, dtype)
     load_weights(model, weights, runtime.device, offload=bool(runtime.settings.cpu_offload))

@@ -1,4 +1,4 @@
-"""This process's place in a launch: its Accelerator, device, meshes and teams."""
+"""This process's place in a launch: its Accelerator, device, meshes and communicators."""
 
 import os
 import time
@@ -16,12 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from finetune.config.training import ParallelSettings
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.errors import UserError, writing_to
 from finetune.parallel import workarounds
+from finetune.parallel.communicator import GlooCommunicator
 from finetune.parallel.launch import Launch, inherited, under_launcher
 from finetune.parallel.layout import Layout
-from finetune.parallel.teams import GroupTeam
 
 _PATIENCE = timedelta(days=7)
 _RALLY_SECONDS = 20.0
@@ -43,9 +43,9 @@ class Runtime:
                 "process(es), so each would train alone. Start with `accelerate launch --config_file "
                 "accelerate_configs/ddp.yaml` or `fsdp2.yaml`, or with `torchrun`."
             )
-        # `team` waits as long as caching or an export takes. The others give up after `timeout_seconds`.
-        self.team, self.update_team, self.save_team = (self._team(name) for name in ("patient", "update", "save"))
-        self._rally_team = self._team("rally")
+        # `comm` waits as long as caching or an export takes. The others give up after `timeout_seconds`.
+        self.comm, self.update_comm, self.save_comm = (self._comm(name) for name in ("patient", "update", "save"))
+        self._rally_comm = self._comm("rally")
         self.mesh: DeviceMesh | None = None
         self.context_mesh: DeviceMesh | None = None
         self.stage_group: dist.ProcessGroup | None = None  # for what travels between pipeline stages
@@ -70,7 +70,7 @@ class Runtime:
             return "fp32"
         # Older NVIDIA cards report bf16, but emulate it slowly.
         slow = self.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-        return "fp16" if self.team.any(slow) else "bf16"
+        return "fp16" if self.comm.any(slow) else "bf16"
 
     def share_tokens(self, context: int) -> None:
         """Settle `parallel.context: auto`, before any model is prepared."""
@@ -81,16 +81,16 @@ class Runtime:
 
     def rally(self, able: bool) -> bool:
         """After an error: whether every rank has met one, and is `able` to go on. The others may be anywhere."""
-        if isinstance(team := self._rally_team, GroupTeam):
-            workarounds.set_timeout(team.group, timedelta(seconds=min(_RALLY_SECONDS, self.settings.timeout_seconds)))
+        if isinstance(comm := self._rally_comm, GlooCommunicator):
+            workarounds.set_timeout(comm.group, timedelta(seconds=min(_RALLY_SECONDS, self.settings.timeout_seconds)))
         try:
-            return not team.any(not able)
+            return not comm.any(not able)
         except RuntimeError:
             return False
 
     def start_clock(self) -> None:
         """Wait for all ranks to finish loading. From then on, a silent rank ends the job."""
-        self.team.any(False)
+        self.comm.any(False)
         self._set_timeouts(timedelta(seconds=self.settings.timeout_seconds))
 
     def require_shared(self, folder: Path, key: str) -> None:
@@ -102,8 +102,8 @@ class Runtime:
                 (marker := folder / f".visible-{uuid.uuid4().hex}").touch()
             return marker.name
 
-        marker = folder / self.team.first(leave_marker)
-        blind = [rank for rank, seen in enumerate(self.team.each(lambda: _appears(marker))) if not seen]
+        marker = folder / self.comm.first(leave_marker)
+        blind = [rank for rank, seen in enumerate(self.comm.each(lambda: _appears(marker))) if not seen]
         if self.is_main:
             marker.unlink()
         if blind:
@@ -117,9 +117,9 @@ class Runtime:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
 
-    def _team(self, name: str) -> Team:
+    def _comm(self, name: str) -> Communicator:
         # For a world of one too: a save needs a CPU back end, and the default group may be NCCL alone.
-        return GroupTeam(_gloo_group(dist.group.WORLD, name)) if dist.is_initialized() else Team()
+        return GlooCommunicator(_gloo_group(dist.group.WORLD, name)) if dist.is_initialized() else Communicator()
 
     def _build_meshes(self) -> None:
         layout = self.layout
@@ -141,7 +141,7 @@ class Runtime:
         if not dist.is_initialized() or dist.group.WORLD is None:
             return
         groups = [dist.group.WORLD]
-        groups += [team.group for team in (self.update_team, self.save_team) if isinstance(team, GroupTeam)]
+        groups += [comm.group for comm in (self.update_comm, self.save_comm) if isinstance(comm, GlooCommunicator)]
         groups += [group for mesh in (self.mesh, self.context_mesh) if mesh for group in mesh.get_all_groups()]
         for group in groups:
             workarounds.set_timeout(group, timeout)

@@ -12,9 +12,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 
-from finetune.core.team import Team
+from finetune.core.communicator import Communicator
 from finetune.errors import UserError
-from finetune.parallel.teams import GroupTeam
+from finetune.parallel.communicator import GlooCommunicator
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
@@ -43,12 +43,12 @@ def share_of_replicas(tensors: Mapping[str, Tensor], rank: int, ranks: int) -> d
     return share
 
 
-def start_writing(tensors: Mapping[str, Tensor], folder: Path, team: Team) -> Callable[[], None]:
+def start_writing(tensors: Mapping[str, Tensor], folder: Path, comm: Communicator) -> Callable[[], None]:
     """Copy this rank's shards to host memory and write them in the background.
 
     The returned function waits for all ranks, and raises OSError on all of them if any failed.
     """
-    group = team.group if isinstance(team, GroupTeam) else None
+    group = comm.group if isinstance(comm, GlooCommunicator) else None
     writer = _Writer(folder)
     future: Any = dcp.async_save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from finetune.artifacts.export import write_export
 from finetune.artifacts.export.check import load_stock
-from finetune.artifacts.lora_import import read_lora
 from finetune.errors import UserError
+from finetune.models.adapters import read_lora
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
 from tests.support.tiny import VARIANTS
 from tests.support.variants import Variant

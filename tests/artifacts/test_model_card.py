@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from finetune.artifacts.export import write_export
 from finetune.artifacts.model_card.markdown import code, link, plain, table
 from finetune.config.monitoring import PromptSettings
-from finetune.engine.videos.shots import plan_shot
+from finetune.sampling.specs import video_spec
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
 from tests.support.hub import stand_in_hub
 from tests.support.variants import CPU, Variant
@@ -74,12 +74,12 @@ def test_the_snippet_generates_what_validation_does(name, keys, tiny_model, tmp_
     text = (folder / "README.md").read_text(encoding="utf-8").replace("torch.cuda.is_available()", "False")
     quick = "= pipe(num_inference_steps=3, generator=torch.manual_seed(0), output_type='np',"
     (folder / "README.md").write_text(text.replace("= pipe(", quick), encoding="utf-8")
-    shot = plan_shot(PromptSettings(prompt="your prompt", steps=3), recipe.validation, size)
+    spec = video_spec(PromptSettings(prompt="your prompt", steps=3), recipe.validation, size)
     with variant.contract.sampling(), torch.random.fork_rng(devices=[]):
         by_card = (255 * run_snippet(folder)["frames"]).round()
         pipeline = family.pipeline({one.name: variant.denoiser(one.name) for one in family.denoisers}, CPU, text=False)
-    assert difference(by_card, family.generate(pipeline, shot.request(variant.text))) <= 1
-    as_stored = replace(shot, shift=None, negative_prompt="")
+    assert difference(by_card, family.generate(pipeline, spec.request(variant.text))) <= 1
+    as_stored = replace(spec, shift=None, negative_prompt="")
     assert difference(by_card, family.generate(pipeline, as_stored.request(variant.text))) > 1
 
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from finetune import Trainer
 from finetune.cli import main
-from finetune.engine.videos import compare, sampling
-from finetune.engine.videos.grid import Grid
-from finetune.families.base import DiffusersFamily
+from finetune.engine import sample_videos as sampling
+from finetune.families.base import Family
+from finetune.sampling import compare
+from finetune.sampling.grid import Grid
 from tests.support.media import write_still
 from tests.support.runs import FULL
 from tests.support.tiny import VARIANTS
@@ -76,7 +77,7 @@ def test_steps_by_strengths_are_the_stock_loaders(lora_run, tiny_model, tmp_path
 @pytest.mark.slow
 def test_the_average_repeats_the_runs_own_sample_without_the_text_encoder(lora_run, monkeypatch):
     run, validated = lora_run
-    encoders, load, build = [], DiffusersFamily.load_component, compare.SavedModel
+    encoders, load, build = [], Family.load_component, compare.SavedModel
 
     def loaded(self, name, *arguments):
         component = load(self, name, *arguments)
@@ -87,7 +88,7 @@ def test_the_average_repeats_the_runs_own_sample_without_the_text_encoder(lora_r
         assert [encoder() for encoder in encoders] == [None]
         return build(*arguments)
 
-    monkeypatch.setattr(DiffusersFamily, "load_component", loaded)
+    monkeypatch.setattr(Family, "load_component", loaded)
     monkeypatch.setattr(compare, "SavedModel", built)
     assert difference(sample(run, "--ema")["step-000002-strength-1"], validated) <= 1
     assert len(encoders) == 1
@@ -145,7 +146,7 @@ def test_every_variant_samples_as_it_did_in_training(name, tiny_model, tmp_path)
     ],
 )
 def test_wrong_input_is_refused_before_weights_load(lora_run, tmp_path, monkeypatch, capsys, flags, message):
-    monkeypatch.setattr(DiffusersFamily, "load_component", lambda *_: pytest.fail("Weights were loaded."))
+    monkeypatch.setattr(Family, "load_component", lambda *_: pytest.fail("Weights were loaded."))
     (tmp_path / "grid.mp4").write_text("mine")
     words = [word.format(taken=tmp_path) for word in flags.split()]
     assert main(["sample", str(lora_run[0]), "--prompt", "a", *words]) == 2

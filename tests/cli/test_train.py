@@ -5,8 +5,8 @@ import pytest
 
 from finetune import Recipe
 from finetune.cli import main
-from finetune.families.source import ModelSource
-from finetune.families.weights import SafetensorsWeights
+from finetune.weights.source import ModelSource
+from finetune.weights.tensors import SafetensorsWeights
 from tests.support.launches import recipe_file
 from tests.support.ranks import FSDP2, run_ranks
 

@@ -8,10 +8,10 @@ import torch
 from torch.nn.functional import avg_pool2d
 
 from finetune import Recipe
-from finetune.core.family import EncoderIdentity
 from finetune.core.geometry import Geometry
 from finetune.data import build_cache, survey
 from finetune.data.decoding import Request, decode
+from finetune.families.base import EncoderIdentity
 
 GEOMETRY = Geometry(channels=3, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
 CPU = torch.device("cpu")

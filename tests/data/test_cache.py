@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from finetune import UserError
 from finetune.config.model import ModelSettings
-from finetune.data import build_cache, cache, encoding, ledger, survey
+from finetune.data import build_cache, cache, encoding, survey
+from finetune.data import file_index as file_index
 from finetune.errors import TrainingError
-from finetune.parallel.teams import GroupTeam
+from finetune.parallel.communicator import GlooCommunicator
 from tests.data.kit import CPU, GEOMETRY, PoolingFamily, counting, cut_short, fill, look, reasons, recipe_for
 from tests.support.media import write_clip, write_frames
 from tests.support.ranks import run_ranks
@@ -181,9 +182,9 @@ def test_runs_share_a_folder_and_a_moved_folder_stays_valid(tmp_path, clips):
 
 def test_the_ledger_merges_its_pages_and_loses_nothing(tmp_path):
     for number in range(100):
-        with ledger.Ledger(tmp_path, "x") as book:
+        with file_index.FileIndex(tmp_path, "x") as book:
             book.put(str(number % 90), number, "stamp")
-    book = ledger.Ledger(tmp_path, "x")
+    book = file_index.FileIndex(tmp_path, "x")
     assert [book.get(str(number), "stamp") for number in range(90)] == [*range(90, 100), *range(10, 90)]
     assert book.get("0", "other") is None and len(list(tmp_path.rglob("*.json"))) <= 66
 
@@ -216,8 +217,8 @@ def test_a_file_that_changes_during_the_build_is_not_cached_under_its_old_conten
 def build_on_ranks(home):
     torch.distributed.init_process_group("gloo")
     family, recipe = PoolingFamily(), recipe_for(home, [home / "clips"], windows="all", max_skipped=0.5)
-    team = GroupTeam(torch.distributed.group.WORLD)
-    filled = build_cache(survey(recipe, GEOMETRY, team=team), family, recipe.cache_dir, device=CPU, team=team)
+    comm = GlooCommunicator(torch.distributed.group.WORLD)
+    filled = build_cache(survey(recipe, GEOMETRY, comm=comm), family, recipe.cache_dir, device=CPU, comm=comm)
     means = [filled.media(sample)["mean"] for sample in filled.survey.samples]
     return filled.survey.fingerprint, filled.survey.skipped, torch.stack(means), len(family.pixels), family.captions
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from finetune import UserError
-from finetune.data import Planner, survey
+from finetune.data import BatchSampler, survey
 from finetune.data.media import tasks
 from tests.data.kit import GEOMETRY, look, recipe_for
 from tests.support.media import write_clip, write_still
@@ -35,7 +35,7 @@ def test_sources_mix_each_with_its_own_settings(tmp_path, clips):
         ("clip", (9, 32, 32)): 5,
         ("ohwx", (1, 16, 16)): 3,
     }
-    assert Planner(found.samples, 0).batches_per_epoch == 6
+    assert BatchSampler(found.samples, 0).batches_per_epoch == 6
 
 
 def test_holdout_takes_whole_files_and_their_copies_by_the_seed(tmp_path, clips):
@@ -56,7 +56,7 @@ def test_holdout_takes_whole_files_and_their_copies_by_the_seed(tmp_path, clips)
 
 def test_the_fingerprint_follows_the_stream_and_not_the_names(tmp_path, clips):
     def stream(found):
-        return [batch.samples[0].captions for batch in Planner(found.samples, 0).batches(0, 10)]
+        return [batch.samples[0].captions for batch in BatchSampler(found.samples, 0).batches(0, 10)]
 
     first = look(tmp_path)
     moved = shutil.copytree(tmp_path / "clips", tmp_path / "elsewhere")

@@ -16,8 +16,8 @@ from finetune.doctor import checks, machine
 from finetune.doctor.checks import CPU, Checks
 from finetune.doctor.report import Failed, Report, attempt, redacted
 from finetune.doctor.trials import Miniature, compare
-from finetune.engine.memory.offload_host import Parcel
-from finetune.engine.state import TrainingState
+from finetune.models.host_pool import OffloadedStorage
+from finetune.optim.state import TrainingState
 from tests.support.launches import ROOT, gpu_environment
 
 TOKEN = "hf_" + 34 * "a"
@@ -91,8 +91,8 @@ def test_recomputation_that_draws_other_random_numbers(miniature, monkeypatch):
 
 @pytest.mark.full
 def test_offloading_that_damages_what_it_keeps(miniature, monkeypatch):
-    receive = Parcel.receive
-    monkeypatch.setattr(Parcel, "receive", lambda parcel: receive(parcel).fill_(0))
+    receive = OffloadedStorage.receive
+    monkeypatch.setattr(OffloadedStorage, "receive", lambda packed: receive(packed).fill_(0))
     assert "Offloading activations changes the gradients" in failure(miniature, "offload")
 
 

@@ -7,7 +7,7 @@ from diffusers import WanPipeline
 from finetune import Trainer
 from finetune.artifacts.checkpoint import trained_weights
 from finetune.cli import main
-from finetune.engine.videos import sampling
+from finetune.engine import sample_videos as sampling
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import FULL, LORA, assert_same_tensors, state_of, weights_of, whole
 from tests.support.videos import difference, exact_frames, stock_frames, validations

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.config.objective import ChunkSettings
-from finetune.core.family import Denoiser
 from finetune.core.geometry import Geometry
 from finetune.data import Bucket
-from finetune.engine.plan import plan_update, share_out, windows
+from finetune.engine.plan import build_update, share_out
+from finetune.families.base import Denoiser
+from finetune.objectives.chunks import chunks_of
 
 GEOMETRY = Geometry(channels=4, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
 chunkings = st.none() | st.builds(ChunkSettings, frames=st.integers(1, 4), context=st.integers(0, 4))
@@ -27,7 +28,7 @@ updates = st.lists(
 
 @given(updates, chunkings, st.integers(1, 6), st.sampled_from([1, 2, 8]))
 def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chunks, ranks, group_size):
-    plan = plan_update(1, batches, Denoiser(), GEOMETRY)
+    plan = build_update(1, batches, Denoiser(), GEOMETRY)
     shares = share_out(plan.slots, chunks, ranks, group_size)
 
     assert len({tuple(map(len, share)) for share in shares}) == 1
@@ -37,7 +38,7 @@ def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chu
         for one in passes
         if not one.filler
         for position in one.slot.positions
-        for frame in range(one.window.scored, one.window.stop)
+        for frame in range(one.chunk.scored, one.chunk.stop)
     )
     lengths = [(batch.bucket.frames + 3) // 4 for batch in batches for _ in batch.samples]
     assert scored == {(position, frame): 1 for position, length in enumerate(lengths) for frame in range(length)}
@@ -50,7 +51,7 @@ def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chu
 
 @given(updates)
 def test_truncation_cuts_to_the_shortest_clip_that_is_not_a_still(batches):
-    plan = plan_update(1, batches, Denoiser(), GEOMETRY, truncate=True)
+    plan = build_update(1, batches, Denoiser(), GEOMETRY, truncate=True)
     frames = [batch.bucket.frames for batch in batches]
     shortest = min((count for count in frames if count > 1), default=1)
     assert [4 * slot.size[0] - 3 for slot in plan.slots] == [min(count, shortest) for count in frames]
@@ -58,4 +59,4 @@ def test_truncation_cuts_to_the_shortest_clip_that_is_not_a_still(batches):
 
 
 def test_a_chunk_sees_the_context_just_before_it():
-    assert windows(7, ChunkSettings(frames=2, context=3)) == [(0, 0, 2), (0, 2, 4), (1, 4, 6), (3, 6, 7)]
+    assert chunks_of(7, ChunkSettings(frames=2, context=3)) == [(0, 0, 2), (0, 2, 4), (1, 4, 6), (3, 6, 7)]

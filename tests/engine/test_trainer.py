@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from finetune import Trainer, UserError
-from finetune.core.family import Denoiser
 from finetune.engine import start
 from finetune.engine.plan import whose_turn
+from finetune.families.base import Denoiser
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import FULL, LORA, metrics, observe, state_of, status, weights_of
 

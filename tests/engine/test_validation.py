@@ -18,12 +18,12 @@ from finetune.artifacts.sizes import usual_size
 from finetune.config.changes import check_changes
 from finetune.config.monitoring import PromptSettings, SampleSettings
 from finetune.core.geometry import Geometry, Native
+from finetune.engine import sample_videos as sampling
 from finetune.engine import start
-from finetune.engine.feed import Feed
+from finetune.engine.prefetch import Prefetcher
 from finetune.engine.resolve import resolve
-from finetune.engine.videos import sampling
-from finetune.engine.videos.shots import Shot, check_shot, plan_shot, read_image
-from finetune.families.base import DiffusersFamily
+from finetune.families.base import Family
+from finetune.sampling.specs import VideoSpec, check_video, read_image, video_spec
 from tests.support.media import pattern, write_clip, write_still
 from tests.support.runs import assert_same_run, observe, randomize_adapters, status
 from tests.support.tiny import VARIANTS
@@ -41,9 +41,9 @@ def blank(**keys):
 
 @given(own=st.none() | st.integers(0, 9), common=st.none() | st.integers(0, 9))
 def test_a_prompt_outranks_the_common_keys_even_with_zero(own, common):
-    shot = plan_shot(PromptSettings(prompt="a", seed=own, guidance=own), SampleSettings(seed=common), (9, 32, 64))
-    assert shot.seed == next(value for value in (own, common, 0) if value is not None)
-    assert (shot.guidance, shot.size, shot.steps) == (own, (9, 32, 64), 20)
+    spec = video_spec(PromptSettings(prompt="a", seed=own, guidance=own), SampleSettings(seed=common), (9, 32, 64))
+    assert spec.seed == next(value for value in (own, common, 0) if value is not None)
+    assert (spec.guidance, spec.size, spec.steps) == (own, (9, 32, 64), 20)
 
 
 def test_the_usual_size_is_the_first_bucket_or_the_commonest_clip():
@@ -80,28 +80,28 @@ def test_every_key_is_free_on_resume_and_survives_the_stored_recipe(tmp_path):
     ],
 )
 def test_samples_take_the_makers_settings_unless_told_otherwise(name, shift, negative, tiny_model):
-    def shot(common, **own):
+    def spec(common, **own):
         recipe, _ = resolve(blank(model={"path": tiny_model(name)}, validation=common))
-        return plan_shot(PromptSettings(prompt="a", **own), recipe.validation, (1, 32, 32))
+        return video_spec(PromptSettings(prompt="a", **own), recipe.validation, (1, 32, 32))
 
-    assert shot({}).shift == shift and shot({}).negative_prompt.startswith(negative)
+    assert spec({}).shift == shift and spec({}).negative_prompt.startswith(negative)
     own = {"negative_prompt": "", "shift": 2}
-    assert [(one.negative_prompt, one.shift) for one in (shot(own), shot({}, **own))] == [("", 2)] * 2
+    assert [(one.negative_prompt, one.shift) for one in (spec(own), spec({}, **own))] == [("", 2)] * 2
 
 
 @pytest.mark.parametrize("name", ["cogvideox-2b", "cosmos1-t2v", "cosmos25-t2v"])
 def test_a_shift_is_refused_where_the_scheduler_would_ignore_it(name, tiny_model):
     variant = Variant(name, tiny_model(name))
     with pytest.raises(UserError, match=r"scheduler takes none\. Remove --shift"):
-        check_shot(
-            Shot(prompt="a", frames=9, height=32, width=32, shift=3), variant.recipe, variant.family, "--{}".format
+        check_video(
+            VideoSpec(prompt="a", frames=9, height=32, width=32, shift=3), variant.recipe, variant.family, "--{}".format
         )
 
 
 def test_a_video_at_a_size_that_the_makers_do_not_support_gets_a_warning(tiny_model, caplog):
     variant = Variant("cogvideox-2b", tiny_model("cogvideox-2b"))
     for width in (80, 64):
-        check_shot(Shot(prompt="a", frames=9, height=96, width=width), variant.recipe, variant.family, str)
+        check_video(VideoSpec(prompt="a", frames=9, height=96, width=width), variant.recipe, variant.family, str)
         assert ("makers support only 80x96" in caplog.text) == (width == 64)
 
 
@@ -122,7 +122,7 @@ def test_an_absurd_number_is_refused_by_name(override):
 def test_an_absurd_area_is_refused(tiny_model):
     variant = Variant("ltx-t2v", tiny_model("ltx-t2v"))
     with pytest.raises(UserError, match=r"at most 67,108,864 pixels\. See frames, height, width"):
-        check_shot(Shot(prompt="a", frames=1, height=16384, width=16384), variant.recipe, variant.family, str)
+        check_video(VideoSpec(prompt="a", frames=1, height=16384, width=16384), variant.recipe, variant.family, str)
 
 
 def test_an_image_is_cropped_and_not_squeezed(tmp_path):
@@ -166,7 +166,7 @@ def test_videos_are_the_stock_pipelines_and_change_no_training(new_recipe):
 @pytest.mark.slow
 def test_a_failed_sample_is_reported_and_the_parts_are_freed(new_recipe, monkeypatch, caplog):
     recipe = new_recipe(QUICK, {"validation": SMALL | {"prompts": [{"prompt": "bad", "seed": 13}, "good"]}})
-    trainer, vaes, generate = Trainer(recipe), [], DiffusersFamily.generate
+    trainer, vaes, generate = Trainer(recipe), [], Family.generate
 
     def flaky(self, pipeline, request):
         assert pipeline.text_encoder is None
@@ -176,14 +176,14 @@ def test_a_failed_sample_is_reported_and_the_parts_are_freed(new_recipe, monkeyp
             raise torch.OutOfMemoryError("no room")
         return generate(self, pipeline, request)
 
-    monkeypatch.setattr(DiffusersFamily, "generate", flaky)
+    monkeypatch.setattr(Family, "generate", flaky)
     gc.disable()
     try:
         trainer.step()
         assert len(vaes) == 2 and vaes[0]() is None
     finally:
         gc.enable()
-    monkeypatch.setattr(DiffusersFamily, "pipeline", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(Family, "pipeline", lambda *_, **__: 1 / 0)
     assert trainer.fit()
     first, last = validations(recipe.output_dir)
     assert first["loss"] is None and first["by_level"] == {}
@@ -234,7 +234,7 @@ def test_what_cannot_be_sampled_is_refused_before_weights_load(
 @pytest.mark.slow
 def test_the_held_out_loss_is_a_plain_mean_at_fixed_draws(new_recipe, monkeypatch):
     keys = {"data.holdout": 3, "validation.every": 1, "train.steps": 1}
-    recipe, loaded, work, errors = new_recipe(keys, {"optimizer.lr": 1e-12}), [], Feed.work, {}
+    recipe, loaded, work, errors = new_recipe(keys, {"optimizer.lr": 1e-12}), [], Prefetcher.work, {}
 
     def counted(self, plan, *, level=None):
         groups = work(self, plan, level=level)
@@ -248,7 +248,7 @@ def test_the_held_out_loss_is_a_plain_mean_at_fixed_draws(new_recipe, monkeypatc
             level = f"{batch.levels.unique().item():.3g}"
             errors.setdefault(level, []).extend((output[0] - batch.target).square().flatten(1).mean(1).tolist())
 
-    monkeypatch.setattr(Feed, "work", counted)
+    monkeypatch.setattr(Prefetcher, "work", counted)
     trainer = Trainer(recipe)
     trainer.model.register_forward_hook(score)
     trainer.step()

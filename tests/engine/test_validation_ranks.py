@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from finetune import Trainer, UserError
+from finetune.engine import sample_videos as sampling
 from finetune.engine.loop import Loop
-from finetune.engine.videos import sampling
 from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
 from tests.support.runs import FULL, assert_same_run, observe
 from tests.support.videos import difference, exact_frames, validations

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from finetune import UserError
-from finetune.core.family import SampleRequest
 from finetune.data.buckets import aspect_sizes
+from finetune.families.base import SampleRequest
 from tests.support.variants import CPU, Variant
 
 

@@ -11,8 +11,8 @@ from diffusers.utils import is_cosmos_guardrail_available
 from PIL import Image
 
 from finetune import Trainer, UserError
-from finetune.core.family import SampleRequest
-from finetune.engine.videos.rollout import generate
+from finetune.families.base import SampleRequest
+from finetune.sampling.rollout import generate
 from tests.support.tiny.cosmos import StandInChecker, checker_installed
 from tests.support.variants import CPU, Variant
 

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from finetune import Trainer, UserError
-from finetune.artifacts.lora_import.locate import locate
 from finetune.cli import main
 from finetune.engine.resolve import resolve
 from finetune.families.downloads import pending_download
-from finetune.families.source import ModelSource
+from finetune.weights.lora.locate import locate
+from finetune.weights.source import ModelSource
 from tests.support.hub import stand_in_hub
 from tests.support.runs import small_recipe
 

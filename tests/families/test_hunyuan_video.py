@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from transformers import LlamaTokenizerFast
 
 from finetune.artifacts.export import write_export
-from finetune.core.family import SampleRequest
-from finetune.families.base import to_frames
+from finetune.families.base import SampleRequest, to_frames
 from tests.families.oracle import follow
 from tests.support.exports import random_lora, setup
 from tests.support.variants import CAPTION, CPU

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from finetune import UserError
-from finetune.core.family import SampleRequest
+from finetune.families.base import SampleRequest
 from tests.support.variants import CPU, Variant
 
 

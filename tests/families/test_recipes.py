@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from finetune import Recipe
-from finetune.artifacts.skeleton import skeleton
 from finetune.config.bundled import bundled_recipes
 from finetune.core.seeding import generator
 from finetune.data.buckets import choose_bucket, source_buckets
-from finetune.engine.denoisers import set_dtypes
-from finetune.engine.memory.quantize import stored_bytes
 from finetune.engine.resolve import resolve
 from finetune.families import load_family
+from finetune.models.meta import set_dtypes
+from finetune.models.quantize import stored_bytes
+from finetune.models.skeleton import skeleton
 from finetune.objectives import build_objective
 from tests.support.tiny import VARIANTS
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from finetune.core.family import SampleRequest
-from finetune.families.base import to_frames
+from finetune.families.base import SampleRequest, to_frames
 from tests.families.oracle import STEPS, follow
 from tests.support.variants import CAPTION, CPU, NEGATIVE
 

@@ -12,7 +12,7 @@ from finetune import Trainer, UserError
 from finetune.cli import main
 from finetune.engine.resolve import resolve
 from finetune.families import load_family
-from finetune.families.base import DiffusersFamily
+from finetune.families.base import Family
 from tests.support.media import write_still
 
 CPU = torch.device("cpu")
@@ -95,14 +95,14 @@ def test_caching_validation_and_sampling_use_tiles(new_recipe, objective, tmp_pa
 
 
 def test_caching_holds_one_encoder_at_a_time_and_none_afterwards(new_recipe, tmp_path, monkeypatch):
-    alive, seen, load = weakref.WeakValueDictionary(), [], DiffusersFamily.load_component
+    alive, seen, load = weakref.WeakValueDictionary(), [], Family.load_component
 
     def recorded(self, name, *args):
         seen.append((name, sorted(alive)))
         alive[name] = component = load(self, name, *args)
         return component
 
-    monkeypatch.setattr(DiffusersFamily, "load_component", recorded)
+    monkeypatch.setattr(Family, "load_component", recorded)
     Trainer(new_recipe(TILE, {"data.cache_dir": tmp_path}, variant="wan22-ti2v"))
     assert seen == [("vae", []), ("tokenizer", []), ("text_encoder", ["tokenizer"])]
     assert not alive

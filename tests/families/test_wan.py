@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from finetune import UserError
-from finetune.core.family import Denoiser, SampleRequest
+from finetune.families.base import Denoiser, SampleRequest
 from tests.support.variants import CPU, Variant
 
 

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune import Recipe, fit
-from finetune.artifacts.skeleton import skeleton
 from finetune.cli import main
 from finetune.config.bundled import bundled_recipes
 from finetune.data import Bucket
 from finetune.engine.context import choose_context
 from finetune.engine.resolve import resolve
+from finetune.models.skeleton import skeleton
 from finetune.parallel.layout import Layout
 from finetune.parallel.storage import share_of_replicas
 from tests.support.launches import recipe_file

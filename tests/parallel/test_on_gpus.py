@@ -34,7 +34,7 @@ def place_and_timeout(recipe):
     trainer.step()
     (device,) = {str(parameter.device) for parameter in trainer.model.parameters()}
     runtime = trainer._live.run.runtime
-    groups = [dist.group.WORLD, runtime.update_team.group, *(runtime.mesh.get_all_groups() if runtime.mesh else ())]
+    groups = [dist.group.WORLD, runtime.update_comm.group, *(runtime.mesh.get_all_groups() if runtime.mesh else ())]
     timeouts = {group._get_backend(kind).options._timeout.seconds for group in groups for kind in group._device_types}
     return device, dist.get_backend(), timeouts
 

@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from finetune import Recipe
 from finetune.core.seeding import generator
-from finetune.engine.denoisers import draft_denoiser, load_denoiser
-from finetune.engine.memory import streaming
-from finetune.engine.memory.estimate import Estimator, upper_bound
-from finetune.engine.memory.quantize_formats import decode, encode
-from finetune.engine.memory.streaming_parcel import Parcel
 from finetune.engine.resolve import resolve, resolve_hardware
+from finetune.memory.estimate import Estimator, upper_bound
+from finetune.models import streaming
+from finetune.models.meta import build_meta_model, load_denoiser
+from finetune.models.quantize import decode, encode
+from finetune.models.streaming import BlockWeights
 from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime
@@ -26,23 +26,23 @@ shards_integers = pytest.mark.skipif(torch.__version__ < "2.13", reason="this to
 
 
 class Traffic:
-    """Watches streaming: the parcels in the order made, each copy to the device, and the most there at once.
+    """Watches streaming: the blocks in the order made, each copy to the device, and the most there at once.
 
     With `decoys`, weights read as nonsense out of their turn. On a GPU that would be an error; a CPU would not notice.
     """
 
     def __init__(self, monkeypatch, decoys=False):
-        self.parcels, self.copies, self.most, self.decoys = [], [], 0, decoys
+        self.blocks, self.copies, self.most, self.decoys = [], [], 0, decoys
         seen = self
 
-        class Watched(Parcel):
+        class Watched(BlockWeights):
             def __init__(self, *arguments):
                 super().__init__(*arguments)
-                seen.parcels.append(self)
+                seen.blocks.append(self)
 
             def fetch(self):
                 if not self._fetched:
-                    seen.copies.append(seen.parcels.index(self))
+                    seen.copies.append(seen.blocks.index(self))
                 super().fetch()
                 seen.most = max(seen.most, len(seen.resident()))
 
@@ -51,10 +51,10 @@ class Traffic:
                 if seen.decoys:
                     self._point_at([torch.full_like(view, 100) for view in self._on_host])
 
-        monkeypatch.setattr(streaming, "Parcel", Watched)
+        monkeypatch.setattr(streaming, "BlockWeights", Watched)
 
     def resident(self):
-        return [index for index, parcel in enumerate(self.parcels) if parcel._storage.nbytes()]
+        return [index for index, packed in enumerate(self.blocks) if packed._storage.nbytes()]
 
 
 def lora_denoiser(folder, *overrides, wrap=None):
@@ -62,12 +62,12 @@ def lora_denoiser(folder, *overrides, wrap=None):
     values = {"output_dir": "unused", "model": {"path": folder}, "lora": {"rank": 4}, "train": {"precision": "fp32"}}
     merged = {key: value for layer in overrides for key, value in layer.items()}
     recipe, family = resolve(Recipe.model_validate(values).with_overrides(merged))
-    draft = draft_denoiser(family.denoisers[0].name, recipe, family)
-    blocks = family.blocks(draft.model)
+    meta = build_meta_model(family.denoisers[0].name, recipe, family)
+    blocks = family.blocks(meta.model)
     for block in blocks if wrap else ():
         block.forward = wrap(block.forward)
     runtime = Runtime(Launch.from_environment(), recipe.parallel)
-    model = load_denoiser(draft, recipe, family, runtime)
+    model = load_denoiser(meta, recipe, family, runtime)
     runtime.close()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:

@@ -72,7 +72,7 @@ def wholes(tensors):
         for name, tensor in tensors.items()
     }
     joined = {}
-    for parts in Trainer._open._live.run.runtime.team.each(lambda: own):
+    for parts in Trainer._open._live.run.runtime.comm.each(lambda: own):
         for name, (shape, part, values) in parts.items():
             place = joined.setdefault(name, torch.full(shape, torch.nan))[part]
             assert place.isnan().all() or place.equal(values), f"replicas of {name} differ"

@@ -12,13 +12,13 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from finetune.artifacts.lora_import import Adapters
-from finetune.artifacts.lora_import.locate import LORA_FILE
-from finetune.artifacts.skeleton import lora_loader, skeleton, stock
-from finetune.core.family import Family
 from finetune.core.seeding import generator
 from finetune.errors import TrainingError
-from finetune.families.weights import SafetensorsWeights
+from finetune.families.base import Family
+from finetune.models.skeleton import lora_loader, skeleton
+from finetune.weights.lora import Adapters
+from finetune.weights.lora.locate import LORA_FILE
+from finetune.weights.tensors import SafetensorsWeights
 
 _TOLERANCE = 1e-4  # relative; far above fp32's rounding, and far below any wrong scale
 
@@ -37,7 +37,7 @@ def load_stock(home: Path, family: Family, name: str) -> Adapters:
     """The adapters, scaled, that the stock loader puts into the denoiser `name` from the LoRA file in `home`."""
     from peft.tuners.lora import LoraLayer
 
-    model = _hollow(skeleton(family, name))
+    model = _without_memory(skeleton(family, name))
     with torch.random.fork_rng(devices=[]):
         _LOADERS[lora_loader(family, model)](home, family, name, model)
     return {
@@ -82,7 +82,7 @@ def check_model(home: Path, stock_class: Any, digests: Mapping[str, int], varian
         raise ExportMismatch(f"{len(wrong)} tensors are missing or differ, such as {wrong[0]}")
 
 
-def _hollow(model: nn.Module) -> nn.Module:
+def _without_memory(model: nn.Module) -> nn.Module:
     """Make each weight a view of one zero. peft moves adapters to their layer's device, and meta holds no values."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -92,7 +92,7 @@ def _hollow(model: nn.Module) -> nn.Module:
 
 def _through_pipeline(home: Path, family: Family, name: str, model: Any) -> None:
     # The pipeline's own LoRA mixin, on an object that has the denoiser and none of the other components.
-    mixin = next(base for base in stock(family).pipeline_class.__mro__ if "load_lora_weights" in vars(base))
+    mixin = next(base for base in family.pipeline_class.__mro__ if "load_lora_weights" in vars(base))
     pipeline = type("Pipeline", (mixin,), {"__init__": object.__init__, "components": {}, "hf_device_map": None})()
     vars(pipeline).update({"text_encoder": None, "transformer": model, name: model})
     second = {"load_into_transformer_2": True} if name == "transformer_2" else {}

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from finetune.artifacts.lora_import import Adapters
-from finetune.artifacts.lora_import.locate import ADDED_FILE, LORA_FILE
-from finetune.core.family import Denoiser, Family
 from finetune.core.files import utf8_alias
-from finetune.families.header import read_header
-from finetune.families.original_names import Naming, Rows, Shapes
+from finetune.families.base import Denoiser, Family
+from finetune.weights.header import read_header
+from finetune.weights.lora import Adapters
+from finetune.weights.lora.locate import ADDED_FILE, LORA_FILE
+from finetune.weights.original_names import Naming, Rows, Shapes
 
 Trained = Mapping[str, Mapping[str, Tensor]]  # denoiser -> tensor name -> an fp32 CPU tensor, read on access
 

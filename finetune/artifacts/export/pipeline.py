@@ -12,17 +12,17 @@ from torch import Tensor
 from finetune.artifacts.export.check import ExportMismatch, check_model, digest
 from finetune.artifacts.export.lora import Trained, adapters_of, beside_adapters, save_tensors
 from finetune.artifacts.export.shards import DIFFUSERS_STEM, WeightFiles, save_index, save_shards
-from finetune.artifacts.lora_import import Adapters
-from finetune.artifacts.lora_import.locate import ADDED_FILE
-from finetune.artifacts.skeleton import skeleton
 from finetune.config.model import LoraSettings
-from finetune.families.base import DiffusersFamily
-from finetune.families.source import INDEX, ModelSource
+from finetune.families.base import Family
+from finetune.models.skeleton import skeleton
+from finetune.weights.lora import Adapters
+from finetune.weights.lora.locate import ADDED_FILE
+from finetune.weights.source import INDEX, ModelSource
 
 _STEMS = {"diffusers": DIFFUSERS_STEM, "transformers": "model"}  # of each library's weight files
 
 
-def write_pipeline(folder: Path, family: DiffusersFamily, trained: Trained, lora: LoraSettings | None) -> None:
+def write_pipeline(folder: Path, family: Family, trained: Trained, lora: LoraSettings | None) -> None:
     """With `lora`, its adapters are merged into the weights."""
     for name in family.source.components:
         if name not in trained:
@@ -93,9 +93,7 @@ def stored_config(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in ("_name_or_path", "_use_default_values")}
 
 
-def _write_denoiser(
-    family: DiffusersFamily, name: str, tensors: Mapping[str, Tensor], adapters: Adapters, home: Path
-) -> None:
+def _write_denoiser(family: Family, name: str, tensors: Mapping[str, Tensor], adapters: Adapters, home: Path) -> None:
     """What training changed is stored in fp32, since bf16 would round small updates away. The rest keeps its dtype."""
     model, base = skeleton(family, name), family.weights(name)
     pretrained, replaced = set(base.keys()), set(tensors)

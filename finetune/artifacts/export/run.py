@@ -10,12 +10,10 @@ from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
 from finetune.artifacts.identity import check_settings
 from finetune.artifacts.run_folder import RunFolder, step_name, steps_in
-from finetune.artifacts.skeleton import stock
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import configure_family
+from finetune.families.base import Family, configure_family
 
 
 def export_run(
@@ -65,7 +63,7 @@ def check_run_base(run: Path, family: Family, components: Iterable[str]) -> None
 
 def _denoisers_at_hand(family: Family) -> list[str]:
     """A LoRA is exported from configs alone, so weights that are not on this machine are not asked for."""
-    source, replaced = stock(family).source, stock(family).settings.files
+    source, replaced = family.source, family.settings.files
     names = (denoiser.name for denoiser in family.denoisers)
     return [name for name in names if name in replaced or any((source.folder / name).glob("*.safetensors"))]
 

@@ -8,14 +8,15 @@ from finetune.artifacts.export.destination import explaining_failure, new_export
 from finetune.artifacts.export.lora import Trained, adapters_of, beside_adapters, home_of, renamed, save_lora
 from finetune.artifacts.export.manifest import Format, Manifest
 from finetune.artifacts.export.pipeline import write_pipeline
-from finetune.artifacts.lora_import import read_adapters
-from finetune.artifacts.lora_import.locate import LORA_FILE
 from finetune.artifacts.model_card import write_card
-from finetune.artifacts.skeleton import linear_shapes, skeleton, stock
 from finetune.config.recipe import Recipe
-from finetune.core.family import Family
 from finetune.errors import UserError
-from finetune.families.original_names import original_names
+from finetune.families.base import Family
+from finetune.models.skeleton import skeleton
+from finetune.weights.lora import read_adapters
+from finetune.weights.lora.locate import LORA_FILE
+from finetune.weights.original_names import original_names
+from finetune.weights.tensors import linear_shapes
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +45,12 @@ def write_export(
     with explaining_failure(folder, remedy), new_export(folder, manifest) as new:
         in_diffusers = True
         if lora is None:
-            write_pipeline(new, stock(family), trained, recipe.lora)
+            write_pipeline(new, family, trained, recipe.lora)
         elif format == "comfyui":
             in_diffusers = _write_for_comfyui(new, family, trained, lora.scale)
         else:
             _write_for_diffusers(new, family, trained, lora.scale)
-        write_card(new, recipe, stock(family), step=step, format=format, ema=ema, in_diffusers=in_diffusers)
+        write_card(new, recipe, family, step=step, format=format, ema=ema, in_diffusers=in_diffusers)
     return Path(folder)
 
 

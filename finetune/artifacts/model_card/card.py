@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from finetune.artifacts.lora_import.locate import LORA_FILE
 from finetune.artifacts.model_card.licence import read_licence
 from finetune.artifacts.model_card.markdown import code, link, plain, table
 from finetune.artifacts.model_card.snippet import snippet
@@ -15,13 +14,14 @@ from finetune.config.objective import ChunkSettings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.core.words import counted
-from finetune.families.base import DiffusersFamily
+from finetune.families.base import Family
+from finetune.weights.lora.locate import LORA_FILE
 
 CARD_FILE = "README.md"
 
 
 def write_card(
-    folder: Path, recipe: Recipe, family: DiffusersFamily, *, step: int, format: str, ema: bool, in_diffusers: bool
+    folder: Path, recipe: Recipe, family: Family, *, step: int, format: str, ema: bool, in_diffusers: bool
 ) -> None:
     """Describe the export in `folder`, and copy the run's samples into it. It names no clip and quotes no caption."""
     source = family.source
@@ -99,7 +99,7 @@ def _chunks_text(chunks: ChunkSettings) -> str:
     )
 
 
-def _front_matter(family: DiffusersFamily, whole: bool, triggers: list[str], samples: dict[str, str]) -> dict[str, Any]:
+def _front_matter(family: Family, whole: bool, triggers: list[str], samples: dict[str, str]) -> dict[str, Any]:
     output = "image" if family.geometry.max_frames == 1 else "video"
     front: dict[str, Any] = {
         "library_name": "diffusers",
@@ -134,7 +134,7 @@ def _licence_text(licence: dict[str, str]) -> str:
     return f"The base model's card states its licence as {stated}. Its terms may also apply to these weights."
 
 
-def _comfyui_text(family: DiffusersFamily) -> str:
+def _comfyui_text(family: Family) -> str:
     files = " and ".join(code(Path(denoiser.label or "", LORA_FILE).as_posix()) for denoiser in family.denoisers)
     each = " Each goes on the expert that its folder names." if family.denoisers[0].label else ""
     return f"Copy {files} into `models/loras`, under any name, and load with the LoraLoaderModelOnly node.{each}"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 
 def read_licence(source: ModelSource) -> dict[str, str]:

@@ -4,24 +4,23 @@ import inspect
 import json
 from pathlib import Path
 
-from finetune.artifacts.lora_import.locate import ADDED_FILE, LORA_FILE
 from finetune.artifacts.sizes import trained_sizes, usual_size
-from finetune.artifacts.skeleton import lora_loader, skeleton
 from finetune.config.data import DataSettings
 from finetune.config.monitoring import ValidationSettings
 from finetune.config.recipe import Recipe
-from finetune.core.family import Denoiser
 from finetune.core.geometry import Geometry, Size
 from finetune.data.buckets import aspect_sizes
-from finetune.families.base import DiffusersFamily
+from finetune.families.base import Denoiser, Family
 from finetune.families.parts.schedule import shift_settings
+from finetune.models.skeleton import lora_loader, skeleton
+from finetune.weights.lora.locate import ADDED_FILE, LORA_FILE
 
 
 def export_line(place: str = ".") -> str:
     return f"export = {_quoted(place)}  # this folder, or its id on the Hub"
 
 
-def snippet(folder: Path, recipe: Recipe, family: DiffusersFamily, prompt: str, *, whole: bool) -> str:
+def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole: bool) -> str:
     """For the export in `folder`. `whole`: it is a pipeline, not a LoRA."""
     source, pipeline = family.source, family.pipeline_class.__name__
     base = source.path if source.revision else source.folder.resolve().as_posix()
@@ -74,7 +73,7 @@ def _quoted(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in quoted)
 
 
-def _load_lora(family: DiffusersFamily, denoiser: Denoiser, rank: int) -> list[str]:
+def _load_lora(family: Family, denoiser: Denoiser, rank: int) -> list[str]:
     file = f"{denoiser.label}/{LORA_FILE}" if denoiser.label else LORA_FILE
     model = f"pipe.{denoiser.name}"
     match lora_loader(family, skeleton(family, denoiser.name)):
@@ -92,12 +91,12 @@ def _load_lora(family: DiffusersFamily, denoiser: Denoiser, rank: int) -> list[s
     ]
 
 
-def _sampling(recipe: Recipe, family: DiffusersFamily) -> ValidationSettings:
+def _sampling(recipe: Recipe, family: Family) -> ValidationSettings:
     """The run's settings for its samples. The makers' fill those that its recipe does not hold."""
     return recipe.with_defaults({"validation": family.defaults().get("validation", {})}).validation
 
 
-def _set_shift(family: DiffusersFamily, shift: float | None) -> list[str]:
+def _set_shift(family: Family, shift: float | None) -> list[str]:
     settings = shift and shift_settings(family.source.config("scheduler"), shift)
     if not settings:
         return []
@@ -122,7 +121,7 @@ def _wide_bucket(data: DataSettings, geometry: Geometry) -> Size:
     return geometry.longest_length(data.frames or 49), height, width
 
 
-def _generate(recipe: Recipe, family: DiffusersFamily, prompt: str) -> list[str]:
+def _generate(recipe: Recipe, family: Family, prompt: str) -> list[str]:
     takes = inspect.signature(family.pipeline_class.__call__).parameters
     sampling, (frames, height, width) = _sampling(recipe, family), _size(recipe, family.geometry)
     arguments = [f"prompt={_quoted(prompt)}"]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from finetune.core.files import write_text
-from finetune.data.ledger import key_of, stamp_of
+from finetune.data.file_index import key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.sources.context import Context
 from finetune.data.sources.record import Extra, Record

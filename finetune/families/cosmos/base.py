@@ -13,21 +13,20 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
 from finetune.errors import UserError
-from finetune.families.base import DiffusersFamily, Parts
+from finetune.families.base import Family, Parts, SampleRequest
 from finetune.families.cosmos import guardrail
 from finetune.families.cosmos.workarounds import resize_without_torchvision
 from finetune.families.parts.encoders import padded_tokens
 from finetune.families.parts.first_frame import require_first_frame
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 # A pipeline that is given embeddings checks no prompt. The caption's tokens go with them, so that we can.
 _CAPTION = "caption_tokens"
 
 
-class Cosmos(DiffusersFamily):
+class Cosmos(Family):
     """A video-to-world model is told by a mask which frames are given. A still has none, so it trains in any task."""
 
     text_length = 512

@@ -13,7 +13,7 @@ from finetune.core.objective import Process
 from finetune.errors import UserError
 from finetune.families.base import Parts
 from finetune.families.cosmos.base import Cosmos
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 _NATIVE = Native(
     sizes=((704, 1280), (704, 960), (960, 960), (960, 704), (1280, 704)),

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import SampleRequest
 from finetune.core.geometry import Geometry
-from finetune.families.base import Parts, to_frames
+from finetune.families.base import Parts, SampleRequest, to_frames
 from finetune.families.cosmos import guardrail
 from finetune.families.cosmos.base import Cosmos
 from finetune.families.parts import wan_vae

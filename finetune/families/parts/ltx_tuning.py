@@ -5,21 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.core.tuning import Arguments, Slack, Tuning
+from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.families.parts.shortcuts import add_gated, fewer_timesteps, scale_and_shift, trimmed
 
 _MASKED = -10000.0  # what the stock model adds to the scores of padding
 
 
-def tuning(model: Any) -> Tuning:
+def tuning(model: Any) -> FastPath:
     parts = dict.fromkeys(model.transformer_blocks, _block)
-    return Tuning(
+    return FastPath(
         shorten=_shorten, forward=_forward, parts=parts, embedders=(model.time_embed, model.caption_projection)
     )
 
 
-def _shorten(arguments: Arguments, slack: Slack) -> Arguments:
-    return trimmed(fewer_timesteps(arguments, slack), slack, "encoder_hidden_states", "encoder_attention_mask")
+def _shorten(arguments: Arguments, redundancy: Redundancy) -> Arguments:
+    return trimmed(
+        fewer_timesteps(arguments, redundancy), redundancy, "encoder_hidden_states", "encoder_attention_mask"
+    )
 
 
 def _forward(

@@ -6,18 +6,18 @@ from math import exp, log
 import torch
 from torch import Tensor
 
-from finetune.core.tuning import Arguments, Slack
+from finetune.core.tuning import Arguments, Redundancy
 
 
-def fewer_timesteps(arguments: Arguments, slack: Slack) -> Arguments:
+def fewer_timesteps(arguments: Arguments, redundancy: Redundancy) -> Arguments:
     """[B,S] timesteps as [B,G]: one for each group of tokens."""
     timestep = arguments["timestep"]
-    return arguments | {"timestep": timestep[:, :: slack.span]} if timestep.ndim == 2 else arguments
+    return arguments | {"timestep": timestep[:, :: redundancy.span]} if timestep.ndim == 2 else arguments
 
 
-def trimmed(arguments: Arguments, slack: Slack, *names: str) -> Arguments:
+def trimmed(arguments: Arguments, redundancy: Redundancy, *names: str) -> Arguments:
     """Text and masks [B,T,...] without most of their padding."""
-    return arguments | {name: arguments[name][:, : slack.text].contiguous() for name in names}
+    return arguments | {name: arguments[name][:, : redundancy.text].contiguous() for name in names}
 
 
 @cache

@@ -8,10 +8,10 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from diffusers.utils import is_ftfy_available
 
 from finetune.core.batch import Tensors
-from finetune.families.base import DiffusersFamily, Parts
+from finetune.families.base import Family, Parts
 
 
-class UMT5Text(DiffusersFamily):
+class UMT5Text(Family):
     """The text half of a family. It knows nothing of pixels or of the denoiser."""
 
     # What the pipelines' `__call__` uses, and what image-to-video attention assumes. `encode_prompt` defaults to 226.

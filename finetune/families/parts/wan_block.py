@@ -10,7 +10,7 @@ from diffusers.models.transformers.transformer_skyreels_v2 import SkyReelsV2Attn
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor, nn
 
-from finetune.core.tuning import Arguments, Slack
+from finetune.core.tuning import Arguments, Redundancy
 from finetune.families.parts.shortcuts import add_gated, padding_bias, scale_and_shift, trimmed
 
 Positions = tuple[Tensor, Tensor]  # cosines and sines, [1,S,1,d], each value twice in a row
@@ -23,13 +23,17 @@ def stand_ins(blocks: Iterable[Any], forward: Callable[..., Tensor]) -> dict[nn.
     return parts
 
 
-def collapsed(model: nn.Module, arguments: Arguments, slack: Slack) -> Arguments:
+def collapsed(model: nn.Module, arguments: Arguments, redundancy: Redundancy) -> Arguments:
     """The padding is not masked, but its tokens are all alike, so a few of them and a `text_bias` do for all."""
     text, blocks = arguments["encoder_hidden_states"], model.get_submodule("blocks").children()
-    if slack.text is None or slack.text >= text.shape[1] or not all(_is_stock(block.attn2) for block in blocks):
+    if (
+        redundancy.text is None
+        or redundancy.text >= text.shape[1]
+        or not all(_is_stock(block.attn2) for block in blocks)
+    ):
         return arguments
-    bias = padding_bias(slack.text, text.shape[1], text.dtype, text.device)
-    return trimmed(arguments, slack, "encoder_hidden_states") | {"text_bias": bias}
+    bias = padding_bias(redundancy.text, text.shape[1], text.dtype, text.device)
+    return trimmed(arguments, redundancy, "encoder_hidden_states") | {"text_bias": bias}
 
 
 def block_forward(

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import SampleRequest
 from finetune.core.geometry import Size
-from finetune.core.tuning import Tuning
-from finetune.families.base import Parts, to_frames
+from finetune.core.tuning import FastPath
+from finetune.families.base import Parts, SampleRequest, to_frames
 from finetune.families.parts import wan_vae
 from finetune.families.parts.umt5 import UMT5Text
 from finetune.families.skyreels import forward
 from finetune.families.skyreels.causal import BlockCausal
-from finetune.families.source import ModelSource
+from finetune.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ class SkyReels(UMT5Text):
             "return_dict": False,
         }
 
-    def tuning(self, model: nn.Module) -> Tuning:
+    def tuning(self, model: nn.Module) -> FastPath:
         return forward.tuning(model)
 
     def call_settings(self) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.core.tuning import Tuning
+from finetune.core.tuning import FastPath
 from finetune.families.parts import wan_block
 
 
-def tuning(model: Any) -> Tuning:
-    return Tuning(
+def tuning(model: Any) -> FastPath:
+    return FastPath(
         shorten=partial(wan_block.collapsed, model),
         forward=_forward,
         parts=wan_block.stand_ins(model.blocks, _block),

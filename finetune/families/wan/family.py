@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
-from finetune.core.family import Denoiser
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
-from finetune.core.tuning import Tuning
+from finetune.core.tuning import FastPath
 from finetune.errors import UserError
-from finetune.families.base import Parts, to_frames
+from finetune.families.base import Denoiser, Parts, to_frames
 from finetune.families.parts import flow, wan_vae
 from finetune.families.parts.first_frame import require_first_frame
 from finetune.families.parts.umt5 import UMT5Text
-from finetune.families.source import ModelSource
 from finetune.families.wan import forward, splits
+from finetune.weights.source import ModelSource
 
 
 class Wan(UMT5Text):
@@ -106,7 +105,7 @@ class Wan(UMT5Text):
             arguments["encoder_hidden_states_image"] = batch.conditions["image_embeds"].to(dtype)
         return arguments
 
-    def tuning(self, model: nn.Module) -> Tuning:
+    def tuning(self, model: nn.Module) -> FastPath:
         return forward.tuning(model)
 
     def context_split(self, model: nn.Module) -> ContextSplit:

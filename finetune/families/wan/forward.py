@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.core.tuning import Tuning
+from finetune.core.tuning import FastPath
 from finetune.families.parts import wan_block
 from finetune.families.parts.shortcuts import fewer_timesteps
 
 Carried = tuple[Tensor, ...]  # tokens [B,S,D], text [B,T,D], time [B,(G,)D] and modulation [B,(G,)6,D]
 
 
-def tuning(model: Any) -> Tuning:
-    return Tuning(
-        shorten=lambda arguments, slack: wan_block.collapsed(model, fewer_timesteps(arguments, slack), slack),
+def tuning(model: Any) -> FastPath:
+    return FastPath(
+        shorten=lambda arguments, redundancy: wan_block.collapsed(
+            model, fewer_timesteps(arguments, redundancy), redundancy
+        ),
         forward=whole,
         parts=wan_block.stand_ins(model.blocks, wan_block.block_forward),
         embedders=(model.condition_embedder,),

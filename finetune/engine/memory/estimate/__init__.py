@@ -1,6 +1,0 @@
-"""How much memory a step takes, from the model's config alone."""
-
-from finetune.engine.memory.estimate.estimator import Estimator, Footprint, NoEstimate, upper_bound
-from finetune.engine.memory.estimate.inputs import Shape
-
-__all__ = ["Estimator", "Footprint", "NoEstimate", "Shape", "upper_bound"]

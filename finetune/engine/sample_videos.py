@@ -1,0 +1,132 @@
+"""Sample videos from the live models, in the middle of a run."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from finetune.artifacts.run_folder import step_name
+from finetune.artifacts.video import write_video
+from finetune.core.memory import free_memory
+from finetune.engine.run import Run
+from finetune.errors import UserError
+from finetune.models.meta import with_other_experts
+from finetune.parallel.executor import StopRequested
+from finetune.parallel.lockstep import Lockstep, PeerLeft
+from finetune.sampling.rollout import generate
+from finetune.sampling.specs import VideoSpec, frame_rate
+
+log = logging.getLogger(__name__)
+
+
+class VideoSampler:
+    """Makes one step's videos. All ranks make the same calls, and the data ranks share the prompts."""
+
+    def __init__(self, run: Run, specs: list[VideoSpec], stop: Callable[[], bool]) -> None:
+        self._run, self._specs = run, specs
+        self._lockstep = Lockstep(run.runtime.comm, stop)
+        self._pipeline: Any = None
+
+    def sample(self) -> list[dict[str, str]]:
+        """For each spec, its `prompt` and its `file` or `error`."""
+        run, errors = self._run, {}
+        try:
+            if failure := next(filter(None, run.runtime.comm.each(self._load)), None):
+                errors = dict.fromkeys(range(len(self._specs)), failure)
+            else:
+                for indices in self._rounds():
+                    errors |= self._film(indices)
+        finally:
+            self._pipeline = None
+            free_memory(run.runtime.device)
+        lines = []
+        for index, spec in enumerate(self._specs):
+            if index in errors:
+                log.warning("No video for %r at step %d. %s", spec.prompt[:60], run.progress.step, errors[index])
+            outcome = {"error": errors[index]} if index in errors else {"file": self._file(index)}
+            lines.append({"prompt": spec.prompt, **outcome})
+        return lines
+
+    def _load(self) -> str | None:
+        run = self._run
+        try:
+            denoisers = with_other_experts(run.unwrapped(), run.recipe, run.family, run.runtime.device)
+            self._pipeline = run.family.pipeline(denoisers, run.runtime.device, text=False)
+            _pin_device(self._pipeline, run.runtime.device)
+            # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
+            hidden = None if run.runtime.is_main else True
+            self._pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=hidden)
+        except Exception as error:
+            return self._describe(error)
+        return None
+
+    def _rounds(self) -> list[list[int]]:
+        """The specs that are made at once, one on each data rank. Sharded ranks need equal numbers of passes."""
+        layout, alike = self._run.runtime.layout, dict[object, list[int]]()
+        for index, spec in enumerate(self._specs):
+            # The shift decides which of two experts takes each step.
+            passes = (spec.size, spec.steps, spec.guidance, spec.shift)
+            alike.setdefault(passes if layout.fsdp else None, []).append(index)
+        ranks = layout.data_ranks
+        return [pile[start : start + ranks] for pile in alike.values() for start in range(0, len(pile), ranks)]
+
+    def _film(self, indices: list[int]) -> dict[int, str]:
+        """One round. Returns the error of each spec that has no video."""
+        runtime = self._run.runtime
+        place = runtime.layout.data_rank(runtime.rank)
+        own = indices[place % len(indices)]
+        keeps = place < len(indices) and runtime.layout.reports(runtime.rank)
+        # A rank with no spec of its own still holds shards that the others need, so it repeats one of theirs.
+        work = partial(self._make, own, keeps) if keeps or runtime.layout.fsdp else lambda: None
+        outcome = self._attempt(work)
+        outcomes = runtime.comm.each(lambda: (own, keeps, outcome))
+        cause = next((outcome for _, _, outcome in outcomes if outcome), "The ranks made unlike numbers of passes.")
+        errors: dict[int, str] = {}
+        for index, keeper, outcome in outcomes:
+            if keeper and outcome == "" and len(indices) > 1:
+                errors |= self._film([index])  # another spec's failure cut it short
+            elif keeper and outcome is not None:
+                errors[index] = outcome or cause
+        return errors
+
+    def _attempt(self, work: Callable[[], None]) -> str | None:
+        """None, or what went wrong: the empty text if that was on another rank."""
+        # Decoders work in slices or tiles, so a request to stop is seen in a long decoding too.
+        parts = [getattr(self._pipeline, name, None) for name in {*self._run.models, "transformer", "transformer_2"}]
+        parts.append(getattr(self._pipeline.vae, "decoder", None))
+        try:
+            self._lockstep.run(work, [part for part in parts if isinstance(part, nn.Module)])
+        except StopRequested:
+            raise
+        except PeerLeft:
+            return ""
+        except Exception as error:
+            log.debug("The sample failed.", exc_info=True)
+            return self._describe(error)
+        return None
+
+    def _make(self, index: int, keep: bool) -> None:
+        run = self._run
+        request = self._specs[index].request(lambda prompt: run.family.restore_text(run.cache.text(prompt)))
+        frames = generate(run.recipe, run.family, self._pipeline, request, run.runtime.device)
+        if keep:
+            write_video(run.folder.path / self._file(index), frames, frame_rate(run.recipe, run.family))
+
+    def _file(self, index: int) -> str:
+        return f"samples/{step_name(self._run.progress.step)}/prompt-{index:02d}.mp4"
+
+    def _describe(self, error: Exception) -> str:
+        runtime = self._run.runtime
+        text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, torch.OutOfMemoryError):
+            text = "Out of memory. Lower `validation.frames`, `height` or `width`, or use `finetune sample` later."
+        return f"Rank {runtime.rank}: {text}" if runtime.layout.processes > 1 else text
+
+
+def _pin_device(pipeline: Any, device: torch.device) -> None:
+    """A pipeline works on the device of its first part, but an offloaded denoiser lies on the CPU between calls."""
+    if pipeline.device.type != device.type:
+        pipeline.__class__ = type(type(pipeline).__name__, (type(pipeline),), {"device": device})

@@ -1,5 +1,0 @@
-"""Components of a pipeline that come from single weight files (`model.files`)."""
-
-from finetune.families.single_file.source import SingleFileSource
-
-__all__ = ["SingleFileSource"]

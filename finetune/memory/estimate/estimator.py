@@ -1,0 +1,185 @@
+"""The memory of a step, by bucket and checkpointing mode, on one rank's device and on its host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from math import ceil
+
+from torch import nn
+
+from finetune.config.recipe import Recipe
+from finetune.data import Bucket, Cache, Survey
+from finetune.families.base import Family
+from finetune.memory.estimate.fake_tensors import FakeTensors, undisturbed
+from finetune.memory.estimate.inputs import Inputs, Shape
+from finetune.memory.estimate.resident import narrow_layers, resident_bytes, stage_share
+from finetune.memory.estimate.tracing import Trace, Tracer
+from finetune.methods.custom import Functions, levels_per_frame
+from finetune.models.meta import DTYPES, build_meta_model, set_dtypes
+from finetune.models.skeleton import skeleton
+from finetune.objectives.chunks import chunks_of
+from finetune.parallel.layout import Layout
+
+_NEAR = 0.85  # A pass with this share of the largest one's tokens is scaled from it, and not traced.
+
+
+class NoEstimate(Exception):
+    """The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes of tensors at one rank's peak."""
+
+    weights: int  # on the device
+    state: int  # on the device: AdamW's moments and the moving average
+    step: int  # on the device, above those: activations, gradients and temporaries
+    host: int  # what is kept off the device, the next update's batches, and a checkpoint while it is written
+
+    @property
+    def device(self) -> int:
+        return self.weights + self.state + self.step
+
+
+class Estimator:
+    """For the uncompiled model and full-length captions. `recipe` has its precision and `batches_per_step` resolved."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        family: Family,
+        layout: Layout,
+        survey: Survey,
+        *,
+        gpu: bool,
+        stored: Cache | None = None,
+        per_frame: bool | None = None,
+    ) -> None:
+        """`per_frame` is whether noise levels differ inside a sample. Without it, the recipe tells."""
+        self._recipe, self._family, self._layout, self._gpu = recipe, family, layout, gpu
+        buckets = {sample.bucket for sample in survey.samples}
+        self.shapes = {bucket: Shape.largest(bucket, family.geometry, recipe.objective.chunks) for bucket in buckets}
+        chunks = max(len(chunks_of(family.geometry.latent_size(b.size)[0], recipe.objective.chunks)) for b in buckets)
+        self._passes = ceil(int(recipe.train.batches_per_step) * chunks / layout.data_ranks)
+        if per_frame is None:
+            functions = Functions.gather(recipe.objective, noise_levels=None)
+            longest = max(family.geometry.latent_size(bucket.size)[0] for bucket in buckets)
+            per_frame = levels_per_frame(recipe, family, functions, longest)
+        self._per_frame = per_frame
+        self._traced = cache(self._trace)
+        with _attempt():
+            fakes, model = FakeTensors(), self._model()
+            self._held = resident_bytes(model, family, recipe, layout)
+            self._stage = stage_share(len(family.blocks(model)), layout)
+            self._inputs = Inputs(family, survey.samples[0], stored, fakes)
+            # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
+            fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
+            self._tracer = Tracer(model, family, recipe, fakes, gpu=gpu)
+
+    def footprint(self, bucket: Bucket, mode: str) -> Footprint:
+        held, recipe, experts = self._held, self._recipe, len(self._family.denoisers)
+        trace = self._interpolated(self.shapes[bucket], mode)
+        activations, offloaded = self._activations(trace)
+        weights, state = experts * (held.trained + held.frozen - held.streamed), experts * held.state
+        host = experts * (held.streamed + held.trained + held.state) + offloaded
+        host += trace.batch * self._passes * 2
+        if recipe.parallel.cpu_offload:
+            host, weights, state = host + weights + state + held.trained, 0, 0
+        step = activations + held.visiting + self._gradients()[0]
+        return Footprint(weights=weights, state=state, step=step, host=host)
+
+    def _model(self) -> nn.Module:
+        """The largest of the experts stands for each."""
+        recipe, family, names = self._recipe, self._family, [one.name for one in self._family.denoisers]
+        if recipe.lora and recipe.lora.init_from:
+            recipe = recipe.with_overrides({"lora.init_from": None})
+        name = max(names, key=lambda name: _count(skeleton(family, name))) if len(names) > 1 else names[0]
+        model = build_meta_model(name, recipe, family).model
+        set_dtypes(model, DTYPES[recipe.train.precision])
+        if self._layout.tensor > 1 and (split := family.tensor_split(model)):
+            narrow_layers(model, split, self._layout.tensor)
+        return model
+
+    def _gradients(self) -> tuple[int, float]:
+        """The bytes that are there all through a pass, and the share of each new gradient that adds to them."""
+        layout, trained = self._layout, self._held.trained
+        shards, on_device = layout.shards * layout.context, not self._recipe.parallel.cpu_offload
+        if layout.processes > 1 and not layout.fsdp:
+            return trained * len(self._family.denoisers), 0.0  # DDP's buckets
+        if self._passes > 1 and layout.fsdp and self._recipe.lora:
+            return trained * (shards + on_device), 0.0  # A LoRA's gradients stay whole until the last pass.
+        # Offloaded activations do not make room for gradients as they go, so the peak comes when all have been made.
+        if self._passes > 1 or layout.pipeline > 1 or self._recipe.memory.offload_activations:
+            return trained * on_device, 0.0
+        return 0, on_device / shards
+
+    def _activations(self, trace: Trace) -> tuple[int, int]:
+        """On the device, and offloaded."""
+        layout, passes, in_flight, buffers = self._layout, 1, 1, 0
+        if layout.pipeline > 1:
+            passes = min(self._passes, layout.group_size)
+            in_flight = min(passes, layout.pipeline) if self._recipe.parallel.pipeline_schedule == "1f1b" else passes
+            buffers = 2 * passes * trace.carried
+        kept, offloaded = round(trace.kept * self._stage * in_flight), 0
+        if self._recipe.memory.offload_activations:
+            # Autocast holds on to its copies of the trained weights. FSDP2 makes none.
+            casts = 0 if layout.fsdp or self._recipe.train.precision == "fp32" else self._held.trained // 2
+            offloaded = max(0, kept - casts)
+            kept = min(kept, 2 * trace.kept_by_one + casts)
+        return trace.peak - trace.kept + kept + buffers + passes * trace.batch * self._gpu, offloaded
+
+    def _interpolated(self, shape: Shape, mode: str) -> Trace:
+        """Only the ends of each batch size's range are traced. Memory is convex in tokens, so a line errs high."""
+        alike = sorted((one for one in self.shapes.values() if one.batch == shape.batch), key=self._tokens)
+        least, own, most = (self._tokens(one) for one in (alike[0], shape, alike[-1]))
+        largest = self._traced(alike[-1], mode)
+        if own >= _NEAR * most:
+            return largest
+        return self._traced(alike[0], mode).towards(largest, (own - least) / (most - least))
+
+    def _trace(self, shape: Shape, mode: str) -> Trace:
+        with _attempt():
+            batch = self._inputs.batch(self._context_share(shape), per_frame=self._per_frame)
+            return self._tracer.trace(batch, mode, self._gradients()[1])
+
+    def _context_share(self, shape: Shape) -> Shape:
+        """A clip with about as many tokens as one context rank has."""
+        patch, ranks = self._family.geometry.patch, self._layout.context
+        cuts = zip(("frames", "height", "width"), shape.size, patch, strict=True)
+        options = [shape._replace(**{name: ceil(size / step / ranks) * step}) for name, size, step in cuts]
+        return min(options, key=self._tokens)
+
+    def _tokens(self, shape: Shape) -> int:
+        return self._family.geometry.tokens(shape.size)
+
+
+def upper_bound(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> int:
+    """Several times what any mode needs, in no time. It spares small models the tracing."""
+    geometry, total = family.geometry, 0
+    shapes = {Shape.largest(bucket, geometry, recipe.objective.chunks) for bucket in {s.bucket for s in survey.samples}}
+    with _attempt():
+        for denoiser in family.denoisers:
+            model = skeleton(family, denoiser.name)
+            features = sum(sum(value.shape[:2]) for value in model.parameters() if value.ndim > 1)
+            adapters = features * recipe.lora.rank if recipe.lora else 0
+            lengths = [(one.batch, geometry.tokens(one.size) + family.text_length) for one in shapes]
+            # A block may hold a mask of all pairs of tokens.
+            one_pass = max(count * n * (32 * features + 4 * n * len(family.blocks(model))) for count, n in lengths)
+            total += 32 * (_count(model) + adapters) + layout.group_size * one_pass
+    return total
+
+
+def _count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+@contextmanager
+def _attempt() -> Iterator[None]:
+    """A family's code may do anything with tensors that it takes to have values."""
+    try:
+        with undisturbed():
+            yield
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise NoEstimate(f"the model does not run without weights ({type(error).__name__}: {reason})") from error

@@ -1,0 +1,127 @@
+"""Batches of the shapes that a run will see, without its data."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.config.objective import ChunkSettings
+from finetune.core.batch import Batch, Tensors
+from finetune.core.geometry import Geometry, Size
+from finetune.data import Bucket, Cache, Sample
+from finetune.families.base import Family
+from finetune.memory.estimate.fake_tensors import FakeTensors
+from finetune.objectives.chunks import chunks_of
+
+_NOT_CONDITIONS = ("mean", "std", "mask")
+
+
+class Shape(NamedTuple):
+    """Of one forward pass, in latent cells."""
+
+    batch: int
+    frames: int
+    height: int
+    width: int
+
+    @classmethod
+    def largest(cls, bucket: Bucket, geometry: Geometry, chunks: ChunkSettings | None) -> "Shape":
+        frames, height, width = geometry.latent_size(bucket.size)
+        return cls(bucket.batch_size, max(one.stop - one.start for one in chunks_of(frames, chunks)), height, width)
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Shape":
+        return cls(len(batch.noisy), *batch.noisy.shape[2:])
+
+    @property
+    def size(self) -> Size:
+        return self.frames, self.height, self.width
+
+    @property
+    def cells(self) -> int:
+        return self.batch * self.frames * self.height * self.width
+
+
+class Inputs:
+    """The shapes of a family's conditions: from the cache, or without one from its encoders, run on fake tensors."""
+
+    def __init__(self, family: Family, sample: Sample, cache: Cache | None, fakes: FakeTensors) -> None:
+        self._family, self._sample, self._fakes = family, sample, fakes
+        self._media: Tensors = {}
+        if cache is not None:
+            text, self._media = cache.text(sample.captions[0]), cache.media(sample)
+        else:
+            text = self._encode_text()
+        self._text = family.restore_text({name: _ones(value.shape, value.dtype) for name, value in text.items()})
+
+    def batch(self, shape: Shape, *, per_frame: bool) -> Batch:
+        """Its captions have the full length."""
+        batch = self._batch(shape, per_frame)
+        if not self._media:
+            try:
+                with self._fakes:
+                    self._family.pack(batch, torch.float32)
+            except KeyError:  # Even on fake tensors a VAE is slow, so it runs only if a condition is missed.
+                self._media = self._encode_media()
+                batch = self._batch(shape, per_frame)
+        return batch
+
+    def _batch(self, shape: Shape, per_frame: bool) -> Batch:
+        count, geometry, empty = shape.batch, self._family.geometry, self._fakes.empty
+        clean, noise, noisy, target = (empty(count, geometry.channels, *shape.size) for _ in range(4))
+        conditions = {name: _ones((count, *value.shape), value.dtype) for name, value in self._text.items()}
+        for name, value in self._media.items():
+            if name not in _NOT_CONDITIONS and not name.startswith("extras."):
+                conditions[name] = _ones((count, *self._resized(value, shape)), value.dtype)
+        pixel_frames = (shape.frames - 1) * geometry.time + 1
+        extras = {name: (pixel_frames, *rows[1:]) if rows else () for name, rows, _ in self._sample.extras}
+        return Batch(
+            clean=clean,
+            noise=noise,
+            noisy=noisy,
+            target=target,
+            levels=torch.full((count, shape.frames), 0.5),
+            given=torch.zeros(count, shape.frames, dtype=torch.bool),
+            mask=empty(count, 1, *shape.size),
+            per_frame=per_frame,
+            conditions=conditions,
+            extras={name: _ones((count, *rows), torch.float32) for name, rows in extras.items()},
+        )
+
+    def _resized(self, condition: Tensor, shape: Shape) -> tuple[int, ...]:
+        """A condition that has the size of its own latent grows with the latent."""
+        _, frames, *area = self._media["mean"].shape
+        if condition.ndim != 4 or list(condition.shape[2:]) != area:
+            return tuple(condition.shape)
+        channels, own = condition.shape[:2]
+        return channels, shape.frames if own == frames else own, shape.height, shape.width
+
+    def _encode_text(self) -> Tensors:
+        family = self._family
+        return self._encode(family.encode_text, family.text_components, "a clip")
+
+    def _encode_media(self) -> Tensors:
+        family = self._family
+        rows, columns = family.geometry.multiple
+        pixels = torch.zeros(1, 3, family.geometry.frame_step + 1, 2 * rows, 2 * columns)
+        return self._encode(family.encode_media, family.media_components, pixels)
+
+    def _encode(self, encode: Any, components: Iterable[str], value: Any) -> Tensors:
+        parts = {name: self._component(name) for name in components}
+        with self._fakes, torch.no_grad():
+            return {name: item[0] for name, item in encode(parts, value).items()}
+
+    def _component(self, name: str) -> Any:
+        source = self._family.source
+        if not source.has_weights(name):
+            return source.load(name)
+        kind, config = source.component_class(name), source.config(name)
+        with torch.device("meta"):
+            built = kind.from_config(config) if hasattr(kind, "from_config") else kind(kind.config_class(**config))
+        return self._fakes.adopt(built.eval(), torch.float32)
+
+
+def _ones(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+    """Values that no one takes for padding, in no memory."""
+    return torch.ones((), dtype=dtype).expand(tuple(shape))

@@ -1,0 +1,121 @@
+"""One forward and backward pass of a denoiser on fake tensors, and the memory that it takes above the weights."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from finetune.config.recipe import Recipe
+from finetune.core.batch import Batch
+from finetune.core.tuning import Redundancy
+from finetune.families.base import Family
+from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
+from finetune.models.fast_path import shortened, tune
+from finetune.models.meta import DTYPES
+from finetune.models.recompute import last_block_mode, recomputed
+
+_LEADING = 2  # The first block of a kind may need no gradient for its input, so the second is the typical one.
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Bytes."""
+
+    peak: int
+    kept: int  # by all the blocks, from the forward pass to the backward pass
+    kept_by_one: int  # by the block that keeps most
+    carried: int  # from one block to the next
+    batch: int
+
+    def towards(self, other: "Trace", share: float) -> "Trace":
+        pairs = ((getattr(self, item.name), getattr(other, item.name)) for item in fields(self))
+        return Trace(*(round(own + share * (theirs - own)) for own, theirs in pairs))
+
+
+class Tracer:
+    """Of each series of like blocks only the first two and the last run. The others count as the second does.
+
+    Memory is linear in the number of blocks passed, so its peak lies in one of those that run.
+    """
+
+    def __init__(self, model: nn.Module, family: Family, recipe: Recipe, fakes: FakeTensors, *, gpu: bool) -> None:
+        self._model, self._family, self._fakes = model.train(), family, fakes
+        self._recipe = recipe
+        self._dtype, self._tuning = DTYPES[recipe.train.precision], tune(model, family, recipe)
+        self._casts: Callable[[], Any] = GpuCasts if gpu and self._dtype != torch.float32 else nullcontext
+        self._series = [list(series) for _, series in groupby(family.blocks(model), _kind)]
+        self._forwards = {block: self._with_casts(block.forward) for series in self._series for block in series}
+        self._gradient_share, self._kept, self._carried = 0.0, [0], 0
+        self._entered: int | None = None  # live bytes before the previous block, if it ran
+        self._output: Any = None
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self._take_gradient)
+
+    def trace(self, batch: Batch, mode: str, gradient_share: float) -> Trace:
+        """`gradient_share` of each fp32 gradient stays once it is made, and is part of the peak."""
+        self._gradient_share, self._kept, self._carried = gradient_share, [], 0
+        for series in self._series:
+            for index, block in enumerate(series):
+                last = block is self._series[-1][-1]
+                forward = recomputed(self._forwards[block], last_block_mode(mode, self._recipe) if last else mode)
+                skipped = _LEADING <= index < len(series) - 1
+                block.forward = partial(self._skip, block) if skipped else partial(self._run, forward)
+        size = sum(tensor.nbytes for tensor in tree_leaves(vars(batch)) if isinstance(tensor, Tensor))
+        self._fakes.forget()
+        with self._fakes:
+            self._loss(batch).backward()
+        return Trace(self._fakes.peak, sum(self._kept), max(self._kept, default=0), self._carried, size)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        arguments = self._family.pack(batch, self._dtype)
+        if self._tuning:
+            one_frame = self._family.geometry.tokens((1, batch.noisy.shape[3], batch.noisy.shape[4]))
+            arguments = shortened(self._tuning, arguments, Redundancy(text=None, span=one_frame))
+        with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32), self._casts():
+            output = self._model(**arguments)
+        self._output = None
+        return ((self._family.unpack(output, batch).float() - batch.target).square() * batch.mask).sum()
+
+    def _with_casts(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def cast(*args: Any, **kwargs: Any) -> Any:
+            with self._casts():  # Recomputation runs outside of the model's own forward pass.
+                return forward(*args, **kwargs)
+
+        return cast
+
+    def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._entered = before = self._fakes.live
+        self._output = forward(*args, **kwargs)
+        outputs = [leaf for leaf in tree_leaves(self._output) if isinstance(leaf, Tensor)]
+        self._carried = max(self._carried, sum(tensor.nbytes for tensor in outputs))
+        self._kept.append(self._fakes.live - before if any(tensor.requires_grad for tensor in outputs) else 0)
+        return self._output
+
+    def _skip(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._entered is not None:  # Only now has the previous block's input been freed, unless it was kept.
+            self._kept[-1], self._entered = max(0, self._fakes.live - self._entered), None
+        kept, gradients = self._kept[-1], sum(map(self._gradient, block.parameters()))
+        self._kept.append(kept)
+        self._fakes.add(kept)
+        needed = [leaf for leaf in tree_leaves(self._output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        if needed:
+            needed[0].register_hook(lambda _: self._fakes.add(gradients - kept))
+        return self._output
+
+    def _gradient(self, parameter: Tensor) -> int:
+        return round(4 * parameter.numel() * self._gradient_share) if parameter.requires_grad else 0
+
+    def _take_gradient(self, parameter: Tensor) -> None:
+        parameter.grad = None
+        self._fakes.add(self._gradient(parameter))
+
+
+def _kind(block: nn.Module) -> tuple[Any, ...]:
+    return type(block), [(name, value.shape, value.requires_grad) for name, value in block.named_parameters()]

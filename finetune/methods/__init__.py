@@ -1,0 +1,1 @@
+"""What is computed in training: the noised batches, the forward passes and the loss."""

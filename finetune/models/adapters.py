@@ -1,0 +1,116 @@
+"""Choosing what trains: LoRA adapters on some layers, or some of the model's own parameters."""
+
+import difflib
+import logging
+import re
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+
+from finetune.config.model import LoraSettings
+from finetune.core.seeding import generator
+from finetune.errors import UserError
+from finetune.families.base import Denoiser, Family
+from finetune.models.skeleton import skeleton
+from finetune.weights.lora import Adapters, locate, read_adapters
+
+log = logging.getLogger(__name__)
+
+
+def stored_name(name: str) -> str:
+    """A parameter's name in checkpoints and exports: as it would be without peft's wrappers."""
+    return re.sub(r"(\.lora_[AB])\.default\.", r"\1.", name).replace(".base_layer.", ".")
+
+
+def read_lora(reference: str, family: Family, denoiser: Denoiser | str) -> Adapters:
+    """The LoRA that `reference` (a file, a folder or a Hub id) holds for one of the family's denoisers.
+
+    Returns:
+        Each adapted module's A [r,in] and B [out,r] in fp32, such that its weight changes by B @ A.
+
+    Raises:
+        UserError: if any part of the LoRA would be left out, or does not fit the model.
+    """
+    if isinstance(denoiser, str):
+        denoiser = next(item for item in family.denoisers if item.name == denoiser)
+    path = locate(str(reference), denoiser.label, alone=len(family.denoisers) == 1)
+    convert = getattr(family.pipeline_class, "lora_state_dict", None)
+    return read_adapters(path, skeleton(family, denoiser.name), convert)
+
+
+def add_adapters(
+    model: Any, settings: LoraSettings, unused: Collection[str], start: Mapping[str, tuple[Tensor, Tensor]], *seed: Any
+) -> dict[str, Tensor]:
+    """Add adapters to a model on the meta device, and return their first values by stored name.
+
+    `start` holds the (A, B) of a LoRA to continue from, at its true scale.
+    """
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    targets = _select(linear, settings.targets or (), "lora.targets", "linear layer")
+    if extra := sorted(set(start) - set(targets)):
+        log.warning("`lora.init_from` also adapts %d layers, such as %s; they train too.", len(extra), extra[0])
+    targets = [name for name in targets + extra if not _inside(name, unused)]
+    if not targets:
+        raise UserError("`lora.targets` names only layers that this task never uses. Choose others.")
+    config = LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha or settings.rank,
+        lora_dropout=settings.dropout,
+        target_modules="|".join(map(re.escape, targets)),  # a list would also match other names that end alike
+    )
+    if hasattr(model, "add_adapter"):
+        model.add_adapter(config)
+    else:
+        inject_adapter_in_model(config, model)
+    values: dict[str, Tensor] = {}
+    for name in targets:
+        down, up = _first_values(linear[name], settings, start.get(name), generator(*seed, name))
+        values |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+    return values
+
+
+def unfreeze(model: nn.Module, patterns: list[str] | None, unused: Collection[str]) -> None:
+    """Train the parameters that match, or that lie inside a module that does. None means all."""
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters()) if name]
+    chosen = set(_select(names, patterns or ["*"], "model.trainable", "module or parameter"))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(_inside(name, chosen) and not _inside(name, unused))
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("`model.trainable` names nothing that has parameters in use. Choose other modules.")
+
+
+def _first_values(
+    layer: nn.Linear, settings: LoraSettings, start: tuple[Tensor, Tensor] | None, source: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """peft's own distribution, but drawn per layer, so that it does not depend on which layers a rank holds."""
+    bound = layer.in_features**-0.5
+    down = torch.empty(settings.rank, layer.in_features).uniform_(-bound, bound, generator=source)
+    up = torch.zeros(layer.out_features, settings.rank)
+    if start is not None:
+        rank = len(start[0])
+        if rank > settings.rank:
+            raise UserError(f"`lora.init_from` has a layer of rank {rank}. Set `lora.rank` to at least that.")
+        down[:rank], up[:, :rank] = start[0], start[1] / settings.scale
+    return down, up
+
+
+def _select(names: Collection[str], patterns: Iterable[str], key: str, what: str) -> list[str]:
+    """The names that a pattern matches, whole or in their last parts. Every pattern must match some."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}
+        if not found:
+            kinds = sorted({re.sub(r"^(\w+)\.\d+\.", r"\1.*.", name) for name in names})
+            near = difflib.get_close_matches(pattern, kinds, n=8, cutoff=0.0)
+            raise UserError(f"`{key}`: {pattern!r} matches no {what}. The nearest names are: {', '.join(near)}.")
+        chosen |= found
+    return [name for name in names if name in chosen]
+
+
+def _inside(name: str, modules: Collection[str]) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[:length]) in modules for length in range(1, len(parts) + 1))

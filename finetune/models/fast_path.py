@@ -1,0 +1,85 @@
+"""Putting faster stand-ins into a model. They run only in training mode, so sampling is the stock model's."""
+
+from collections.abc import Callable
+from functools import cache, partial, update_wrapper
+from types import MethodType
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+from finetune.config.recipe import Recipe
+from finetune.core.tuning import Arguments, FastPath, Redundancy
+from finetune.families.base import Family
+
+# On an H100, cuDNN's masked attention can give NaN gradients if the keys number 64 more than a multiple of 128.
+_SHORTEST_TEXT = 128
+
+
+def tune(model: nn.Module, family: Family, recipe: Recipe) -> FastPath | None:
+    """Returns what `shortened` needs, if anything can be shortened. Call it before anything else wraps a `forward`."""
+    if not recipe.train.tuning:
+        return None
+    for module in model.modules():
+        if type(module) is LoraLinear:
+            _stand_in(module, _adapted)
+    tuning = family.tuning(model) if is_tuned(recipe, family) else None
+    if tuning is None:
+        return None
+    for module, forward in tuning.parts.items():
+        _stand_in(module, forward)
+    if any(_drops_out(module) for embedder in tuning.embedders for module in embedder.modules()):
+        return None  # Dropout there makes every token's embedding differ.
+    stock, tuned = model.forward, partial(tuning.forward, model) if tuning.forward else model.forward
+
+    def either(*args: Any, shortened: bool = False, **kwargs: Any) -> Any:
+        return (tuned if shortened else stock)(*args, **kwargs)
+
+    model.forward = update_wrapper(either, stock)
+    return tuning
+
+
+def is_tuned(recipe: Recipe, family: Family) -> bool:
+    """A subclass from outside may pack other arguments or add modules, and so inherits no tuning."""
+    kind = type(family)
+    return recipe.train.tuning and (kind.__module__.startswith("finetune.families.") or "tuning" in vars(kind))
+
+
+def shortened(tuning: FastPath, arguments: Arguments, redundancy: Redundancy) -> Arguments:
+    """The arguments with which a tuned model takes its shortcuts."""
+    return tuning.shorten(arguments, redundancy) | {"shortened": True}
+
+
+def text_length(tokens: int) -> int:
+    """Powers of two, so that few lengths occur. Two tokens stay spare, to stand for the padding."""
+    return max(_SHORTEST_TEXT, 1 << (tokens + 1).bit_length())
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.p > 0
+
+
+def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> None:
+    # A method of one shared function: the compiler would tell any other callable by its identity, and start again
+    # for every block.
+    module.forward = MethodType(_in_training(forward), module)
+
+
+@cache
+def _in_training(tuned: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (tuned if module.training else type(module).forward)(module, *args, **kwargs)
+
+    return forward
+
+
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """peft copies the input to fp32, only for autocast to copy it back, and scales the wide output, not the narrow."""
+    plain = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
+    if not plain or not (inputs.dtype == torch.float32 or torch.is_autocast_enabled(inputs.device.type)):
+        return LoraLinear.forward(layer, inputs)
+    down, dropout = layer.lora_A["default"], layer.lora_dropout["default"]
+    # Dropout does need the copy: which elements a GPU drops can depend on their width.
+    narrow = down(dropout(inputs.to(down.weight.dtype)) if _drops_out(dropout) else inputs)
+    return layer.lora_B["default"](narrow * layer.scaling["default"]) + layer.base_layer(inputs)

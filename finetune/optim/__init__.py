@@ -1,0 +1,1 @@
+"""Optimizers, their learning rates, and the tensors that they change."""

@@ -1,0 +1,96 @@
+"""A run's model at any saved step and strength, loaded from its folder alone."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
+from finetune.artifacts.export import read_snapshot, write_snapshot
+from finetune.artifacts.export.check import load_stock
+from finetune.artifacts.export.lora import Trained, beside_adapters, home_of
+from finetune.artifacts.run_folder import step_name
+from finetune.config.recipe import Recipe
+from finetune.errors import UserError
+from finetune.families.base import Family
+from finetune.models.meta import load_pretrained
+from finetune.weights.lora import Adapters
+
+
+class SavedStep:
+    """What one step changed in each denoiser: adapters, as the stock loader reads them, and whole tensors."""
+
+    def __init__(self, recipe: Recipe, family: Family, step: int, ema: bool) -> None:
+        self.adapters: dict[str, Adapters] = {}
+        self.tensors: Trained
+        snapshot = recipe.output_dir / "snapshots" / step_name(step)
+        if recipe.lora is None:
+            self.tensors = _read_checkpoint(recipe, step, ema)
+        elif snapshot.is_dir() and not ema:
+            self._read_lora(snapshot, family)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                snapshot = Path(scratch, "snapshot")
+                write_snapshot(snapshot, recipe, family, _read_checkpoint(recipe, step, ema), step=step)
+                self._read_lora(snapshot, family)
+
+    def _read_lora(self, folder: Path, family: Family) -> None:
+        stored = read_snapshot(folder, family)
+        self.tensors = {
+            name: {key: value.clone() for key, value in beside_adapters(stored[name]).items()} for name in stored
+        }
+        self.adapters = {one.name: load_stock(home_of(one, folder), family, one.name) for one in family.denoisers}
+
+
+class SavedModel:
+    """The pretrained denoisers, loaded once and computing as they did in training."""
+
+    def __init__(self, recipe: Recipe, family: Family, device: torch.device) -> None:
+        self._family, self._device = family, device
+        self.denoisers = {one.name: _load_denoiser(one.name, recipe, family, device) for one in family.denoisers}
+
+    @contextmanager
+    def at(self, saved: SavedStep, strength: float) -> Iterator[None]:
+        """Strength scales what training changed: 0 is the pretrained model, and 1 the saved one."""
+        with ExitStack() as hooks:
+            for name, model in self.denoisers.items():
+                self._set_tensors(name, saved.tensors[name], strength)
+                # Added to each layer's output, since merging into bf16 weights would round small changes away.
+                for module, (down, up) in saved.adapters.get(name, {}).items():
+                    hook = partial(_adapt, down.to(self._device), strength * up.to(self._device))
+                    hooks.callback(model.get_submodule(module).register_forward_hook(hook).remove)
+            yield
+
+    @torch.no_grad()
+    def _set_tensors(self, name: str, trained: Mapping[str, Tensor], strength: float) -> None:
+        """Modules that the family added have no pretrained values, and keep their full strength."""
+        own, pretrained = self.denoisers[name].state_dict(), self._family.weights(name)
+        blended = set(pretrained.keys()) if strength != 1 else set()
+        for key in trained:
+            own[key].copy_(
+                pretrained.read(key).float().lerp(trained[key], strength) if key in blended else trained[key]
+            )
+
+
+def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> Trained:
+    path = Checkpoints(recipe.output_dir / "checkpoints").path(step)
+    if problem := damage(path):
+        raise UserError(f"{path} is damaged: {problem}. Choose another step with --step.")
+    return trained_weights(path, ema)
+
+
+def _load_denoiser(name: str, recipe: Recipe, family: Family, device: torch.device) -> nn.Module:
+    model = load_pretrained(name, recipe, family, device)
+    for attribute, module in family.added_modules(name).items():
+        model.add_module(attribute, module.to(device))
+    return model.eval().requires_grad_(False)
+
+
+def _adapt(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+    return (output + F.linear(F.linear(inputs[0].to(down.dtype), down), up)).to(output.dtype)

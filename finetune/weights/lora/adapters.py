@@ -1,0 +1,161 @@
+"""The tensors of a LoRA file, as adapters of a model's linear layers."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from finetune.errors import UserError
+from finetune.weights.lora.locate import PEFT_CONFIG
+from finetune.weights.original_names import Naming, Rows, original_names
+from finetune.weights.tensors import TensorFile, linear_shapes
+
+Adapters = dict[str, tuple[Tensor, Tensor]]  # module name -> A [r,in], B [out,r]
+
+_PREFIX = re.compile(r"^(?:(?:base_model\.model|model|diffusion_model|transformer|unet)\.|lora_(?:unet|transformer)_)+")
+_PART = re.compile(r"(?P<module>.+?)(?:[._]lora)?[._](?P<part>A|B|down|up)(?:\.\w+)?\.weight")
+# Where diffusers and finetrainers keep peft's settings in a file's metadata.
+_SETTINGS_KEYS = ("lora_adapter_metadata", "lora_config")
+
+
+def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | None = None) -> Adapters:
+    """The adapters in the file, by module of `model`, with their scale folded into B.
+
+    `convert` is a stock pipeline's `lora_state_dict`. It is asked only about namings that we have no table of,
+    because it drops tensors without a word and ignores some of the scales.
+    """
+    file = TensorFile(path)
+    # Judged by the header, since a whole model that was named by mistake may not fit in memory.
+    if not any(_PART.fullmatch(name) for name in file.header.shapes):
+        raise _not_a_lora(path, file.header.shapes)
+    tensors = {name: file.read(name).float() for name in file.header.shapes}
+    stored = _pair(tensors, _settings(path, file.header.metadata), path)
+    layers = _layers(model)
+    if convert is not None and any(_plain(name) not in layers for name in stored):
+        stored = _converted(tensors, convert, stored, path)
+    if unknown := [name for name in stored if _plain(name) not in layers]:
+        raise UserError(
+            f"{path}: {len(unknown)} of its {len(stored)} adapters match no linear layer of {type(model).__name__} "
+            f"({_some(unknown)}). Use a LoRA that was made for this model's denoiser alone."
+        )
+    adapters: Adapters = {}
+    for name, (down, up) in stored.items():
+        pieces, width = layers[_plain(name)]
+        shape = (sum(piece.stop - piece.start for piece in pieces), width)
+        if (len(up), down.shape[1]) != shape:
+            raise UserError(
+                f"{path}: {name} adapts a layer of shape {(len(up), down.shape[1])}, and this model's is {shape}. "
+                "The LoRA was made for another size of the model. Change `model.path`, or use another LoRA."
+            )
+        parts = _split(down, up, pieces)
+        if twice := parts.keys() & adapters.keys():
+            raise UserError(f"{path} has two adapters for {_some(twice)}. Keep one LoRA in a file.")
+        adapters |= parts
+    return adapters
+
+
+def _plain(name: str) -> str:
+    """A module's name without a prefix, and with underscores for dots as kohya's scripts write it."""
+    return _PREFIX.sub("", name).replace(".", "_")
+
+
+def _some(names: Iterable[str]) -> str:
+    first = sorted(names)[:4]
+    return ", ".join(first[:3]) + (", ..." if first[3:] else "")
+
+
+def _not_a_lora(path: Path, names: Iterable[str]) -> UserError:
+    return UserError(f"{path} holds no LoRA of linear layers (it has {_some(names)}). Name a LoRA file.")
+
+
+def _layers(model: nn.Module) -> dict[str, tuple[list[Rows], int]]:
+    """Under each name that a file may give a layer: the rows that it is made of, and its input width."""
+    shapes = linear_shapes(model)
+    return {
+        _plain(name.removesuffix(".weight")): (pieces, shapes[pieces[0].name][1])
+        for naming in (*original_names(model).files, Naming())
+        for name, pieces in naming.layout(shapes).items()
+    }
+
+
+def _settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    """peft's settings, from the file's metadata or from the config that peft saves beside it."""
+    text = next((metadata[key] for key in _SETTINGS_KEYS if key in metadata), None)
+    config = path.with_name(PEFT_CONFIG)
+    try:
+        if text is None and path.stem == "adapter_model" and config.is_file():
+            text = config.read_text(encoding="utf-8")
+        return {name.removeprefix("transformer."): value for name, value in json.loads(text or "{}").items()}
+    except (ValueError, AttributeError):
+        raise UserError(f"{path}: its stored settings are not a JSON object, so its scale is unknown.") from None
+
+
+def _pair(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], path: Path) -> Adapters:
+    """Each stored adapter, under the file's own name for it."""
+    downs: dict[str, Tensor] = {}
+    ups: dict[str, Tensor] = {}
+    other = {}
+    for name, tensor in tensors.items():
+        match = _PART.fullmatch(name)
+        side = downs if match and match["part"] in ("A", "down") else ups
+        if match and tensor.ndim == 2 and match["module"] not in side:
+            side[match["module"]] = tensor
+        else:
+            other[name] = tensor
+    if not downs:
+        raise _not_a_lora(path, tensors)
+    if unpaired := [name for name in downs | ups if name not in downs or name not in ups]:
+        raise UserError(f"{path} has only half of the adapter of {_some(unpaired)}. Get the file again.")
+    alphas = {name: other.pop(key) for name in downs if (key := f"{name}.alpha") in other and other[key].numel() == 1}
+    if extra := [name for name, tensor in other.items() if tensor.any()]:
+        raise UserError(
+            f"{path} changes more than a plain LoRA can: {len(extra)} of its tensors ({_some(extra)}) would be lost. "
+            "Merge it into the model and train on that, or remove those tensors from a copy."
+        )
+    adapters = {name: (a, ups[name] * _scale(name, len(a), alphas.get(name), settings)) for name, a in downs.items()}
+    for name, (down, up) in adapters.items():
+        if len(down) != up.shape[1] or not (down.isfinite().all() and up.isfinite().all()):
+            raise UserError(f"{path}: the adapter of {name} has unlike ranks or non-finite values. Use another LoRA.")
+    return adapters
+
+
+def _scale(name: str, rank: int, alpha: Tensor | None, settings: Mapping[str, Any]) -> float:
+    from peft.utils.other import get_pattern_key
+
+    if alpha is not None:
+        return float(alpha) / rank
+    if "lora_alpha" not in settings:
+        return 1.0
+    pattern = settings.get("alpha_pattern") or {}
+    value = pattern.get(get_pattern_key(pattern, _PREFIX.sub("", name)), settings["lora_alpha"])
+    return value / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+
+
+def _converted(tensors: dict[str, Tensor], convert: Callable[..., Any], stored: Adapters, path: Path) -> Adapters:
+    """The adapters as diffusers renames them, if it keeps them all; otherwise `stored`, for the caller to refuse."""
+    try:
+        renamed = convert(dict(tensors))
+        if any(renamed.get(name) is tensor for name, tensor in tensors.items()):
+            return stored
+        adapters = _pair(renamed, {}, path)
+    except (ValueError, KeyError, IndexError, RuntimeError):  # how the converters say that a naming is not theirs
+        return stored
+    rows = [sum(len(up) for _, up in found.values()) for found in (stored, adapters)]
+    return adapters if rows[0] == rows[1] else stored
+
+
+def _split(down: Tensor, up: Tensor, pieces: list[Rows]) -> Adapters:
+    """The adapter of a stored layer, as adapters of the diffusers layers that it is made of."""
+    rows: dict[str, list[int]] = {}
+    offsets = [sum(piece.stop - piece.start for piece in pieces[:index]) for index in range(len(pieces))]
+    for piece, offset in sorted(zip(pieces, offsets, strict=True)):
+        rows.setdefault(piece.name.removesuffix(".weight"), []).extend(range(offset, offset + piece.stop - piece.start))
+    if len(rows) == 1:
+        return {name: (down, up[own]) for name, own in rows.items()}
+    # Adapters that were fused have a block-diagonal B. Each gets back its own rank, not the sum of them all.
+    used = {name: up[own].any(dim=0) for name, own in rows.items()}
+    return {name: (down[used[name]], up[own][:, used[name]]) for name, own in rows.items() if used[name].any()}

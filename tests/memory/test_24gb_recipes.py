@@ -1,0 +1,105 @@
+"""Caching, training and sampling in the 24 GB recipes, with the released models' shapes and no weights."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from transformers import UMT5Config, UMT5EncoderModel
+
+from finetune import Recipe
+from finetune.data import Bucket
+from finetune.engine.resolve import resolve
+from finetune.families.parts import wan_vae
+from finetune.families.tiling import enable_tiling
+from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
+from finetune.models.meta import build_meta_model, set_dtypes
+from tests.support.low_memory import planned
+from tests.support.tiny.wan import RELEASED
+
+GB = 10**9
+CARD = 22 * GB
+RECIPES = ["wan21-t2v-14b-24gb-lora", "wan22-t2v-a14b-24gb-lora"]
+CLIP, LATENTS = Bucket(81, 512, 512), (1, 16, 21, 64, 64)
+UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+
+
+@pytest.fixture
+def released(tiny_model, tmp_path):
+    def recipe(name):
+        recipe = Recipe.load(name)
+        model = RELEASED[recipe.model.path]
+        folder = shutil.copytree(tiny_model(model.variant), tmp_path / name, ignore=shutil.ignore_patterns("*.safet*"))
+        text = json.loads((folder / "text_encoder/config.json").read_text()) | {"d_model": 4096}
+        configs = {"vae": model.vae, "text_encoder": text}
+        for part, config in (configs | {path.name: model.transformer for path in folder.glob("transformer*")}).items():
+            (folder / part / "config.json").write_text(json.dumps(config))
+        assert (recipe.data.resolution, recipe.data.frames) == (512, 81)
+        return recipe.with_overrides({"model.path": folder})
+
+    return recipe
+
+
+def step_of(recipe):
+    return planned(recipe, CLIP)[0].footprint(CLIP, recipe.train.activation_checkpointing)
+
+
+@pytest.mark.parametrize(("name", "experts"), [pytest.param(RECIPES[0], 1, marks=pytest.mark.full), (RECIPES[1], 2)])
+def test_training_fits(released, name, experts):
+    need = step_of(released(name))
+    print(need, need.device)
+    # No less than each block's input, and a byte for each weight.
+    assert 40 * 21504 * 5120 * 2 < need.device < CARD
+    assert experts * 14 * GB < need.host < 48 * GB
+
+
+def traced(model, work):
+    """The model's weights, and the peak above them."""
+    fakes, weights = FakeTensors(), sum(parameter.nbytes for parameter in model.parameters())
+    fakes.adopt(model.eval())
+    with fakes, torch.no_grad():
+        work(model, fakes)
+    return weights, fakes.peak
+
+
+def with_vae(recipe, work):
+    family = resolve(recipe)[1]
+    with torch.device("meta"):
+        vae = AutoencoderKLWan().to(family.component_dtype("vae"))
+    if family.tile_vae:
+        enable_tiling(vae)
+    return traced(vae, work)
+
+
+@pytest.mark.full
+def test_caching_fits(released):
+    recipe = released(RECIPES[1])
+    with torch.device("meta"):
+        encoder = UMT5EncoderModel(UMT5Config(**UMT5_XXL)).bfloat16()
+    text = traced(encoder, lambda model, _: model(torch.ones(1, 512, dtype=torch.long)))
+    clip = with_vae(recipe, lambda vae, fakes: wan_vae.encode(vae, fakes.empty(1, 3, *CLIP.size)))
+    print(f"text {text}, clip {clip}")
+    assert 11 * GB < sum(text) < CARD and 0.5 * GB < sum(clip) < CARD
+
+
+@pytest.mark.full
+def test_sampling_fits_beside_the_training_state(released):
+    """The pipeline holds the text encoder too, where a prompt is not cached. Its denoisers run the stock code."""
+    recipe, family = resolve(released(RECIPES[1]))
+    model = build_meta_model("transformer", recipe, family).model
+    model.blocks = model.blocks[:2]
+    set_dtypes(model, torch.bfloat16)
+
+    def denoise(model, fakes):
+        latents, text = (fakes.empty(*shape, dtype=torch.bfloat16) for shape in (LATENTS, (1, 512, 4096)))
+        with torch.autocast("cpu", torch.bfloat16), GpuCasts():
+            model(latents, torch.ones(1), text)
+
+    two_blocks = 2 * sum(parameter.nbytes for parameter in model.blocks[0].parameters())
+    denoising = traced(model, denoise)[1] + two_blocks
+    vae, decoding = with_vae(recipe, lambda vae, fakes: wan_vae.decode(vae, fakes.empty(*LATENTS)))
+    held = step_of(recipe)
+    need = held.weights + held.state + vae + max(denoising, decoding)
+    print(f"denoising {denoising}, decoding {decoding}, in all {need}")
+    assert min(denoising, decoding) > GB and need + 11.4 * GB < CARD
