@@ -54,6 +54,10 @@ class TrainingState:
                 local(self.ema[name]).lerp_(local(parameter), 1 - self._decay)
         self.torn = False
 
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Give the models the moving average, if there is one, for the length of the block."""
