@@ -1,75 +1,69 @@
 """Reading text files as editors and spreadsheets save them."""
 
-import codecs
 import logging
+import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")  # the last two are known by their byte order mark
+_MAX_CHAOS = 0.5  # the library's measure of garbled text: "20°C" has 0.5, and a Russian sentence read as cp1252 1 or 2
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
-_LETTER, _ACCENTED = "[A-Za-zÀ-ÖØ-öø-ÿŠšŒœŽžŸ]", "[À-ÖØ-öø-ÿŠšŒœŽžŸ]"
-# Nearly any bytes are valid cp1252. These are what other encodings turn into under it, and Western text does not hold.
-_NOT_WESTERN = re.compile(
-    "|".join(
-        (
-            f"{_ACCENTED}{{4}}|(?<!{_LETTER}){_ACCENTED}{{3}}(?!{_LETTER})",  # Cyrillic, Greek, Hebrew, Arabic
-            "[ƒˆ\u02dc¤¦¨¬¯\xb8]|[^\x00-\x7f]{6}",  # Chinese, Japanese, Korean
-            f"[¡-¬¯±-³¶¹¼-¿÷†‡‰]{_ACCENTED}{{2}}|{_LETTER}[¡-¬¯±-³¶¹¼-¿÷]{_LETTER}",  # those, and Central European
-            "[a-z][À-ÖØ-ÞŠŒŽŸ]",  # Mac and DOS code pages
-            "[ÂÃ][\xa1-\xbf]|â€",  # UTF-8 with a stray byte
-        )
-    )
-)
 
 
-def read_text(path: Path, *, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> str:
-    """The file's text with `\\n` line ends. `remedy` ends the message if its encoding cannot be told."""
-    return decode_text(path.read_bytes(), str(path), encoding=encoding, remedy=remedy)
+class Decoded(NamedTuple):
+    text: str  # with `\n` line ends
+    notice: str | None  # what the user should know about how it was read, in words that follow "FILE is"
 
 
-def _log_guess(origin: str) -> None:
-    log.warning("%s is not UTF-8, and was read as Western text (cp1252).", origin)
+def read_text(path: Path) -> str:
+    text, notice = decode(path.read_bytes(), str(path), remedy="Save it as UTF-8.")
+    if notice:
+        log.warning("%s is %s.", path, notice)
+    return text
 
 
-def decode_text(
-    data: bytes, origin: str, *, encoding: str | None, remedy: str, on_guess: Callable[[str], None] = _log_guess
-) -> str:
-    """Text that is evidently Unicode is read as such, since folders mix files. Then `encoding`; then cp1252."""
-    certain = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
-    cause = f"is not {certain or encoding or 'UTF-8 or Western'} text"
-    for name in [certain] if certain else ["utf-8", encoding or "cp1252"]:
-        with suppress(UnicodeError):
-            text = data.decode(name)
-            guessed = name == "cp1252" and not encoding
-            if not guessed and (control := _CONTROL.search(text)):
-                line = text.count("\n", 0, control.start()) + 1
-                cause = f"has the control character {ord(control[0]):#04x} on line {line}, so it is not plain text"
-                continue
-            if guessed and (_CONTROL.search(text) or _NOT_WESTERN.search(text)):
-                continue
-            if guessed:
-                on_guess(origin)
-            # Files that were joined keep their marks, and DOS tools end a file with Ctrl-Z.
-            return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{origin} {cause}. {remedy}")
+def decode(data: bytes, origin: str, *, encoding: str | None = None, remedy: str) -> Decoded:
+    """Read `data` as Unicode if it is that, since folders mix files; otherwise as `encoding`, or as Western text.
+
+    `origin` names the file in an error, and `remedy` ends the error.
+    """
+    # Left to its own threshold and ranking, the library drops valid UTF-8 such as "€5" for a tidier misreading.
+    candidates = [*_UNICODE, encoding or "cp1252"]
+    matches = list(from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False))
+    plain = [match for match in matches if not _CONTROL.search(str(match))]
+    if matches and not plain:
+        raise UserError(f"{origin} {_not_plain(str(matches[0]))}. {remedy}")
+    match = min(plain, key=lambda match: match.encoding not in _UNICODE, default=None)
+    is_guess = encoding is None and match == "cp1252"
+    if match is None or (is_guess and match.chaos > _MAX_CHAOS):
+        raise UserError(f"{origin} is not {encoding or 'UTF-8 or Western'} text. {remedy}")
+
+    # Files that were joined keep their marks, and DOS tools end a file with Ctrl-Z.
+    text = str(match).replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if is_guess:
+        return Decoded(text, "not UTF-8, and read as Western text (cp1252)")
+    if encoding and not encoding.startswith("utf") and match.encoding in _UNICODE and not text.isascii():
+        return Decoded(text, f"valid Unicode, and read as such although `data.encoding` is {encoding}")
+    return Decoded(text, None)
 
 
-def _unmarked_utf16(data: bytes) -> str | None:
-    """Latin letters in UTF-16 leave every other byte zero."""
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) * 4 > len(head) and min(even, odd) * 20 <= len(head):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def _not_plain(text: str) -> str:
+    control = next(_CONTROL.finditer(text))
+    line = text.count("\n", 0, control.start()) + 1
+    cause = f"has the control character {ord(control[0]):#04x} on line {line}, so it is not plain text"
+    return f"{cause}, or it is UTF-16 without a byte order mark (utf-16-le)" if control[0] == "\0" else cause
+
+
+def decode_text(data: bytes, origin: str, *, encoding: str | None, remedy: str, on_guess: Callable[[str], None]) -> str:
+    text, notice = decode(data, origin, encoding=encoding, remedy=remedy)
+    if notice and encoding is None:
+        on_guess(origin)
+    return text
