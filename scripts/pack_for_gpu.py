@@ -18,7 +18,7 @@ WHEELS = ROOT / "wheelhouse"
 # What these need is torch and its like, which must stay the machine's own.
 ALONE = ("accelerate", "diffusers", "peft")
 WITH_DEPENDENCIES = (
-    *("av", "ftfy", "omegaconf", "pydantic"),
+    *("av", "charset_normalizer", "ftfy", "pydantic"),
     "importlib_metadata",  # for diffusers
     *("hypothesis", "pytest", "pytest-timeout", "pytest-xdist"),
 )

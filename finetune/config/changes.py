@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from finetune.config.keys import schema_keys
-from finetune.config.layers import FORMS, leaves
+from finetune.config.layers import ABSENT, FORMS, belongs_to_name, leaves
 from finetune.config.recipe import Recipe
 from finetune.config.section import OnResume
+from finetune.config.yaml_text import typed
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -19,10 +20,11 @@ _POLICIES: dict[str, Any] = {dotted: field.json_schema_extra for dotted, field i
 def changed_keys(stored: Recipe, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each dotted key that differs. A list counts as one value."""
     differences = _differences(stored.model_dump(mode="json"), recipe.model_dump(mode="json"))
-    return {dotted: (old, new) for dotted, old, new in differences}
+    return {dotted: (old, new) for dotted, old, new in differences if not _only_spelt_otherwise(dotted, old, new)}
 
 
 def on_resume(dotted: str) -> OnResume:
+    """A key that the schema does not name, such as a method's own, follows the key that holds it."""
     while dotted not in _POLICIES:
         dotted = dotted.rpartition(".")[0]
     return _POLICIES[dotted]["on_resume"]
@@ -48,10 +50,11 @@ def check_changes(stored: Recipe, recipe: Recipe, *, fingerprinted: bool = False
             found[policy].append(f"`{dotted}` was {_show(old)} and is now {_show(new)}")
     moves = [] if fingerprinted else found["checked"]
     if refused := moves + found["refused"]:
-        moved = f" If the model has only moved, correct its path in {recipe.output_dir / 'recipe.yaml'} too."
+        remedy = "Choose another `output_dir`, or undo the change."
+        if moves:
+            remedy += f" If the model has only moved, correct its path in {recipe.output_dir / 'recipe.yaml'} too."
         raise UserError(
-            f"{recipe.output_dir} holds a run that this recipe cannot continue: {'; '.join(refused)}. "
-            f"Choose another `output_dir`, or undo the change.{moved if moves else ''}"
+            f"{recipe.output_dir} holds a run that this recipe cannot continue: {'; '.join(refused)}. {remedy}"
         )
     return found["noticed"]
 
@@ -60,19 +63,36 @@ def keep_defaults(stored: Recipe, recipe: Recipe, is_default: Callable[[str], bo
     """`recipe` with the stored value of each key that `is_default`, so that a new default changes no run under way."""
     changes = changed_keys(stored, recipe)
     kept = {dotted for dotted in changes if is_default(dotted)}
-    # Who moves from automatic buckets to explicit ones, or back, leaves the other form's stored keys behind.
-    for section, forms in FORMS.items():
-        groups = [{f"{section}.{name}" for name in form} & changes.keys() for form in forms]
-        if all(groups) and not kept.issuperset(set().union(*groups)):
-            kept = kept.difference(*groups)
+    kept -= _left_behind(set(changes), kept)
+    overrides = {}
+    if "method.name" in kept:  # which would drop the method's keys, even those that have not changed
+        overrides = {f"method.{name}": value for name, value in (recipe.method.model_extra or {}).items()}
     for dotted in sorted(kept):
-        old, new = map(_show, changes[dotted])
+        old, new = changes[dotted]
         log.warning(
             "This run keeps `%s` at %s, though the default is now %s. To change it, set it on the command line or in "
             "a recipe of your own.",
-            *(dotted, old, new),
+            *(dotted, _show(old), _show(new)),
         )
-    return recipe.with_overrides({dotted: changes[dotted][0] for dotted in sorted(kept)})
+        was_absent = old is None and dotted not in _POLICIES  # such as an entry of `data.inputs`
+        overrides[dotted] = ABSENT if was_absent else old
+    return recipe.with_overrides(overrides)
+
+
+def _left_behind(changed: set[str], defaults: set[str]) -> set[str]:
+    """The keys that changed because the user chose another method, another optimizer, or a setting's other form."""
+    chosen = changed - defaults
+    left = {dotted for dotted in changed if belongs_to_name(dotted) and f"{dotted.partition('.')[0]}.name" in chosen}
+    for section, forms in FORMS.items():
+        groups = [{f"{section}.{name}" for name in form} & changed for form in forms]
+        if all(groups) and any(group & chosen for group in groups):
+            left.update(*groups)
+    return left
+
+
+def _only_spelt_otherwise(dotted: str, old: Any, new: Any) -> bool:
+    """A method's own key is the number 100 when Python sets it, and the text "100" when it is read from a file."""
+    return dotted.startswith("method.") and typed(old) == typed(new)
 
 
 def _differences(old: Any, new: Any, dotted: str = "") -> Iterator[tuple[str, Any, Any]]:

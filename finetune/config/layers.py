@@ -1,13 +1,11 @@
 """A recipe as layers of plain mappings: what it extends, the file itself, and overrides on top."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from finetune.config.bundled import bundled_recipes
 from finetune.config.data import BUCKET_FORMS
@@ -22,6 +20,7 @@ Overrides = Mapping[str, Any] | Iterable[str]
 
 MAX_BYTES = 1 << 20
 FORMS = {"data": BUCKET_FORMS, "train": BATCH_FORMS}
+ABSENT = object()  # as the value of an override, it takes the key out
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def read_layers(reference: str | Path, beside: Path = Path(), chain: tuple[Path,
 
 def extend(layer: Mapping[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> tuple[Layer, Origin]:
     """`layer` merged over the recipe that its `extends` key names."""
-    own = dict(layer)
+    own = _spelt_out(layer)
     parent = own.pop("extends", None)
     if parent is None:
         return own, Origin()
@@ -77,32 +76,94 @@ def extend(layer: Mapping[str, Any], beside: Path = Path(), chain: tuple[Path, .
 
 def merge(base: Layer, top: Layer) -> Layer:
     """`top` over `base`. Mappings merge; lists and other values replace."""
-    base = _without_other_forms(base, top)
+    base, top = _spelt_out(base), _spelt_out(top)
+    names = {section: keys.get("name") for section, keys in top.items() if isinstance(keys, dict)}
+    _drop_other_forms(base, top)
+    _drop_keys_of_renamed(base, names)
     try:
-        return _from_config(OmegaConf.merge(_to_config(base), _to_config(top)))
-    except (OmegaConfBaseException, TypeError) as error:
-        where = getattr(error, "full_key", None)
+        return _merged(base, top, "")
+    except _Mismatch as error:
         raise UserError(
-            f"{f'`{where}`' if where else 'A key'} is a list in one recipe and a mapping in another. "
+            f"`{error.dotted}` is a list in one recipe and a mapping in another. "
             "Write list items with a leading `- `, and keys without one."
         ) from None
 
 
 def override(layer: Layer, origin: Origin, overrides: Overrides) -> tuple[Layer, Origin]:
     """Apply `{"train.steps": 10}` or `["train.steps=10"]`. A number in a key picks an item of a list."""
-    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [_split(text) for text in overrides]
+    given = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
+    pairs = [pair for dotted, value in given for pair in _spelt_out({_with_dots(dotted): value}).items()]
+    values = dict(leaves(dict(pairs)))
+    layer = _spelt_out(layer)
+    # Before any is applied, so that `method.beta=1 method.name=x` keeps its `beta`.
+    _drop_keys_of_renamed(layer, {section: values.get(f"{section}.name") for section in layer})
     for dotted, value in pairs:
         if dotted == "extends":
             raise UserError("`extends` cannot be overridden. Name that recipe with --recipe instead.")
         section, _, rest = dotted.partition(".")
-        layer = _without_other_forms(layer, {section: {rest.partition(".")[0]: value} if rest else value})
-        config = _to_config(layer)
-        try:
-            OmegaConf.update(config, dotted, _shield(value))
-        except (OmegaConfBaseException, IndexError, TypeError, ValueError) as error:
-            raise UserError(f"Cannot set `{dotted}`: {str(error).splitlines()[0]}. Set the whole list.") from None
-        layer = _from_config(config)
-    return layer, origin.without(dict(leaves(dict(pairs))))
+        _drop_other_forms(layer, {section: {rest.partition(".")[0]: value} if rest else value})
+        _set(layer, dotted, value)
+    return layer, origin.without(values)
+
+
+def belongs_to_name(dotted: str) -> bool:
+    """Whether the key means something only to the method or the optimizer that its section names."""
+    section, _, rest = dotted.partition(".")
+    name = rest.partition(".")[0]
+    return (section == "method" and name != "name") or (section, name) == ("optimizer", "args")
+
+
+class _Mismatch(Exception):
+    """A list has met a mapping."""
+
+    def __init__(self, dotted: str) -> None:
+        self.dotted = dotted
+
+
+def _merged(old: Any, new: Any, dotted: str) -> Any:
+    if {type(old), type(new)} == {dict, list}:
+        raise _Mismatch(dotted)
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    prefix = f"{dotted}." if dotted else ""
+    return old | {name: _merged(old.get(name), value, f"{prefix}{name}") for name, value in new.items()}
+
+
+def _set(layer: Layer, dotted: str, value: Any) -> None:
+    *path, last = dotted.split(".")
+    parent: Any = layer
+    for name in path:
+        slot, child = _look_up(parent, name, dotted)
+        if not isinstance(child, dict | list):
+            parent[slot] = {}
+        parent = parent[slot]
+    slot, old = _look_up(parent, last, dotted)
+    try:
+        parent[slot] = _merged(old, value, dotted)
+    except _Mismatch as error:
+        raise UserError(
+            f"Cannot set `{error.dotted}`: a list and a mapping cannot be merged. "
+            "Write a list as [a, b], and keys as {a: 1}."
+        ) from None
+    if value is ABSENT:
+        del parent[slot]
+
+
+def _look_up(parent: Layer | list[Any], name: str, dotted: str) -> tuple[str | int, Any]:
+    """The key or index that `name` stands for, and the value there."""
+    if isinstance(parent, dict):
+        return name, parent.get(name)
+    try:
+        return int(name), parent[int(name)]
+    except ValueError:
+        raise UserError(f"Cannot set `{dotted}`: `{name}` is not the number of an item. Set the whole list.") from None
+    except IndexError:
+        raise UserError(f"Cannot set `{dotted}`: list index out of range. Set the whole list.") from None
+
+
+def _with_dots(key: str) -> str:
+    """`sources[0].path` is `sources.0.path`."""
+    return re.sub(r"\[(.*?)\]", r".\1", key)
 
 
 def _split(text: str) -> tuple[str, Any]:
@@ -139,43 +200,37 @@ def _written_by_a_run(path: Path) -> bool:
         return file.read(9) == b"version: "
 
 
-def _without_other_forms(base: Layer, top: Layer) -> Layer:
-    base = dict(base)
+def _spelt_out(layer: Mapping[str, Any]) -> Layer:
+    """A copy that may be changed, in which `method: NAME` is `method: {name: NAME}`."""
+    copy: Layer = _copied(layer)
+    if isinstance(copy.get("method"), str):
+        copy["method"] = {"name": copy["method"]}
+    return copy
+
+
+def _copied(value: Any) -> Any:
+    """Made of plain dicts and lists, none of them shared, as those of a YAML alias are."""
+    if isinstance(value, Mapping):
+        return {name: _copied(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copied(item) for item in value]
+    return value
+
+
+def _drop_other_forms(base: Layer, top: Layer) -> None:
+    """Where `top` says a thing in one of its `FORMS`, `base` loses the keys of the others."""
     for section, forms in FORMS.items():
         old, new = base.get(section), top.get(section)
         if isinstance(old, dict) and isinstance(new, dict):
             unused = [form for form in forms if all(new.get(name) is None for name in form)]
             if len(unused) < len(forms):
-                base[section] = {name: value for name, value in old.items() if not any(name in f for f in unused)}
-    return base
+                dropped = {name for form in unused for name in form}
+                base[section] = {name: value for name, value in old.items() if name not in dropped}
 
 
-class _Opaque:
-    """Hides a value from OmegaConf, which would parse `${...}` and `???` in a prompt."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _shield(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _shield(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_shield(item) for item in value]
-    return None if value is None else _Opaque(value)
-
-
-def _unshield(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _unshield(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_unshield(item) for item in value]
-    return None if value is None else value.value
-
-
-def _to_config(layer: Layer) -> Any:
-    return OmegaConf.create(_shield(layer), flags={"allow_objects": True})
-
-
-def _from_config(config: Any) -> Layer:
-    return _unshield(OmegaConf.to_container(config))
+def _drop_keys_of_renamed(base: Layer, names: Mapping[str, Any]) -> None:
+    """A section to which `names` gives another name loses the keys that belong to its old one."""
+    for section, name in names.items():
+        old = base.get(section)
+        if isinstance(old, dict) and name is not None and old.get("name", name) != name:
+            base[section] = {key: value for key, value in old.items() if not belongs_to_name(f"{section}.{key}")}

@@ -57,9 +57,11 @@ class Recipe(Section):
         return self._checked(layers.merge(dict(defaults), _given(self, nulls=False)), origin_of(self), "The recipe")
 
     def to_yaml(self) -> str:
-        text = yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        # Reading turns some no-break spaces into plain ones, but not those that are escaped.
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False) if "\xa0" in text else text
+        values = self.model_dump(mode="json")
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        if "\xa0" in text:  # Reading turns some no-break spaces into plain ones, but not those that are escaped.
+            return yaml.safe_dump(values, sort_keys=False)
+        return text
 
     @property
     def cache_dir(self) -> Path:
@@ -126,4 +128,4 @@ def _given(section: Section, *, nulls: bool) -> dict[str, Any]:
             given[name] = _given(value, nulls=nulls)
         elif name in section.model_fields_set and (nulls or value is not None or field.default is not None):
             given[name] = section.model_dump(include={name}, exclude_unset=True)[name]
-    return given
+    return given | (section.model_extra or {})

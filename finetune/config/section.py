@@ -23,9 +23,15 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
 
 
-def key(default: Any, description: str, *, on_resume: OnResume = "noticed", **limits: Any) -> Any:
-    """Declare a recipe key. `...` makes it required; `on_resume` says what a change does to a run that exists."""
-    return Field(default, description=description, json_schema_extra={"on_resume": on_resume}, **limits)
+def key(
+    default: Any, description: str, *, unset: str | None = None, on_resume: OnResume = "noticed", **limits: Any
+) -> Any:
+    """Declare a recipe key. `...` makes it required; `on_resume` says what a change does to a run that exists.
+
+    `unset` is the default as the reference shows it, where `default` does not tell: the value or rule that fills a
+    `None` later, or what `None` means, such as "off".
+    """
+    return Field(default, description=description, json_schema_extra={"on_resume": on_resume, "unset": unset}, **limits)
 
 
 def check_path(value: Any) -> Any:

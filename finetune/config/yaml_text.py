@@ -1,6 +1,7 @@
 """YAML without its surprises."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -41,16 +42,33 @@ def parse_yaml(text: str, origin: str) -> Any:
             f"{origin}{line}: {error.problem}. Indent with spaces, and put text that holds `:`, `#`, `{{` or "
             "backslashes in single quotes."
         ) from None
+    except UserError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
         raise UserError(f"{origin} is not YAML text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
+
+
+def typed(value: Any) -> Any:
+    """`value` with the numbers and truth values that its text spells, for keys whose type no schema gives."""
+    if isinstance(value, dict):
+        return {name: typed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(value)
+    return {"true": True, "True": True, "false": False, "False": False, "None": None}.get(value, value)
 
 
 def _check_depth(text: str, origin: str) -> None:
     depth = 0
     for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UserError(f"{origin} nests more than {MAX_DEPTH} levels deep. Flatten it.")
 
