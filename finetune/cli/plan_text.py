@@ -13,10 +13,12 @@ from finetune.cli.plan_start import PlannedStart
 from finetune.config.recipe import Recipe
 from finetune.core.words import counted
 from finetune.data import Sample, survey
-from finetune.data.cache import remember_failures
 from finetune.data.concerns import checks
+from finetune.data.media.facts import Probe
 from finetune.data.outlook import cache_space, cut_captions, footage
 from finetune.data.preview import Previews, write_previews
+from finetune.data.sample import Attachment
+from finetune.data.surveying import remember_failures
 from finetune.errors import UserError
 from finetune.families.downloads import Download, pending_download
 
@@ -31,7 +33,7 @@ class Plan:
         recipe, family = start.recipe, start.family
         self._start, self._recipe, self._family, self._preview_folder = start, recipe, family, preview
         self.survey = survey(recipe, family.geometry, check=False, held_so_far=start.holdout)
-        self._previews = Previews({}, {}, {})
+        self._previews = Previews({}, {})
         if preview:
             self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers)
             remember_failures(recipe.cache_dir, self._previews.failures)
@@ -68,23 +70,31 @@ class Plan:
         return "\n\n".join(filter(None, parts))
 
     def _described(self, sample: Sample) -> dict[str, Any]:
-        probe = sample.media.probe
-        preview, masked = self._previews.frames.get(sample.pixel_key), self._previews.masks.get(sample.mask_key or "")
         return {
             "path": sample.path,
             "caption": sample.captions[0],
             "captions": sample.captions,
-            "width": probe.width,
-            "height": probe.height,
-            "frames": probe.frames,
-            "fps": probe.fps and round(probe.fps, 3),
+            **_as_shown(sample.media.probe),
             "start": sample.cut.start,
             "bucket": sample.bucket.size,
-            "preview": preview and str(preview),
+            "preview": self._preview(sample.pixel_key),
             "notes": [what for what, holds in self._checks.items() if holds(sample)],
             "masked": sample.mask is not None,
-            "mask_preview": masked and str(masked),
+            "mask_preview": sample.mask and self._preview(sample.attachment_key(sample.mask)),
+            "inputs": {one.name: self._described_input(sample, one) for one in sample.inputs},
         }
+
+    def _described_input(self, sample: Sample, attachment: Attachment) -> dict[str, Any]:
+        return {
+            "kind": attachment.kind,
+            "file": attachment.media.location.file,
+            **_as_shown(attachment.media.probe),
+            "size": attachment.cut.size,
+            "preview": self._preview(sample.attachment_key(attachment)),
+        }
+
+    def _preview(self, key: str) -> str | None:
+        return str(self._previews.files[key]) if key in self._previews.files else None
 
     def _buckets(self) -> str:
         geometry = self._family.geometry
@@ -103,7 +113,8 @@ class Plan:
     def _facts(self) -> str:
         used, offered = footage(self.survey)
         masked = sum(sample.mask is not None for sample in self.survey.samples)
-        denoisers, more = self._family.denoisers, "; `windows: all` takes more" * (used < offered / 2)
+        denoisers = self._family.denoisers
+        more = "; `windows: all` takes more" if used < offered / 2 else ""
         shares = (f"{d.label or d.name} {d.share / sum(other.share for other in denoisers):.0%}" for d in denoisers)
         facts = {
             "Footage": offered and f"{_time(used)} of {_time(offered)} used ({used / offered:.0%}){more}",
@@ -111,11 +122,20 @@ class Plan:
             "Updates": len(denoisers) > 1 and ", ".join(shares),
             "Held out": self.survey.holdout and self._held_out(),
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
+            "Inputs": ", ".join(map(self._input_text, self._recipe.data.inputs)),
             "Download": self._download and _download_text(self._download),
             "Cache": f"about {_size(self._space.needed)} in {self._recipe.cache_dir}; {_size(self._space.free)} free",
             "Previews": self._preview_folder and self._preview_folder.absolute(),
         }
         return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
+
+    def _input_text(self, name: str) -> str:
+        if self._recipe.data.inputs[name] == "aligned":
+            return f"{name} (aligned)"
+        lengths = {one.cut.frames for sample in self.survey.distinct for one in sample.inputs if one.name == name}
+        if len(lengths) == 1:
+            return f"{name} (free, {counted(max(lengths), 'frame')})"
+        return f"{name} (free, {min(lengths)} to {max(lengths)} frames, by bucket)"
 
     def _held_out(self) -> str:
         paths = sorted({sample.path for sample in self.survey.holdout})
@@ -169,6 +189,15 @@ def _look_at_download(recipe: Recipe, family: "Family") -> tuple[Download | None
     except UserError as error:
         return download, str(error)
     return download, None
+
+
+def _as_shown(probe: Probe) -> dict[str, Any]:
+    return {
+        "width": probe.width,
+        "height": probe.height,
+        "frames": probe.frames,
+        "fps": probe.fps and round(probe.fps, 3),
+    }
 
 
 def _download_text(download: Download) -> str:

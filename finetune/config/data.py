@@ -3,6 +3,8 @@
 import codecs
 import os
 import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -15,6 +17,31 @@ BUCKET_FORMS = (("buckets",), ("resolution", "frames", "batch_size"))
 MAX_SIDE = 16_384
 MAX_PIXELS = 8192 * 8192  # of one frame
 MAX_FRAMES = 100_000
+
+MASK = "mask"  # the attachment that any sample may have; the others are those of `data.inputs`
+# In order of preference: where a row has a clip and an image, the image is its first frame or its thumbnail.
+_USUAL_COLUMNS = {
+    "media": "video_path file_name filename media_path video path file mp4 webm image_path image jpg png",
+    "caption": "caption prompt text cap captions prompts txt",
+    "start": "start start_time",
+    "end": "end end_time",
+}
+MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
+
+
+@lru_cache(maxsize=4096)
+def plain(name: Any) -> str:
+    """A column's name without the differences that a spreadsheet user does not see as such."""
+    return re.sub(r"[\s_-]+", "", str(name).casefold())
+
+
+def attachment_folders(name: str) -> tuple[str, ...]:
+    """The folders in which a file with a clip's name is that clip's attachment."""
+    return ("masks",) if name == MASK else (name.lower(), f"{name.lower()}s")
+
+
+def _usual_columns(role: str) -> list[str]:
+    return [plain(name) for name in _USUAL_COLUMNS.get(role, f"{role} {role}_path").split()]
 
 
 def _check_area(height: int, width: int) -> None:
@@ -90,6 +117,22 @@ class ColumnSettings(Section):
     start: str | None = key(None, "Column of the time at which the used part starts. Default: `start`.")
     end: str | None = key(None, "Column of the time at which it ends. Default: `end`.")
     mask: str | None = key(None, "Column of the loss masks. Default: `mask`.")
+    inputs: dict[str, str] = key({}, "For any of `data.inputs`, its column. Default: the input's name.")
+
+    def chosen(self) -> dict[str, str]:
+        """The columns that the recipe names, by role. An input's role is its name."""
+        return self.model_dump(exclude={"inputs"}, exclude_none=True) | self.inputs
+
+    def names(self, inputs: Iterable[str]) -> dict[str, list[str]]:
+        """For each role, the plain names that its column may have. A column given to an input has no other role."""
+        chosen, taken = self.chosen(), set(map(plain, self.inputs.values()))
+        names = {}
+        for role in (*_USUAL_COLUMNS, MASK, *inputs):
+            if role in chosen:
+                names[role] = [plain(chosen[role])] if chosen[role] else []
+            else:
+                names[role] = [name for name in _usual_columns(role) if name not in taken]
+        return names
 
 
 class SourceSettings(Shapes):
@@ -114,7 +157,9 @@ class DataSettings(Shapes):
     background: Background = key("white", "What shows through transparent pixels.")
     extras: dict[str, Literal["scalar", "per_frame"]] = key({}, "Columns that reach the model as `batch.extras`.")
     inputs: dict[str, Literal["aligned", "free"]] = key(
-        {}, "Further media of each sample, which reach the model as `batch.streams`. `aligned` is cut with the clip."
+        {},
+        "Further media of each sample, from a column of that name or a file such as `a.control.mp4`. They reach the "
+        "model as `batch.streams`. `aligned` is cut with the clip, and `free` by itself.",
     )
     holdout: int = key(0, "Files kept out of training for the held-out loss.", ge=0)
     max_skipped: float = key(0.2, "Stop if a larger share of the files is skipped.", on_resume="free", ge=0, le=1)
@@ -131,3 +176,44 @@ class DataSettings(Shapes):
     @classmethod
     def _accept_one_source(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | os.PathLike | dict) else value
+
+    @field_validator("inputs")
+    @classmethod
+    def _check_input_names(cls, inputs: dict[str, str]) -> dict[str, str]:
+        for name in inputs:
+            if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name, re.ASCII):
+                raise ValueError(
+                    f"{name[:60]!r} cannot be part of a file's name; start with a letter, and use up to 40 letters, "
+                    "digits, `_` and `-`"
+                )
+        return inputs
+
+    @model_validator(mode="after")
+    def _check_inputs_stand_apart(self) -> Self:
+        """No column, file or folder may have two meanings."""
+        meanings = {plain(name): f"`{name}` in `data.extras`" for name in self.extras}
+        meanings |= {column: f"the {role} column" for role in _USUAL_COLUMNS for column in _usual_columns(role)}
+        meanings |= dict.fromkeys(MEDIA_FOLDERS, "a folder of clips")
+        meanings |= dict.fromkeys([*_usual_columns(MASK), *attachment_folders(MASK)], "the loss mask")
+        for name in self.inputs:
+            spellings = [*_usual_columns(name), *map(plain, attachment_folders(name))]
+            if clash := next((meanings[spelling] for spelling in spellings if spelling in meanings), None):
+                raise ValueError(
+                    f"the input `{name}` would be mistaken for {clash}; give it another name in `data.inputs`, and, "
+                    "in a table, name its column with the source's `columns.inputs`"
+                )
+            meanings |= dict.fromkeys(spellings, f"the input `{name}`")
+        for index, source in enumerate(self.sources):
+            _check_input_columns(source.columns, self.inputs, f"data.sources.{index}.columns")
+        return self
+
+
+def _check_input_columns(columns: ColumnSettings, inputs: Collection[str], place: str) -> None:
+    for name in columns.inputs:
+        if name not in inputs:
+            raise ValueError(f"`{place}.inputs` names `{name}`, which `data.inputs` lacks; declare it, or remove it")
+    names = columns.names(inputs)
+    for name in inputs:
+        for role, column in columns.chosen().items():
+            if role != name and plain(column) in names[name]:
+                raise ValueError(f"`{place}` makes `{column}` the column of both `{role}` and `{name}`; change one")

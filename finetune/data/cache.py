@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
+from finetune.config.data import MASK
 from finetune.core.files import atomic_file
 from finetune.data.extras import cut_extra
 from finetune.data.file_index import FileIndex, key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
-from finetune.data.sample import Sample
+from finetune.data.sample import Attachment, Sample
 from finetune.data.store import Store, unwritable
+from finetune.data.surveying import Survey
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -22,12 +24,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune.core.batch import Tensors
-    from finetune.data.surveying import Survey
     from finetune.families.base import EncoderIdentity
 
 ENTRY_VERSION = 1
 SOURCE_FRAMES = "source_frames"  # in a media entry: the number of each pixel frame in its file
-FAILURES = "failures"  # the index of pixel and mask keys that could not be made
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,30 +47,33 @@ class Cache:
     """Reads entries on demand and keeps none. Any thread may call it."""
 
     folder: Path
-    survey: "Survey"  # the one to train on: it lacks the files that failed in decoding
+    survey: Survey  # the one to train on: it lacks the files that failed in decoding
     media_encoder: str  # digests of the encoders
     text_encoder: str
     encoded: int = 0  # entries that the ranks had to make
 
     def read(self, sample: Sample) -> CachedSample:
-        stored = self.media(sample)
-        mean, std, mask = stored.pop("mean"), stored.pop("std"), stored.pop("mask", None)
-        extras = {extra.name: stored.pop(f"extras.{extra.name}") for extra in sample.extras}
-        return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs={}, extras=extras)
+        import torch
+
+        stored = self._read(self.media_entry(sample), sample.path)
+        mean, std, numbers = stored.pop("mean"), stored.pop("std"), stored.pop(SOURCE_FRAMES).numpy()
+        attached = {
+            one.name: self._read(self.attachment_entry(sample, one), f"the {one.name} of {sample.path}")
+            for one in sample.attachments
+        }
+        mask = attached.pop(MASK)[MASK] if sample.mask else None
+        inputs = {name: (tensors["mean"], tensors["std"]) for name, tensors in attached.items()}
+        store = Store(self.survey.cache_dir)
+        extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, store)) for extra in sample.extras}
+        return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras)
 
     def media(self, sample: Sample) -> "Tensors":
         """What the media encoder returned; `mask` [1,F,H,W] at latent size, if there is one; and `extras.NAME`."""
-        import torch
-
-        tensors = self._read(self.media_entry(sample), sample.path)
-        numbers = tensors.pop(SOURCE_FRAMES).numpy()
-        if sample.mask:
-            tensors |= self._read(self.mask_entry(sample), f"the mask of {sample.path}")
-        for extra in sample.extras:
-            tensors[f"extras.{extra.name}"] = torch.from_numpy(
-                cut_extra(extra, numbers, Store(self.survey.recipe.cache_dir))
-            )
-        return tensors
+        read = self.read(sample)
+        tensors = {"mean": read.mean, "std": read.std, **read.conditions}
+        if read.mask is not None:
+            tensors["mask"] = read.mask
+        return tensors | {f"extras.{name}": value for name, value in read.extras.items()}
 
     def source_frames(self, sample: Sample) -> "np.ndarray":
         """The number of each of the sample's frames in its file."""
@@ -83,14 +86,17 @@ class Cache:
     def media_entry(self, sample: Sample) -> Path:
         return self._entry("media", self.media_encoder, sample.pixel_key)
 
-    def mask_entry(self, sample: Sample) -> Path:
-        return self._entry("masks", self.survey.geometry.latent_size(sample.bucket.size), sample.mask_key)
+    def attachment_entry(self, sample: Sample, attachment: Attachment) -> Path:
+        key = sample.attachment_key(attachment)
+        if attachment.kind == "mask":  # pooled, not encoded, so it serves any VAE of this geometry
+            return self._entry("masks", self.survey.geometry.latent_size(sample.bucket.size), key)
+        return self._entry("inputs", self.media_encoder, key)
 
     def text_entry(self, caption: str) -> Path:
         return self._entry("text", self.text_encoder, caption)
 
-    def _entry(self, kind: str, *inputs: object) -> Path:
-        key = key_of(ENTRY_VERSION, *inputs)
+    def _entry(self, kind: str, *parts: object) -> Path:
+        key = key_of(ENTRY_VERSION, *parts)
         return self.folder / kind / key[:2] / f"{key}.safetensors"
 
     def _read(self, entry: Path, subject: str) -> "Tensors":
@@ -142,13 +148,6 @@ def encoder_digest(identity: "EncoderIdentity", file_index: FileIndex) -> str:
             file_index.put(file, digest_of(Location(file)), stamp)
         digests.append(file_index.get(file, stamp))
     return key_of(sorted(digests), dict(identity.settings))
-
-
-def remember_failures(folder: Path, failures: dict[str, str]) -> None:
-    """Note, by pixel or mask key, what could not be decoded. Later surveys skip those files from the start."""
-    with FileIndex(folder, FAILURES, load=False) as file_index:
-        for key, reason in failures.items():
-            file_index.put(key, reason)
 
 
 def _checksum(entry: Path, tensors: "Tensors") -> str:

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from finetune.config.data import DataSettings, SourceSettings
-from finetune.core.geometry import Geometry
+from finetune.config.data import MASK, DataSettings, SourceSettings
+from finetune.core.geometry import Geometry, Size
+from finetune.data.attachments import check_aligned
 from finetune.data.buckets import choose_bucket, window_offsets
 from finetune.data.examining import Findings
 from finetune.data.extras import RowShapes, check_extras
 from finetune.data.media.facts import Cut, Media, Probe
 from finetune.data.media.resample import frames_in
-from finetune.data.sample import Bucket, Sample
-from finetune.data.sources.record import Record, Unusable
+from finetune.data.sample import Attachment, Bucket, Sample
+from finetune.data.sources.record import Record, Unusable, unreadable
 from finetune.errors import UserError
 
 _MAX_SECONDS_PER_FRAME = 60
@@ -52,25 +53,55 @@ class Cutter:
         available = frames_in(seconds, self._fps)
         bucket = self._bucket_for((min(available, self._longest), probe.height, probe.width))
         self._check_length(record, probe, bucket, available)
-        mask = _mask(findings[record.mask, True], probe) if record.mask else None
-        check_extras(record.extras, probe, shapes)
-        fps, background = self._fps if probe.fps else 0.0, _GREY_LEVELS[self._data.background] * probe.alpha
-        samples = tuple(
-            Sample(
+        attached = self._attached(record, findings)
+        samples = []
+        for offset in window_offsets(available, bucket.frames, self._source.windows or self._data.windows or "first"):
+            cut = self._cut_of(probe, start + offset / self._fps, bucket.size)
+            sample = Sample(
                 path=record.path,
                 captions=captions,
                 bucket=bucket,
                 media=media,
-                cut=Cut(round(start + offset / self._fps, 6), fps, *bucket.size, background),
+                cut=cut,
                 source=self._source.path,
-                mask=mask,
+                attachments=tuple(self._attachment(name, file, probe, cut) for name, file in attached.items()),
                 extras=record.extras,
             )
-            for offset in window_offsets(
-                available, bucket.frames, self._source.windows or self._data.windows or "first"
-            )
-        )
-        return Item(samples, self._source.repeats, seconds, tuple(_notices(record, probe)))
+            samples.append(sample)
+        check_extras(record.extras, probe, shapes)
+        return Item(tuple(samples), self._source.repeats, seconds, tuple(_notices(record, probe)))
+
+    def _cut_of(self, probe: Probe, start: float, size: Size) -> Cut:
+        return Cut(round(start, 6), self._fps if probe.fps else 0.0, *size, self._background(probe))
+
+    def _background(self, probe: Probe) -> int:
+        return _GREY_LEVELS[self._data.background] if probe.alpha else 0
+
+    def _attached(self, record: Record, findings: Findings) -> dict[str, Media]:
+        attached = {}
+        for name, location in record.attachments:
+            if isinstance(media := findings[location, name == MASK], str):
+                raise Unusable(unreadable(name, media))
+            attached[name] = media
+        for name in self._data.inputs:
+            if name not in attached:
+                raise Unusable(
+                    f"it has no `{name}`, which `data.inputs` declares; give it in a column of that name, or as a "
+                    f"file named after it, such as a.{name}.mp4 or a.{name}.png for a.mp4"
+                )
+        return attached
+
+    def _attachment(self, name: str, media: Media, clip: Probe, cut: Cut) -> Attachment:
+        """A file as it goes with the sample that is `cut` from `clip`."""
+        if self._data.inputs.get(name) == "free":
+            frames = self._geometry.longest_length(min(frames_in(media.probe.duration, self._fps), cut.frames))
+            return Attachment(name, "free", media, self._cut_of(media.probe, 0.0, (frames, cut.height, cut.width)))
+        if name == MASK:
+            attachment = Attachment(name, "mask", media, cut._replace(background=0))
+        else:
+            attachment = Attachment(name, "aligned", media, cut._replace(background=self._background(media.probe)))
+        check_aligned(attachment, clip)
+        return attachment
 
     def _captions(self, record: Record) -> tuple[str, ...]:
         if not record.captions and self._data.default_caption is None:
@@ -119,20 +150,3 @@ def _span(record: Record, probe: Probe) -> tuple[float, float]:
     if end <= start:
         raise Unusable(f"its end, {end:g} s, is not after its start, {start:g} s")
     return start, min(end, probe.duration) - start
-
-
-def _mask(mask: Media | str, probe: Probe) -> Media:
-    if isinstance(mask, str):
-        raise Unusable(f"its mask cannot be used: {mask}")
-    shape = mask.probe
-    if abs(shape.width * probe.height / (shape.height * probe.width) - 1) > 0.03:
-        raise Unusable(
-            f"its mask is {shape.width}x{shape.height}, but it is shown at {probe.width}x{probe.height}; "
-            "give the mask that shape"
-        )
-    if shape.frames > 1 and shape.frames != probe.frames and abs(shape.duration - probe.duration) > 0.1:
-        raise Unusable(
-            f"its mask has {shape.frames} frames in {shape.duration:.2f} s, but it has {probe.frames} in "
-            f"{probe.duration:.2f} s; match the frames or the duration"
-        )
-    return mask

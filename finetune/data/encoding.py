@@ -3,17 +3,21 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
+from finetune.config.data import MASK
 from finetune.core.communicator import Communicator
-from finetune.data.cache import SOURCE_FRAMES, Cache, encoder_digest, read_entry, remember_failures, write_entry
+from finetune.data.attachments import Attached, decode_attachments, mask_weights, pool_mask
+from finetune.data.cache import SOURCE_FRAMES, Cache, encoder_digest, read_entry, write_entry
 from finetune.data.decoding import Request, decode
 from finetune.data.file_index import FileIndex, key_of, stamp_of
-from finetune.data.masks import mask_request, mask_weights, pool_mask
 from finetune.data.progress import progress
-from finetune.data.sample import Sample
-from finetune.data.surveying import ALONE, Survey
+from finetune.data.sample import Attachment, Sample
+from finetune.data.surveying import ALONE, Survey, remember_failures
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
     from finetune.families.base import Family
 
 T = TypeVar("T")
-Failures = dict[str, str]  # pixel or mask keys, and why they cannot be made
+Failures = dict[str, str]  # keys of frames, and why they cannot be had
 _FREE_MEMORY = "Close other programs that use the device, or use one with more memory"
 _LOWER_BUCKET = "Lower `data.resolution` or `data.frames`, or that size in `data.buckets`, or set `memory.tile_vae`"
 
@@ -37,14 +41,15 @@ def build_cache(
     comm: Communicator = ALONE,
     prompts: Iterable[str] = (),
 ) -> Cache:
-    """Encode what is missing or damaged: samples, held-out ones, their captions, the empty caption and `prompts`.
+    """Encode what is missing or damaged: all samples with their attachments and captions, `prompts` and "".
 
     The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
     """
     cache = Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))))
     builder = _Builder(cache, family, device, comm)
-    builder.add_media()
-    builder.add_masks()
+    builder.add_clips()
+    builder.add_attachments()
+    builder.free_media_encoder()
     builder.add_text(prompts)
     return replace(builder.cache, encoded=builder.encoded)
 
@@ -59,16 +64,26 @@ class _Builder:
     def __init__(self, cache: Cache, family: "Family", device: "torch.device", comm: Communicator) -> None:
         self.cache, self.encoded = cache, 0
         self._family, self._device, self._comm = family, device, comm
-        self._workers = cache.survey.recipe.data.workers
+        self._workers = cache.survey.settings.workers
+        self._media_encoder: Callable[[torch.Tensor], Tensors] | None = None
         self._whole = FileIndex(cache.folder, "entries")
 
-    def add_media(self) -> None:
+    def add_clips(self) -> None:
         missing = self._missing({self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct})
-        self._share(_by_file(missing), self._encode_media)
+        self._share(_by_file(missing, lambda sample: sample), self._encode_clips)
 
-    def add_masks(self) -> None:
-        masked = (sample for sample in self.cache.survey.distinct if sample.mask)
-        self._share(_by_file(self._missing({self.cache.mask_entry(s): s for s in masked})), self._pool_masks)
+    def add_attachments(self) -> None:
+        """After the clips, whose entries tell which of their frames were taken."""
+        attached = [(sample, one) for sample in self.cache.survey.distinct for one in sample.attachments]
+        missing = self._missing({self.cache.attachment_entry(*pair): pair for pair in attached})
+        self._share(_by_file(missing, lambda pair: pair[1]), self._encode_attachments)
+
+    def free_media_encoder(self) -> None:
+        from finetune.core.memory import free_memory
+
+        if self._media_encoder is not None:
+            self._media_encoder = None
+            free_memory(self._device)
 
     def add_text(self, prompts: Iterable[str]) -> None:
         captions = ["", *prompts, *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
@@ -98,8 +113,6 @@ class _Builder:
         """Deal whole groups out to the ranks. All of them then skip the files that failed on any."""
         import torch
 
-        from finetune.core.memory import free_memory
-
         mine = [piece for group in groups[self._comm.rank :: self._comm.size] for piece in group]
 
         def do_share() -> Failures:
@@ -107,9 +120,7 @@ class _Builder:
                 return {}
             # Building a model draws from the global generator, which must not depend on what was cached.
             with self._whole, torch.no_grad(), torch.random.fork_rng(devices=[]):
-                failures = work(mine)
-            free_memory(self._device)
-            return failures
+                return work(mine)
 
         failures = {key: reason for share in self._comm.each(do_share) for key, reason in share.items()}
         self.encoded += sum(map(len, groups)) - len(failures)
@@ -118,44 +129,66 @@ class _Builder:
             self.cache = replace(self.cache, survey=self.cache.survey.without(failures))
             self.cache.survey.check()
 
-    def _encode_media(self, samples: list[Sample]) -> Failures:
+    def _encode_clips(self, samples: list[Sample]) -> Failures:
         import torch
 
         failures = {}
-        with _in_memory("loading the VAE", _FREE_MEMORY):
-            encode = self._family.media_encoder(self._device)
+        self._load_media_encoder()
         with progress("Encoding clips", len(samples), self._comm) as bar:
             for index, frames in decode([Request(sample.media, sample.cut) for sample in samples], self._workers):
                 sample = samples[index]
                 if isinstance(frames, str):
                     failures[sample.pixel_key] = frames
                 else:
-                    pixels = (
-                        torch.from_numpy(frames.pixels).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
-                    )
-                    numbers = {SOURCE_FRAMES: torch.from_numpy(frames.source_frames)}
-                    shape = "{} frames, height {}, width {}".format(*sample.bucket.size)
-                    with _in_memory(f"encoding {sample.path} in its bucket ({shape})", _LOWER_BUCKET):
-                        self._write(self.cache.media_entry(sample), encode(pixels) | numbers)
+                    encoded = self._encode_pixels(frames.pixels, sample.path, sample)
+                    encoded[SOURCE_FRAMES] = torch.from_numpy(frames.source_frames)
+                    self._write(self.cache.media_entry(sample), encoded)
                 bar.update()
         return failures
 
-    def _pool_masks(self, samples: list[Sample]) -> Failures:
+    def _encode_attachments(self, attached: list[Attached]) -> Failures:
+        failures = {}
+        with progress("Encoding masks and inputs", len(attached), self._comm) as bar:
+            for (sample, attachment), pixels in decode_attachments(attached, self.cache.source_frames, self._workers):
+                if isinstance(pixels, str):
+                    failures[sample.attachment_key(attachment)] = pixels
+                else:
+                    encoded = self._encode_attachment(sample, attachment, pixels)
+                    self._write(self.cache.attachment_entry(sample, attachment), encoded)
+                bar.update()
+        return failures
+
+    def _encode_attachment(self, sample: Sample, attachment: Attachment, pixels: np.ndarray) -> "Tensors":
         import torch
 
-        failures = {}
-        requests = [mask_request(sample, self.cache.source_frames(sample)) for sample in samples]
-        with progress("Pooling masks", len(samples), self._comm) as bar:
-            for index, frames in decode(requests, self._workers):
-                if isinstance(weights := mask_weights(frames), str):
-                    failures[str(samples[index].mask_key)] = weights
-                else:
-                    mask = torch.from_numpy(pool_mask(weights, self.cache.survey.geometry))
-                    self._write(self.cache.mask_entry(samples[index]), {"mask": mask})
-                bar.update()
-        return failures
+        geometry = self.cache.survey.geometry
+        if attachment.kind == "mask":
+            return {MASK: torch.from_numpy(pool_mask(mask_weights(pixels), geometry))}
+        # An image-to-video family is never shown a still. It gets the last frame held, whose latents are dropped.
+        if len(pixels) < geometry.min_frames:
+            pixels = pixels.take(range(geometry.min_frames), axis=0, mode="clip")
+        encoded = self._encode_pixels(pixels, f"the {attachment.name} of {sample.path}", sample)
+        frames, _, _ = geometry.latent_size(attachment.cut.size)
+        return {name: encoded[name][:, :frames] for name in ("mean", "std")}
+
+    def _load_media_encoder(self) -> "Callable[[torch.Tensor], Tensors]":
+        if self._media_encoder is None:
+            with _in_memory("loading the VAE", _FREE_MEMORY):
+                self._media_encoder = self._family.media_encoder(self._device)
+        return self._media_encoder
+
+    def _encode_pixels(self, pixels: np.ndarray, subject: str, sample: Sample) -> "Tensors":
+        import torch
+
+        encode = self._load_media_encoder()
+        scaled = torch.from_numpy(pixels).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
+        shape = "{} frames, height {}, width {}".format(*sample.bucket.size)
+        with _in_memory(f"encoding {subject} in its bucket ({shape})", _LOWER_BUCKET):
+            return dict(encode(scaled))
 
     def _encode_text(self, captions: list[str]) -> Failures:
+        from finetune.core.memory import free_memory
+
         with _in_memory("loading the text encoder", _FREE_MEMORY):
             encode = self._family.text_encoder(self._device)
         with (
@@ -165,6 +198,8 @@ class _Builder:
             for caption in captions:
                 self._write(self.cache.text_entry(caption), encode(caption))
                 bar.update()
+        del encode
+        free_memory(self._device)
         return {}
 
     def _write(self, entry: Path, tensors: "Tensors") -> None:
@@ -182,9 +217,9 @@ def _in_memory(doing: str, remedy: str) -> Iterator[None]:
         raise TrainingError(f"Out of memory while {doing}. {remedy}. What is cached so far is kept.") from error
 
 
-def _by_file(samples: Iterable[Sample]) -> list[list[Sample]]:
+def _by_file(pieces: Iterable[T], frames_of: Callable[[T], Sample | Attachment]) -> list[list[T]]:
     """The windows of each file together, costliest files first, so that dealing them out in turn is fair."""
-    groups: dict[Any, list[Sample]] = {}
-    for sample in samples:
-        groups.setdefault(sample.media.digest, []).append(sample)
-    return sorted(groups.values(), key=lambda group: -sum(s.cut.frames * s.cut.height * s.cut.width for s in group))
+    groups: dict[str, list[T]] = {}
+    for piece in pieces:
+        groups.setdefault(frames_of(piece).media.digest, []).append(piece)
+    return sorted(groups.values(), key=lambda group: -sum(prod(frames_of(piece).cut.size) for piece in group))

@@ -35,15 +35,17 @@ def footage(survey: Survey) -> Footage:
 
 
 def cache_space(survey: Survey, family: "Family") -> Space:
-    geometry, folder = survey.geometry, survey.recipe.cache_dir
+    geometry, folder = survey.geometry, survey.cache_dir
     buckets = Counter({(s.media.digest, s.cut): s.bucket for s in survey.distinct}.values())
     cells = sum(prod(geometry.latent_size(bucket.size)) * count for bucket, count in buckets.items())
     # The posterior's mean and deviation in fp32; image-to-video keeps about one more latent as its condition.
     media = cells * geometry.channels * 4 * (3 if family.task == "i2v" else 2)
+    inputs = {s.attachment_key(one): one.cut.size for s in survey.distinct for one in s.inputs}
+    media += sum(prod(geometry.latent_size(size)) for size in inputs.values()) * geometry.channels * 4 * 2
     captions = sorted({"", *(caption for sample in survey.distinct for caption in sample.captions)}, key=len)
     measured = captions[:: max(1, len(captions) // _CAPTIONS_MEASURED)]
     text = sum(map(family.text_bytes, measured)) * len(captions) // len(measured)
-    shards = [shard for kind in ("media", "text") for shard in folder.glob(f"{kind}/??")]
+    shards = [shard for kind in ("media", "inputs", "text") for shard in folder.glob(f"{kind}/??")]
     taken = sum(entry.stat().st_size for shard in shards for entry in os.scandir(shard) if entry.name[0] != ".")
     existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     return Space(media + text, taken, shutil.disk_usage(existing).free)

@@ -10,8 +10,8 @@ from PIL import Image
 
 from finetune.core.communicator import Communicator
 from finetune.core.files import atomic_file
+from finetune.data.attachments import decode_attachments, mask_weights
 from finetune.data.decoding import Request, decode
-from finetune.data.masks import mask_request, mask_weights
 from finetune.data.progress import progress
 from finetune.data.sample import Sample
 from finetune.data.sources.disk import PREVIEW_ENDING
@@ -19,16 +19,19 @@ from finetune.errors import UserError
 
 
 class Previews(NamedTuple):
-    frames: dict[str, Path]  # by pixel key: the VAE's input, side by side
-    masks: dict[str, Path]  # by mask key: the same, dimmed where the loss does not count
+    """Both go by the keys in `Sample.keys`."""
+
+    files: dict[str, Path]
     failures: dict[str, str]  # for `Survey.without`
 
 
 def write_previews(samples: Sequence[Sample], folder: Path, workers: int | None) -> Previews:
-    """One PNG for each sample, named after its file and its content, so that none replaces another file."""
-    found = Previews({}, {}, {})
+    """A PNG for each sample and each attachment: the VAE's input, side by side. A mask dims what it leaves out.
+
+    They are named after the sample's file and their content, so that none replaces another file.
+    """
+    found = Previews({}, {})
     distinct = list({sample.pixel_key: sample for sample in samples}.values())
-    masked = list({sample.mask_key: sample for sample in samples if sample.mask}.values())
     numbers = {}
     with progress("Writing previews", len(distinct), Communicator()) as bar:
         for index, frames in decode([Request(sample.media, sample.cut) for sample in distinct], workers):
@@ -37,18 +40,28 @@ def write_previews(samples: Sequence[Sample], folder: Path, workers: int | None)
                 found.failures[key] = frames
             else:
                 numbers[key] = frames.source_frames
-                found.frames[key] = _save(np.hstack(list(frames.pixels)), folder, distinct[index], key[:12])
+                found.files[key] = _save(np.hstack(list(frames.pixels)), folder, distinct[index], key[:12])
             bar.update()
-    masked = [sample for sample in masked if sample.pixel_key in numbers]
-    for index, frames in decode([mask_request(sample, numbers[sample.pixel_key]) for sample in masked], workers):
-        sample, key = masked[index], str(masked[index].mask_key)
-        if isinstance(weights := mask_weights(frames), str):
-            found.failures[key] = weights
-        else:
-            with Image.open(found.frames[sample.pixel_key]) as strip:
-                dimmed = np.asarray(strip) * (0.2 + 0.8 * np.hstack(list(weights))[..., None])
-            found.masks[key] = _save(dimmed.round().astype(np.uint8), folder, sample, f"{key[:12]}-masked")
+    decoded = (sample for sample in samples if sample.pixel_key in numbers)
+    attached = list({s.attachment_key(one): (s, one) for s in decoded for one in s.attachments}.values())
+    with progress("Writing previews of masks and inputs", len(attached), Communicator()) as bar:
+        for (sample, attachment), pixels in decode_attachments(attached, lambda s: numbers[s.pixel_key], workers):
+            key = sample.attachment_key(attachment)
+            if isinstance(pixels, str):
+                found.failures[key] = pixels
+            elif attachment.kind == "mask":
+                strip = _dimmed(found.files[sample.pixel_key], mask_weights(pixels))
+                found.files[key] = _save(strip, folder, sample, f"{key[:12]}-masked")
+            else:
+                found.files[key] = _save(np.hstack(list(pixels)), folder, sample, f"{key[:12]}-{attachment.name}")
+            bar.update()
     return found
+
+
+def _dimmed(preview: Path, weights: np.ndarray) -> np.ndarray:
+    with Image.open(preview) as strip:
+        dimmed = np.asarray(strip) * (0.2 + 0.8 * np.hstack(list(weights))[..., None])
+    return dimmed.round().astype(np.uint8)
 
 
 def _save(strip: np.ndarray, folder: Path, sample: Sample, tag: str) -> Path:

@@ -1,7 +1,7 @@
 """One thing to train on, and the shape that it trains at."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from finetune.core.geometry import Size
 from finetune.data.file_index import key_of
@@ -24,6 +24,15 @@ class Bucket:
         return self.frames, self.height, self.width
 
 
+class Attachment(NamedTuple):
+    """Further media of a sample: its loss mask, or one of `data.inputs`."""
+
+    name: str
+    kind: Literal["mask", "aligned", "free"]
+    media: Media
+    cut: Cut  # the clip's window and size, unless it is free
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sample:
     """A still, or one window of a clip."""
@@ -34,7 +43,7 @@ class Sample:
     media: Media
     cut: Cut
     source: str  # the path of the source that listed it
-    mask: Media | None = None
+    attachments: tuple[Attachment, ...] = ()  # the mask if it has one, then the inputs by name
     extras: tuple[Extra, ...] = ()
 
     @property
@@ -42,9 +51,41 @@ class Sample:
         """Names the frames that the VAE gets, wherever their file lies."""
         return key_of(PREPROCESSING_VERSION, self.media.digest, self.cut)
 
+    def attachment_key(self, attachment: Attachment) -> str:
+        """Names an attachment's frames. Those of a free input do not depend on the clip, so samples share them."""
+        name, kind, media, cut = attachment
+        if kind == "free":
+            return key_of(PREPROCESSING_VERSION, name, media.digest, cut)
+        if kind == "aligned":
+            return key_of(self.pixel_key, name, media.digest, cut.background)
+        return key_of(self.pixel_key, name, media.digest)
+
     @property
-    def mask_key(self) -> str | None:
-        return key_of(self.pixel_key, "mask", self.mask.digest) if self.mask else None
+    def keys(self) -> list[str]:
+        """Of its own frames and those of each attachment."""
+        return [self.pixel_key, *map(self.attachment_key, self.attachments)]
+
+    @property
+    def mask(self) -> Attachment | None:
+        return next((attachment for attachment in self.attachments if attachment.kind == "mask"), None)
+
+    @property
+    def inputs(self) -> list[Attachment]:
+        return [attachment for attachment in self.attachments if attachment.kind != "mask"]
+
+    @property
+    def sort_key(self) -> tuple[Any, ...]:
+        """What it holds, and nothing of where its files lie. Changing this changes the order of every run."""
+        mask = self.attachment_key(self.mask) if self.mask else ""
+        inputs = [attachment.media.digest for attachment in self.inputs]
+        return self.media.digest, self.cut, self.bucket, self.captions, mask, self.extras, inputs
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything that training sees of it. Checkpoints hold it, so inputs enter only where present."""
+        parts = self.media.digest, self.cut, self.bucket.batch_size, self.captions
+        inputs = [(name, kind, media.digest, cut) for name, kind, media, cut in self.inputs]
+        return key_of(*parts, self.mask and self.mask.media.digest, self.extras, *inputs)
 
 
 class Skipped(NamedTuple):

@@ -18,7 +18,7 @@ class MicroBatch:
 
 def content_order(samples: Iterable[Sample]) -> list[Sample]:
     """Sorted by what they hold, so that renaming files or listing them another way leaves a run as it was."""
-    return sorted(samples, key=lambda s: (s.media.digest, s.cut, s.bucket, s.captions, s.mask_key or "", s.extras))
+    return sorted(samples, key=lambda sample: sample.sort_key)
 
 
 class BatchSampler:

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from finetune.config.data import SourceSettings
+from finetune.config.data import MASK, DataSettings, SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
 from finetune.core.geometry import Geometry
+from finetune.data.attachments import free_lengths, with_lengths
 from finetune.data.buckets import source_buckets
-from finetune.data.cache import FAILURES
 from finetune.data.concerns import concerns, naming
 from finetune.data.cutting import Cutter, Item
 from finetune.data.examining import Subject, examine
@@ -27,13 +28,16 @@ from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
 ALONE = Communicator()
+_FAILURES = "failures"  # the index of the keys whose frames could not be had
 
 
 @dataclass(frozen=True)
 class Survey:
     """The same on every rank."""
 
-    recipe: Recipe
+    settings: DataSettings
+    seed: int
+    cache_dir: Path
     geometry: Geometry
     items: list[Item]
     skipped: list[Skipped]
@@ -57,30 +61,30 @@ class Survey:
 
     @cached_property
     def warnings(self) -> list[str]:
-        return self.notices + self._holdout_changes() + concerns(self.distinct, self.recipe.data, self.geometry)
+        return self.notices + self._holdout_changes() + concerns(self.distinct, self.settings, self.geometry)
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the stream of samples, and not with the names or the places of their files."""
         digest = xxhash.xxh3_128()
         for sample in content_order(self.samples):
-            parts = sample.media.digest, sample.cut, sample.bucket.batch_size, sample.captions
-            digest.update(key_of(*parts, sample.mask and sample.mask.digest, sample.extras).encode())
+            digest.update(sample.fingerprint.encode())
         return digest.hexdigest()
 
     def without(self, failures: Mapping[str, str]) -> "Survey":
-        """The survey with the records skipped that have a pixel or mask key among `failures`."""
+        """The survey with the records skipped whose samples have one of their `keys` among `failures`."""
         items, skipped = [], list(self.skipped)
         for item in self.items:
-            if reason := next((failures[key] for key in _keys(item) if key in failures), None) if failures else None:
-                skipped.append(Skipped(item.samples[0].path, reason))
+            reasons = [failures[key] for key in _keys(item) if key in failures] if failures else []
+            if reasons:
+                skipped.append(Skipped(item.samples[0].path, reasons[0]))
             else:
                 items.append(item)
         return replace(self, items=items, skipped=sorted(skipped))
 
     def check(self) -> None:
         """Raise UserError if training must not start."""
-        data, total = self.recipe.data, len(self.items) + len(self.skipped)
+        data, total = self.settings, len(self.items) + len(self.skipped)
         listed = "".join(f"\n  {path}: {reason}" for path, reason in self.skipped[:10])
         if len(self.skipped) > 10:
             listed += f"\n  and {len(self.skipped) - 10:,} more, which `finetune plan` lists"
@@ -100,10 +104,10 @@ class Survey:
 
         A run keeps its choice. A file that has gone keeps its place too, since any other may have been trained on.
         """
-        count = self.recipe.data.holdout
+        count = self.settings.holdout
         paths = {item.samples[0].media.digest: item.samples[0].path for item in self.items} if count else {}
         earlier = self.held_so_far or {}
-        others = sorted(paths.keys() - earlier.keys(), key=lambda digest: key_of(self.recipe.seed, digest))
+        others = sorted(paths.keys() - earlier.keys(), key=lambda digest: key_of(self.seed, digest))
         return {digest: paths.get(digest) or earlier[digest] for digest in [*earlier, *others][:count]}
 
     def _holdout_changes(self) -> list[str]:
@@ -168,23 +172,31 @@ def survey(
                 of_items.setdefault(what, []).append(record.path)
     noticings = [*(noticed for _, noticed in listings), of_items]
     notices = [line for noticed in noticings for what, paths in noticed.items() for line in naming(paths, what)]
-    found = Survey(recipe, geometry, items, skipped, notices, held_so_far)
-    found = found.without(comm.first(lambda: _remembered(items, FileIndex(folder, FAILURES))))
+    if lengths := free_lengths(sample for item in items for sample in item.samples):
+        items = [replace(item, samples=tuple(with_lengths(s, lengths) for s in item.samples)) for item in items]
+    found = Survey(data, recipe.seed, folder, geometry, items, skipped, notices, held_so_far)
+    found = found.without(comm.first(lambda: _remembered(items, FileIndex(folder, _FAILURES))))
     if check:
         found.check()
     return found
+
+
+def remember_failures(cache_dir: Path, failures: Mapping[str, str]) -> None:
+    """Note, by key, what could not be decoded. Later surveys skip those files from the start."""
+    with FileIndex(cache_dir, _FAILURES, load=False) as file_index:
+        for key, reason in failures.items():
+            file_index.put(key, reason)
 
 
 def _subjects(records: Sequence[Record]) -> Iterator[Subject]:
     for record in records:
         if record.location and not record.problem:
             yield record.location, False
-            if record.mask:
-                yield record.mask, True
+            yield from ((location, name == MASK) for name, location in record.attachments)
 
 
 def _keys(item: Item) -> Iterator[str]:
-    return (key for sample in item.samples for key in (sample.pixel_key, sample.mask_key) if key)
+    return (key for sample in item.samples for key in sample.keys)
 
 
 def _remembered(items: Sequence[Item], failures: FileIndex) -> dict[str, str]:

@@ -64,7 +64,7 @@ def look(home, sources=None, *, geometry=GEOMETRY, dataset=None, **data):
 
 
 def fill(found, family=None, **options):
-    return build_cache(found, family or PoolingFamily(), found.recipe.cache_dir, device=CPU, **options)
+    return build_cache(found, family or PoolingFamily(), found.cache_dir, device=CPU, **options)
 
 
 def captions(found):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from finetune.data.masks import pool_mask
+from finetune.data.attachments import pool_mask
 from finetune.data.store import Store
 from finetune.errors import TrainingError
 from finetune.families.cogvideox import PairedFrames

@@ -107,4 +107,4 @@ def test_a_captioned_file_is_not_inferred_to_be_a_mask(tmp_path, layout):
         parquet(folder / "metadata.parquet", [{"image": name, "text": "x"} for name in names])
     assert [sample.mask for sample in look(tmp_path).samples] == [None, None]
     real = write_still(folder / "face.mask.png", seed=2)
-    assert [sample.mask and sample.mask.location.file for sample in look(tmp_path).samples] == [str(real), None]
+    assert [sample.mask and sample.mask.media.location.file for sample in look(tmp_path).samples] == [str(real), None]

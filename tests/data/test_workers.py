@@ -55,7 +55,7 @@ def test_a_killed_worker_stops_the_work_and_blames_no_file(tmp_path, clips, monk
 @pytest.mark.slow
 def test_an_error_in_the_encoder_leaves_no_worker_behind(tmp_path, clips):
     found, family = look(tmp_path, windows="all", workers=0), PoolingFamily()
-    found.recipe.data.workers, before = 2, psutil.Process(os.getpid()).children()
+    found.settings.workers, before = 2, psutil.Process(os.getpid()).children()
     family.encode_pixels = lambda pixels: 1 / 0
     with pytest.raises(ZeroDivisionError) as caught:
         fill(found, family)

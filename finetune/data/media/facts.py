@@ -58,6 +58,10 @@ class Cut(NamedTuple):
     width: int
     background: int = 0
 
+    @property
+    def size(self) -> tuple[int, int, int]:
+        return self.frames, self.height, self.width
+
 
 def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,29 +15,6 @@ from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import MAX_CAPTION, Extra, Unusable
 
 _MAX_ARRAY_BYTES = 1 << 30
-# In order of preference: where a row has a clip and an image, the image is its first frame or its thumbnail.
-_USUAL_NAMES = {
-    "media": "video_path file_name filename media_path video path file mp4 webm image_path image jpg png",
-    "caption": "caption prompt text cap captions prompts txt",
-    "start": "start start_time",
-    "end": "end end_time",
-    "mask": "mask mask_path",
-}
-
-
-@lru_cache(maxsize=4096)
-def plain(name: Any) -> str:
-    """A column's name without the differences that a spreadsheet user does not see as such."""
-    return re.sub(r"[\s_-]+", "", str(name).casefold())
-
-
-def column_names(context: Context) -> dict[str, list[str]]:
-    """For each role, the plain names that its column may have."""
-    chosen = context.source.columns.model_dump()
-    return {
-        role: [plain(name) for name in (usual.split() if chosen[role] is None else [chosen[role]]) if name]
-        for role, usual in _USUAL_NAMES.items()
-    }
 
 
 def is_empty(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 
-from finetune.config.data import SourceSettings
+from finetune.config.data import MASK, SourceSettings, attachment_folders
 from finetune.config.recipe import Recipe
 from finetune.config.text import decode_text
 from finetune.data.media.facts import Location
@@ -22,11 +22,14 @@ class Context:
     def __init__(self, source: SourceSettings, recipe: Recipe, root: str) -> None:
         self.source, self.data, self.cache_dir, self.root = source, recipe.data, recipe.cache_dir, root
         self.encoding = source.encoding or recipe.data.encoding
-        self.disk = Disk(excluded=[str(recipe.output_dir), str(recipe.cache_dir)])
+        self.attachments = (MASK, *sorted(recipe.data.inputs))  # the names of those that a record may have
+        self.columns = source.columns.names(recipe.data.inputs)  # for each role, the plain names of its column
+        folders = [folder for name in self.attachments for folder in attachment_folders(name)]
+        self.disk = Disk(excluded=[str(recipe.output_dir), str(recipe.cache_dir)], unsearched=folders)
         self.store = Store(recipe.cache_dir)
         self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
         self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
-        self.captioned: set[str] = set()  # files that a table captions, which are then no masks
+        self.captioned: set[str] = set()  # files that a table captions, which are then samples themselves
         self.has_splits = False
         typed = os.path.normpath(source.path)
         if os.path.isfile(root):

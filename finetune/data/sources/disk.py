@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 
+from finetune.config.data import MEDIA_FOLDERS
+
 _CLIPS = (
     ".mp4 .m4v .mov .qt .mkv .webm .avi .wmv .asf .flv .f4v .mpg .mpeg .m2v .vob .ts .mts .m2ts .3gp .3g2 .ogv .mxf "
     ".dv .nut .ivf .y4m .rm .rmvb .h264 .264 .h265 .hevc"
@@ -13,7 +15,6 @@ _CLIPS = (
 _IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .gif .bmp .tif .tiff .avif .heic .heif"
 CLIP_SUFFIXES = frozenset(_CLIPS.split())
 MEDIA_SUFFIXES = CLIP_SUFFIXES.union(_IMAGES.split())
-MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
 PREVIEW_ENDING = ".preview.png"  # of our own previews, which may have been written among the data
 _LEFTOVERS = frozenset(("__macosx", "cache", "_latent_cache", "@eadir", "$recycle.bin", "__pycache__"))
 
@@ -31,6 +32,13 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 def is_leftover(name: str) -> bool:
     return name.startswith(".") or name.endswith(PREVIEW_ENDING) or name.lower() in _LEFTOVERS
+
+
+def is_within(path: str, names: Sequence[str], root: str) -> bool:
+    """Whether a file lies in a folder that has one of these names. `root` and the folders above it do not count."""
+    parent = os.path.dirname(path)
+    folders = parent[len(root) :].split(os.sep) if parent.startswith(root) else [os.path.basename(parent)]
+    return any(fold(folder) in names for folder in folders)
 
 
 def outer_starts(base: str) -> list[str]:
@@ -80,7 +88,10 @@ class Listing:
 
 
 class Disk:
-    def __init__(self, excluded: Sequence[str] = ()) -> None:
+    """`excluded` holds the paths of folders that are no data, and `unsearched` the names of those `search` skips."""
+
+    def __init__(self, excluded: Sequence[str] = (), unsearched: Sequence[str] = ()) -> None:
+        self._unsearched = unsearched
         self._excluded = {os.path.realpath(path) for path in excluded}
         self.listing = cache(Listing)
         self._by_name = cache(self._index)
@@ -135,8 +146,8 @@ class Disk:
     def _index(self, folder: str) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for path in self.media_under(folder):
-            parent, name = os.path.split(path)
-            if os.path.basename(parent).lower() != "masks":
+            if not is_within(path, self._unsearched, folder):
+                name = os.path.basename(path)
                 for spelling in (name, split_suffix(name)[0]):
                     found.setdefault(fold(spelling), []).append(path)
         return found

@@ -31,8 +31,14 @@ class FolderReader:
 
     def read(self, path: str) -> list[Record]:
         records = self._tree(path) if os.path.isdir(path) else self._file(path)
-        masks = {record.mask for record in records if record.mask}
-        return [record for record in records if record.location not in masks or record.captions]
+        attached = {location for record in records for location in record.attached}
+        return [record for record in records if record.location not in attached or self._is_sample_too(record)]
+
+    def _is_sample_too(self, record: Record) -> bool:
+        """Of a file that is attached to another, as when one clip is the reference of the next."""
+        if any(name in self._context.data.inputs for name, _ in record.attachments):
+            return True
+        return bool(record.location and record.captions and not self._sidecars.is_named_as_input(record.location.file))
 
     def _tree(self, root: str) -> list[Record]:
         records = self._folder(root)
@@ -40,8 +46,8 @@ class FolderReader:
             table := self._only_manifest(root, self._unusual_manifests(self._disk.listing(root)))
         ):
             return table
-        taken = {place for record in records for place in (record.location, record.mask)}
-        taken.update(record.mask for record in self._loose)
+        taken = {place for record in records for place in record.locations}
+        taken.update(place for record in self._loose for place in record.attached)
         captioned = [record for record in self._loose if record.captions]
         bare = {r.location.file: r for r in self._loose if r.location and not r.captions and r.location not in taken}
         records += captioned
@@ -61,7 +67,7 @@ class FolderReader:
         for file in self._unlisted(listing.path, rows):
             if bare.pop(file, None):
                 self._context.notice(f"not listed in {next(iter(found))}, so not used", file)
-        for place in (place for row in rows for place in (row.location, row.mask) if place):
+        for place in (place for row in rows for place in row.locations):
             bare.pop(place.file, None)
         captioned = {record.location for record in known if record.captions}
         return [row for row in rows if row.location not in captioned]
@@ -166,7 +172,7 @@ class FolderReader:
         return records
 
     def _unlisted(self, folder: str, records: list[Record]) -> list[str]:
-        listed = {place.file for record in records for place in (record.location, record.mask) if place}
+        listed = {place.file for record in records for place in record.locations}
         named = {record.path for record in records}
         return [f for f in self._disk.media_under(folder) if f not in listed and self._context.shown(f) not in named]
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from finetune.config.data import MASK
 from finetune.data.media.facts import Location
 
 MAX_CAPTION = 100_000  # characters
@@ -25,6 +26,24 @@ class Record(NamedTuple):
     captions: tuple[str, ...] = ()
     start: float | None = None
     end: float | None = None
-    mask: Location | None = None
+    attachments: tuple[tuple[str, Location], ...] = ()  # the name and the file of each
     extras: tuple[Extra, ...] = ()
     problem: str | None = None  # why it cannot be used
+
+    @property
+    def attached(self) -> list[Location]:
+        return [location for _, location in self.attachments]
+
+    @property
+    def locations(self) -> list[Location]:
+        """Its own file and those attached to it."""
+        return [self.location, *self.attached] if self.location else self.attached
+
+
+def its(name: str) -> str:
+    """An attachment, as the reason for skipping a record calls it."""
+    return "its mask" if name == MASK else f"its `{name}`"
+
+
+def unreadable(name: str, reason: str) -> str:
+    return f"{its(name)} cannot be used: {reason}"

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from finetune.config.data import plain
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import column_names, is_empty, plain, read_captions, read_extra, read_seconds
+from finetune.data.sources.cells import is_empty, read_captions, read_extra, read_seconds
 from finetune.data.sources.context import Context
 from finetune.data.sources.disk import outer_starts
-from finetune.data.sources.record import Record, Unusable
+from finetune.data.sources.record import Record, Unusable, its, unreadable
 from finetune.data.sources.sidecars import Sidecars
 from finetune.errors import UserError
 
@@ -31,7 +32,7 @@ class Row(NamedTuple):
 
 def wanted_columns(available: Iterable[str], context: Context) -> list[str]:
     """The columns worth reading from a wide table; all, if it has no media, for the message that says so."""
-    roles, names = column_names(context), list(available)
+    roles, names = context.columns, list(available)
     wanted = {name for group in roles.values() for name in group} | set(map(plain, context.data.extras))
     has_media = any(plain(name) in roles["media"] for name in names)
     return [name for name in names if plain(name) in wanted or not has_media]
@@ -42,7 +43,7 @@ class RowReader:
 
     def __init__(self, origin: str, base: str, context: Context) -> None:
         self._origin, self._base, self._context = origin, base, context
-        self._roles, self._sidecars = column_names(context), Sidecars(context)
+        self._roles, self._sidecars = context.columns, Sidecars(context)
 
     def read(self, rows: Iterable[Row]) -> list[Record]:
         found: list[tuple[Record, str | None]] = []
@@ -62,7 +63,7 @@ class RowReader:
         return records
 
     def _settle(self, record: Record, start: str | None, shared: str | None) -> Record:
-        """What depends on the other rows: their paths share one start, and the files that they caption are no masks."""
+        """What depends on the other rows: their paths share one start, and a file that they caption is a sample."""
         if record.location is None:
             return record
         try:
@@ -72,7 +73,11 @@ class RowReader:
                     "this namesake is the one meant, give its full path"
                 )
             self._context.notice_if_outside(record.location.file, start, self._base)
-            return record if record.mask else record._replace(mask=self._sidecars.mask(record.location.file))
+            listed, file = dict(record.attachments), record.location.file
+            found = {
+                name: listed.get(name) or self._sidecars.attachment(file, name) for name in self._context.attachments
+            }
+            return record._replace(attachments=tuple((name, place) for name, place in found.items() if place))
         except Unusable as reason:
             return Record(record.path, problem=str(reason))
 
@@ -101,7 +106,11 @@ class RowReader:
                 read_captions(cell("caption")) if has_captions else self._sidecars.captions(location.file),
                 read_seconds(cell("start"), "start"),
                 read_seconds(cell("end"), "end"),
-                None if cell("mask") is None else self._mask(cell("mask"), start),
+                tuple(
+                    (name, self._attachment(name, cell(name), start))
+                    for name in self._context.attachments
+                    if cell(name) is not None
+                ),
                 tuple(
                     read_extra(name, cells[plain(name)], self._base, self._context)
                     if plain(name) in cells
@@ -113,10 +122,13 @@ class RowReader:
         except Unusable as reason:
             return Record(path, problem=str(reason)), None
 
-    def _mask(self, value: Any, media_start: str | None) -> Location:
-        shown, location, start = self._locate(value, self._origin)
+    def _attachment(self, name: str, value: Any, media_start: str | None) -> Location:
+        try:
+            shown, location, start = self._locate(value, self._origin)
+        except Unusable as reason:
+            raise Unusable(unreadable(name, str(reason))) from None
         if media_start and start != media_start and start in outer_starts(self._base):
-            raise Unusable(f"its mask is missing; if the namesake {shown} is the one meant, give its full path")
+            raise Unusable(f"{its(name)} is missing; if the namesake {shown} is the one meant, give its full path")
         self._context.notice_if_outside(location.file, start, self._base)
         return location
 
@@ -124,13 +136,9 @@ class RowReader:
         """What to call the media in a cell, where it is, and the folder at which its path starts."""
         name = value.get("path") if isinstance(value, Mapping) else None
         if _embedded(value):
-            data = (
-                _png(value)
-                if isinstance(value, Image.Image)
-                else value["bytes"]
-                if isinstance(value, Mapping)
-                else value
-            )
+            if isinstance(value, Mapping):
+                value = value["bytes"]
+            data = _png(value) if isinstance(value, Image.Image) else value
             return f"{place} ({name})" if name else place, self._context.unpack(data), None
         value = name or value
         if not isinstance(value, str | os.PathLike):
@@ -145,10 +153,11 @@ class RowReader:
 
     def _check_columns(self, columns: list[str], records: list[Record]) -> None:
         have, listed = set(map(plain, columns)), ", ".join(name[:40] for name in columns[:20]) or "none"
-        for role, name in self._context.source.columns.model_dump().items():
+        for role, name in self._context.source.columns.chosen().items():
             if name and plain(name) not in have:
+                key = f"inputs.{role}" if role in self._context.data.inputs else role
                 raise (NotATable if role == "media" else UserError)(
-                    f"{self._origin} has no column `{name}`, which `columns.{role}` names. Its columns: {listed}."
+                    f"{self._origin} has no column `{name}`, which `columns.{key}` names. Its columns: {listed}."
                 )
         if not records:
             raise NotATable(f"{self._origin} has no rows. Add one for each file.")

@@ -7,13 +7,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from finetune.config.data import plain
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import column_names, plain, read_captions, read_extra, read_seconds
+from finetune.data.sources.cells import read_captions, read_extra, read_seconds
 from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_size, clean_caption
 from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, is_leftover, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Record, Unusable
-from finetune.data.sources.sidecars import CAPTION_SUFFIXES
+from finetune.data.sources.sidecars import CAPTION_SUFFIXES, ending_of
 from finetune.errors import UserError
 
 SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
@@ -28,17 +29,25 @@ def read_shard(path: str, context: Context) -> list[Record]:
     damage = []
     try:
         for name, member in _members(path, context):
-            stem, suffix = split_suffix(name)
-            if suffix == ".npy" or stem.lower().endswith(".mask"):
-                stem, inner = split_suffix(stem)
-                suffix = inner + suffix if suffix == ".npy" else inner
+            stem, role = _stem_and_role(name, context)
             group = groups.setdefault(stem, {})
             twice = UserError(f"the shard holds {name} twice")
-            group[suffix] = name, twice if suffix in group else member
+            group[role] = name, twice if role in group else member
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         damage = [Record(context.shown(path), problem=f"the shard is damaged, and the rest of it is lost: {error}")]
     records = [_record(path, group, context) for group in groups.values() if MEDIA_SUFFIXES.intersection(group)]
     return records + damage
+
+
+def _stem_and_role(name: str, context: Context) -> tuple[str, str]:
+    """What a member shares with the rest of its sample, and what it is: `.mp4`, `.pose.npy` or an attachment's name."""
+    stem, suffix = split_suffix(name)
+    shorter, ending = split_suffix(stem)
+    if suffix == ".npy":
+        return shorter, ending + suffix
+    if suffix in MEDIA_SUFFIXES and (attachment := ending_of(name, context.attachments)):
+        return shorter, attachment
+    return stem, suffix
 
 
 def _members(path: str, context: Context) -> Iterator[tuple[str, Member]]:
@@ -73,8 +82,8 @@ def _members(path: str, context: Context) -> Iterator[tuple[str, Member]]:
 
 
 def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) -> Record:
-    def part(suffix: str) -> Any:
-        member = group[suffix][1] if suffix in group else None
+    def part(role: str) -> Any:
+        member = group[role][1] if role in group else None
         if isinstance(member, UserError):
             raise member
         return member
@@ -83,7 +92,7 @@ def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) 
         return context.decode(part(suffix), f"{shard}/{group[suffix][0]}") if suffix in group else ""
 
     def cell(role: str) -> Any:
-        return next((cells[name] for name in column_names(context)[role] if name in cells), None) if cells else None
+        return next((cells[name] for name in context.columns[role] if name in cells), None) if cells else None
 
     # A still beside a clip is its thumbnail.
     media = min(MEDIA_SUFFIXES.intersection(group), key=lambda suffix: (suffix not in CLIP_SUFFIXES, suffix))
@@ -101,6 +110,7 @@ def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) 
         columns = context.source.columns
         start = read_seconds(cell("start"), "start") if columns.start else None
         end = read_seconds(cell("end"), "end") if columns.end else None
-        return Record(path, part(media), captions, start, end, part(".mask"), extras)
+        attachments = tuple((name, part(name)) for name in context.attachments if name in group)
+        return Record(path, part(media), captions, start, end, attachments, extras)
     except (Unusable, UserError) as reason:
         return Record(path, problem=str(reason))

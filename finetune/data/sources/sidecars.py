@@ -1,39 +1,42 @@
-"""Captions, masks and extras in files named after their clip."""
+"""Captions, attachments and extras in files named after their clip."""
 
 import os
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from finetune.config.data import MASK, MEDIA_FOLDERS, attachment_folders, plain
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import column_names, is_empty, plain, read_captions, read_extra
+from finetune.data.sources.cells import is_empty, read_captions, read_extra
 from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, clean_caption
-from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_FOLDERS, Listing, fold, split_suffix
+from finetune.data.sources.disk import CLIP_SUFFIXES, Listing, fold, is_within, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Extra, Record, Unusable
 from finetune.errors import UserError
 
 CAPTION_SUFFIXES = (".txt", ".caption")
-MASK_ENDINGS = (".mask", "_mask", "-mask")
 _CAPTION_FOLDERS = ("captions", "metas", "prompts")
-_MASK_FOLDERS = ("masks",)
 
 
 class Sidecars:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._caption_keys = column_names(context)["caption"]
+        self._caption_keys = context.columns["caption"]
         self._companions = cache(self._find_companions)
 
     def record(self, path: str) -> Record:
-        shown, mask = self._context.shown(path), None
+        record = Record(self._context.shown(path), Location(path))
         try:
-            mask = self.mask(path)
-            if path.lower().rpartition(".")[0].endswith(MASK_ENDINGS[0]):
-                raise Unusable("it is named as a mask, but no clip or still has its name")
+            for name in self._context.attachments:
+                if location := self.attachment(path, name):
+                    record = record._replace(attachments=(*record.attachments, (name, location)))
+            if name_in_ending := ending_of(path, self._context.attachments):
+                what = "a mask" if name_in_ending == MASK else f"the input `{name_in_ending}`"
+                raise Unusable(f"it is named as {what}, but no clip or still has its name")
             extras = tuple(self.extra(path, name) for name in self._context.data.extras)
-            return Record(shown, Location(path), self.captions(path), mask=mask, extras=extras)
+            return record._replace(captions=self.captions(path), extras=extras)
         except Unusable as reason:
-            return Record(shown, Location(path), mask=mask, problem=str(reason))
+            return record._replace(problem=str(reason))
 
     def captions(self, path: str) -> tuple[str, ...]:
         """A text file is one caption, however many lines it has. Without one, `clip.json` may hold it."""
@@ -57,16 +60,24 @@ class Sidecars:
         clips = [clip for other in self._companions(folder, ("videos", "video", "clips")) for clip in other.media(stem)]
         return bool(sidecar) and any(_is_clip(c) and self._find(c, CAPTION_SUFFIXES) == sidecar for c in clips)
 
-    def mask(self, path: str) -> Location | None:
-        folder, name = os.path.split(path)
-        stem, beside = split_suffix(name)[0], self._context.disk.listing(folder)
-        found = [mask for ending in MASK_ENDINGS for mask in beside.media(stem + ending)]
-        found += [mask for other in self._companions(folder, _MASK_FOLDERS) for mask in other.media(stem)]
+    def attachment(self, path: str, name: str) -> Location | None:
+        """From `clip.NAME.png`, `clip_NAME.png`, `clip-NAME.png` or `NAMEs/clip.png`, in any format."""
+        folder, file = os.path.split(path)
+        stem, beside = split_suffix(file)[0], self._context.disk.listing(folder)
+        found = [other for joint in "._-" for other in beside.media(stem + joint + name)]
+        found += [other for twin in self._companions(folder, attachment_folders(name)) for other in twin.media(stem)]
         # With a caption of its own, `face_mask.png` is a picture of a face mask.
-        found = [mask for mask in found if not self._is_captioned(mask)]
+        found = [other for other in found if self.is_named_as_input(other) or not self._is_captioned(other)]
         if len(found) > 1:
-            raise Unusable(f"it has several masks ({', '.join(map(self._context.shown, found))}); keep one")
+            what = "masks" if name == MASK else f"files for `{name}`"
+            raise Unusable(f"it has several {what} ({', '.join(map(self._context.shown, found))}); keep one")
         return Location(found[0]) if found else None
+
+    def is_named_as_input(self, path: str) -> bool:
+        """`a.control.mp4` and `control/a.mp4` are inputs even if a captioning tool has been over them."""
+        inputs = self._context.data.inputs
+        folders = [folder for name in inputs for folder in attachment_folders(name)]
+        return is_within(path, folders, self._context.root) or ending_of(path, inputs) is not None
 
     def extra(self, path: str, name: str) -> Extra:
         """From `clip.NAME.npy`, or from the key NAME of `clip.json`."""
@@ -110,6 +121,12 @@ class Sidecars:
                 found += [os.path.join(twin, below) for name in names if (twin := listing(above).find(name))]
             below = os.path.join(part, below)
         return [listing(os.path.normpath(path)) for path in found if path]
+
+
+def ending_of(path: str, names: Iterable[str]) -> str | None:
+    """Which of the attachments `names` a file such as `a.control.mp4` is."""
+    ending = split_suffix(split_suffix(path)[0])[1]
+    return next((name for name in names if ending == f".{name.lower()}"), None)
 
 
 def _is_clip(path: str) -> bool:

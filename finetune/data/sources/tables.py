@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import Any
 
-from finetune.data.sources.cells import column_names, plain
+from finetune.config.data import plain
 from finetune.data.sources.context import Context
 from finetune.data.sources.disk import MEDIA_SUFFIXES, split_suffix
 from finetune.data.sources.json_text import MAX_LINE, check_line, parse_json
@@ -37,7 +37,7 @@ def read_lists(media_list: str, caption_list: str, context: Context) -> list[Rec
     media, captions = _lines(media_list, context), _lines(caption_list, context)
     if all(line for _, line in captions):
         media = [(number, line) for number, line in media if line]
-    names, roles = (context.shown(media_list), context.shown(caption_list)), column_names(context)
+    names, roles = (context.shown(media_list), context.shown(caption_list)), context.columns
     rows = []
     for (number, file), (caption_number, caption) in zip_longest(media, captions, fillvalue=(0, "")):
         if not (number and caption_number) or (caption and not file):
@@ -61,7 +61,7 @@ def _lines(path: str, context: Context) -> list[tuple[int, str]]:
 
 
 def _json_rows(text: str, path: str, context: Context) -> tuple[list[Row], bool]:
-    values, roles = parse_json(text, context.shown(path)), column_names(context)
+    values, roles = parse_json(text, context.shown(path)), context.columns
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict):
         tables = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -78,7 +78,7 @@ def _json_rows(text: str, path: str, context: Context) -> tuple[list[Row], bool]
 
 def _map_rows(captions: dict[str, Any], path: str, context: Context) -> list[Row]:
     """A key is a path, or the name or stem of a file in any subfolder. A value may be a row of its own."""
-    roles, (folder, own_name) = column_names(context), os.path.split(path)
+    roles, (folder, own_name) = context.columns, os.path.split(path)
     is_named = split_suffix(own_name)[0].lower() in ("captions", "prompts")
     if not is_named and not any(split_suffix(name.strip())[1] in MEDIA_SUFFIXES for name in captions):
         raise NotATable(no_media_column(context.shown(path), ", ".join(name[:40] for name in islice(captions, 20))))
@@ -107,7 +107,7 @@ def _csv_rows(text: str, origin: str, context: Context) -> Iterator[Row]:
 
 def _find_header(text: str, origin: str, context: Context) -> tuple[str, int, list[str]]:
     """The separator, the number of title lines above the header, and its cells."""
-    roles, best = column_names(context), None
+    roles, best = context.columns, None
     lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
     for index, line in enumerate(lines):
         for separator in _SEPARATORS:
