@@ -23,9 +23,9 @@ _OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
 
 def used_components(family: Family) -> list[str]:
     """Those whose weights training depends on."""
-    bundled = family
-    encoders = [name for name in (*bundled.media_components, *bundled.text_components) if name in bundled.source.index]
-    return [denoiser.name for denoiser in family.denoisers] + list(filter(bundled.source.has_weights, encoders))
+    source, names = family.source, (*family.media_components, *family.text_components)
+    encoders = [name for name in names if name in source.index and source.has_weights(name)]
+    return [denoiser.name for denoiser in family.denoisers] + encoders
 
 
 def check_base(
@@ -80,9 +80,8 @@ def _weights(family: Family, name: str) -> Weights:
 
 def _stamp(family: Family, name: str) -> str | None:
     """None for weights that a family makes up, and reads from no file."""
-    bundled = family
-    if bundled.source.revision and name not in bundled.settings.files:
-        return bundled.source.revision  # so that exporting a LoRA downloads no weights
+    if family.source.revision and name not in family.settings.files:
+        return family.source.revision  # so that exporting a LoRA downloads no weights
     files: Iterable[Path] | None = getattr(_weights(family, name), "files", None)
     return None if files is None else key_of([(str(file.resolve()), stamp_of(file)) for file in files])
 

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 CHECKPOINT_VERSION = 1
 MANIFEST = "checkpoint.json"
 
+TrainedTensors = Mapping[str, Mapping[str, Tensor]]  # by denoiser and name: fp32 CPU tensors, each read on access
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
@@ -92,7 +94,9 @@ class Checkpoints:
 
     def rotate(self, keep: int | None, protected: Collection[int]) -> None:
         """Remove all but the `keep` newest and the `protected` steps."""
-        for step in self.steps()[:-keep] if keep else []:
+        if not keep:
+            return
+        for step in self.steps()[:-keep]:
             if step not in protected:
                 # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
                 # Windows and NFS refuse while an export reads it; the next save tries again.
@@ -166,10 +170,10 @@ def trained_weights(path: Path, ema: bool = False) -> dict[str, Mapping[str, Ten
     denoisers = sorted({name.split("/")[1] for name in stored if name.startswith(f"{kind}/")})
     if not denoisers:
         raise UserError(f"{path} holds no moving average. Leave out --ema, or train with `train.ema` set.")
-    return {denoiser: _Under(stored, f"{kind}/{denoiser}/") for denoiser in denoisers}
+    return {denoiser: _Prefixed(stored, f"{kind}/{denoiser}/") for denoiser in denoisers}
 
 
-class _Under(Mapping[str, Tensor]):
+class _Prefixed(Mapping[str, Tensor]):
     def __init__(self, stored: StoredTensors, prefix: str) -> None:
         self._stored = stored
         self._names = {name.removeprefix(prefix): name for name in sorted(stored) if name.startswith(prefix)}

@@ -44,7 +44,7 @@ def push_export(folder: Path, repo: str, *, public: bool = False) -> str:
 
 
 def _earlier_files(hub: HfApi, repo: str, public: bool) -> set[str]:
-    """The files that an earlier push left. Shards of another layout would be loaded in place of the new ones."""
+    """The files that an earlier push left. Shards under other names would be loaded in place of the new ones."""
     info = hub.model_info(repo)
     # `create_repo` leaves an existing repository's visibility as it is.
     if not info.private and not public:

@@ -5,10 +5,6 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from finetune.config.changes import fixed_settings
-from finetune.config.recipe import Recipe
-from finetune.errors import UserError
-
 
 class Fingerprint(BaseModel):
     """Of one component of the base model."""
@@ -29,12 +25,8 @@ class Identity(BaseModel):
     own_keys: list[str] | None = None  # the keys that the user set; None if that is not known
 
 
-def check_settings(identity: Identity, recipe: Recipe) -> None:
-    """Refuse a stored recipe that was edited into another run's."""
-    now = fixed_settings(recipe)
-    for key, value in identity.settings.items():
-        if now.get(key) != value:
-            raise UserError(
-                f"{recipe.output_dir / 'recipe.yaml'} has been edited: this run trained with `{key}: {value}`. "
-                "Put that back, and use another `output_dir` for a new run."
-            )
+def check_settings(identity: Identity, recipe: Any) -> None:
+    """The former name of `RunFolder.check_recipe`, until its last user has moved."""
+    from finetune.artifacts.run_folder import RunFolder
+
+    RunFolder(recipe.output_dir).check_recipe(identity, recipe)

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its recipe, its identity, its status and its logs."""
+"""A run's folder: where its files lie, its lock, its recipe, its identity, its status and its logs."""
 
 import json
 import math
@@ -12,14 +12,13 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from finetune.artifacts.identity import Identity
+from finetune.config.changes import fixed_settings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.errors import UserError, writing_to
 
 RUN_VERSION = 1
 State = Literal["running", "stopped", "failed", "done"]
-
-_OURS = ("recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "snapshots", "export", "samples", "report.html")
 
 
 def step_name(step: int) -> str:
@@ -30,6 +29,13 @@ def steps_in(folder: Path) -> list[int]:
     """The steps that have a folder of their own in this one."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def lowest_loss(losses: Mapping[int, Any], among: Collection[int]) -> int | None:
+    """Of the steps `among`, the first with the lowest of these losses. None if none of them has a finite one."""
+    numbers = {step: loss for step, loss in losses.items() if isinstance(loss, int | float)}
+    scored = [(loss, step) for step, loss in numbers.items() if step in among and math.isfinite(loss)]
+    return min(scored)[1] if scored else None
 
 
 class RunFolder:
@@ -49,6 +55,9 @@ class RunFolder:
         self.profiles = path / "profiles"
         self.export = path / "export"
         self.out_of_memory = path / "out-of-memory"
+        self.abandoned = path / "abandoned"  # what a run had made after the step that it went back to
+        self.tensorboard = path / "tensorboard"
+        self.wandb_file = path / "wandb.json"
         self.metrics = Journal(path / "metrics.jsonl")
         self.validation = Journal(path / "validation.jsonl")
         self.journals = {"metrics": self.metrics, "validation": self.validation}
@@ -60,10 +69,28 @@ class RunFolder:
     def sample_video(self, step: int, prompt: int) -> Path:
         return self.samples / step_name(step) / f"prompt-{prompt:02d}.mp4"
 
+    def sample_videos(self, step: int) -> list[Path]:
+        return sorted((self.samples / step_name(step)).glob("prompt-*.mp4"))
+
+    def trace_file(self, step: int, rank: int) -> Path:
+        return self.profiles / step_name(step) / f"rank-{rank}.json.gz"
+
+    def earlier_recipes(self) -> dict[int, Path]:
+        """The recipes that the run had before its present one, in order, by the last step that each trained."""
+        names = (re.fullmatch(r"recipe\.until-step-(\d+)\.yaml", path.name) for path in self.path.glob("recipe.*"))
+        return dict(sorted((int(name[1]), self.path / name[0]) for name in names if name))
+
     def best_step(self, among: Collection[int]) -> int | None:
         """Of these steps, the one with the lowest held-out loss."""
-        lines = [line for line in self.validation if line["step"] in among and line.get("loss") is not None]
-        return min(lines, key=lambda line: line["loss"])["step"] if lines else None
+        return lowest_loss({line["step"]: line.get("loss") for line in self.validation}, among)
+
+    def trained_sizes(self) -> list[tuple[int, int, int]]:
+        """The frames, height and width of each of the run's samples. Empty if its summary cannot be read."""
+        try:
+            buckets = json.loads(self.summary_file.read_text(encoding="utf-8"))["buckets"]
+            return [(one["frames"], one["height"], one["width"]) for one in buckets for _ in range(one["samples"])]
+        except (OSError, ValueError, KeyError, TypeError):
+            return []
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write_json(self.summary_file.name, summary)
@@ -76,7 +103,10 @@ class RunFolder:
                 self._lock.acquire(timeout=0)
             except Timeout:
                 raise UserError(f"Another run is using {self.path}. Stop it, or choose another `output_dir`.") from None
-        if self.status() is None and (taken := [name for name in _OURS if (self.path / name).exists()]):
+        ours = [self.recipe_file, self.identity_file, self.metrics.path, self.checkpoints]
+        ours += [self.snapshots, self.export, self.samples, self.report_file]
+        taken = [path.name for path in ours if path.exists()]
+        if self.status() is None and taken:
             raise UserError(
                 f"{self.path} has no status.json, so it is not a run, yet it holds {taken[0]}, which a run would "
                 "overwrite. Choose another `output_dir`, or move that away."
@@ -87,7 +117,7 @@ class RunFolder:
             self._lock.release()
 
     def status(self) -> dict[str, Any] | None:
-        path = self.path / "status.json"
+        path = self.status_file
         if not path.exists():
             return None
         try:
@@ -100,7 +130,7 @@ class RunFolder:
         return status
 
     def identity(self) -> Identity | None:
-        path = self.path / "run.json"
+        path = self.identity_file
         if not path.exists():
             return None
         try:
@@ -111,24 +141,37 @@ class RunFolder:
             ) from None
 
     def write_identity(self, identity: Identity) -> None:
-        self.write_json("run.json", identity.model_dump())
+        self.write_json(self.identity_file.name, identity.model_dump())
 
     def write_status(self, state: State, step: int, message: str | None = None) -> None:
-        self.write_json("status.json", {"state": state, "step": step} | ({"message": message} if message else {}))
+        status: dict[str, Any] = {"state": state, "step": step}
+        if message:
+            status["message"] = message
+        self.write_json(self.status_file.name, status)
 
     def write_json(self, name: str, values: Mapping[str, Any]) -> None:
         write_text(self.path / name, json.dumps({"version": RUN_VERSION, **values}, indent=1) + "\n")
 
     def stored_recipe(self) -> Recipe | None:
         """The recipe that the folder's run has trained with. One that never made a step binds nobody."""
-        trained = self.metrics.has_lines() or any(self.path.glob("checkpoints/step-*"))
-        if trained and not (self.path / "recipe.yaml").exists():
+        trained = self.metrics.has_lines() or any(self.checkpoints.glob("step-*"))
+        if trained and not self.recipe_file.exists():
             raise UserError(f"{self.path} holds a run without its recipe.yaml. Restore that, or use a new folder.")
-        return Recipe.load(self.path / "recipe.yaml") if trained else None
+        return Recipe.load(self.recipe_file) if trained else None
+
+    def check_recipe(self, identity: Identity, recipe: Recipe) -> None:
+        """Refuse a stored recipe that was edited into another run's."""
+        now = fixed_settings(recipe)
+        for key, value in identity.settings.items():
+            if now.get(key) != value:
+                raise UserError(
+                    f"{self.recipe_file} has been edited: this run trained with `{key}: {value}`. "
+                    "Put that back, and use another `output_dir` for a new run."
+                )
 
     def refuse_restart(self) -> None:
         """A run with no checkpoint starts again, unless it shows that it once had one."""
-        if (self.status() or {}).get("state") == "done" or any(self.path.glob("snapshots/step-*")):
+        if (self.status() or {}).get("state") == "done" or any(self.snapshots.glob("step-*")):
             raise UserError(
                 f"{self.path} holds a run whose checkpoints are gone, and starting again would erase its record. "
                 "Restore `checkpoints`, or choose another `output_dir`."
@@ -136,7 +179,7 @@ class RunFolder:
 
     def write_recipe(self, recipe: Recipe, step: int) -> None:
         """A recipe that trained the steps so far is kept beside the new one."""
-        path, text = self.path / "recipe.yaml", recipe.to_yaml()
+        path, text = self.recipe_file, recipe.to_yaml()
         earlier = self.path / f"recipe.until-{step_name(step)}.yaml"
         if step and not earlier.exists() and (old := path.read_text(encoding="utf-8")) != text:
             write_text(earlier, old)

@@ -1,34 +1,46 @@
 """The size at which to show what a run has learned."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
-from finetune.config.recipe import Recipe
+from finetune.artifacts.run_folder import RunFolder
+from finetune.config.data import BucketSettings
 from finetune.core.geometry import Geometry, Size
 from finetune.errors import UserError
 
 
-def trained_sizes(run: Path) -> list[Size]:
-    """The size of each of the run's samples. Empty if its summary cannot be read."""
-    try:
-        buckets = json.loads((run / "summary.json").read_text(encoding="utf-8"))["buckets"]
-        return [(one["frames"], one["height"], one["width"]) for one in buckets for _ in range(one["samples"])]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
-
-
-def usual_size(recipe: Recipe, geometry: Geometry, trained: Iterable[Size]) -> Size:
-    """The recipe's first bucket, or else the commonest of the samples' sizes, with clips before stills.
+def sample_size(buckets: list[BucketSettings] | None, geometry: Geometry, trained: Iterable[Size]) -> Size:
+    """The first of `data.buckets`, or else the commonest of the samples' sizes, with clips before stills.
 
     Sizes that the model's makers support go before those that they do not.
     """
-    counts, native = Counter(trained), geometry.native
-    sizes = [(bucket.frames, bucket.height, bucket.width) for bucket in recipe.data.buckets or ()]
-    sizes += sorted(
-        counts, key=lambda size: (size[0] == 1, bool(native and not native.holds(size)), -counts[size], size)
-    )
-    if not sizes:
-        raise UserError(f"{recipe.output_dir} does not say what size it trained at. Restore its summary.json.")
+    counts = Counter(trained)
+
+    def preference(size: Size) -> tuple[bool, bool, int, Size]:
+        is_still = size[0] == 1
+        unsupported = geometry.native is not None and not geometry.native.holds(size)
+        return is_still, unsupported, -counts[size], size
+
+    sizes = [(bucket.frames, bucket.height, bucket.width) for bucket in buckets or ()]
+    sizes += sorted(counts, key=preference)
     return next((size for size in sizes if geometry.problem(size) is None), sizes[0])
+
+
+def run_sample_size(folder: RunFolder, buckets: list[BucketSettings] | None, geometry: Geometry) -> Size:
+    """The same, for a run whose data need not be at hand."""
+    trained = folder.trained_sizes()
+    if not buckets and not trained:
+        raise UserError(f"{folder.path} does not say what size it trained at. Restore its {folder.summary_file.name}.")
+    return sample_size(buckets, geometry, trained)
+
+
+# Former signatures, until their last users have moved.
+def trained_sizes(run: Any) -> list[Size]:
+    return RunFolder(run).trained_sizes()
+
+
+def usual_size(recipe: Any, geometry: Geometry, trained: Iterable[Size]) -> Size:
+    if trained := list(trained):
+        return sample_size(recipe.data.buckets, geometry, trained)
+    return run_sample_size(RunFolder(recipe.output_dir), recipe.data.buckets, geometry)

@@ -52,12 +52,16 @@ def run(args: Namespace) -> None:
         recipe = prepare(folder)
         log.info("A miniature Wan model knows balls and squares. The clips in %s show it rings.", shown / "clips")
         _suit_a_miniature()
-        from finetune.demo.run import SHOWN, compare, train
+        from finetune.demo.showing import SHOWN, compare
+        from finetune.engine.trainer import Trainer
 
         if is_trained(folder):
             log.info("This demo has trained already. To watch it again, name a new folder with --output.")
-        elif not train(recipe):
-            raise SystemExit(STOPPED_STATUS)
+        else:
+            with Trainer(recipe) as trainer:
+                finished = trainer.fit()
+            if not finished:
+                raise SystemExit(STOPPED_STATUS)
         scores = compare(folder)
         write_report(folder)
     print(_ending(shown, scores, len(SHOWN)))
@@ -75,6 +79,8 @@ def _suit_a_miniature() -> None:
 
 
 def _ending(folder: Path, scores: dict[str, "Score"], count: int) -> str:
+    from finetune.artifacts.run_folder import RunFolder
+
     rows = {"show a ring": "ring", "have the right colour": "colour", "move the right way": "direction"}
     table = [
         f"  {label:<21}" + "".join(f"{round(getattr(score, name) * count):>7}" for score in scores.values())
@@ -86,6 +92,6 @@ def _ending(folder: Path, scores: dict[str, "Score"], count: int) -> str:
         table="\n".join(table),
         before=folder / "before.mp4",
         after=folder / "after.mp4",
-        report=folder / "report.html",
+        report=RunFolder(folder).report_file,
         train=join(["finetune", "train", "--recipe", str(folder / "starter.yaml"), "data.sources=my_clips"]),
     )

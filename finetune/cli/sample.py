@@ -57,6 +57,6 @@ def run(args: Namespace) -> None:
         steps=args.step or (),
         strengths=args.strength or (),
         ema=args.ema,
-        output=args.output and args.output.expanduser(),
+        output=args.output.expanduser() if args.output else None,
     )
     print(f"The grid is {grid}")

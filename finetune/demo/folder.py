@@ -34,7 +34,8 @@ def prepare(folder: Path) -> Recipe:
 
 
 def is_trained(folder: Path) -> bool:
-    return (RunFolder(folder).status() or {}).get("state") == "done" and (folder / "export").is_dir()
+    run = RunFolder(folder)
+    return (run.status() or {}).get("state") == "done" and run.export.is_dir()
 
 
 def _claim(folder: Path, recipe: Recipe) -> None:

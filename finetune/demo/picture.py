@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from finetune.artifacts.run_folder import RunFolder
 from finetune.demo import lesson, showing
-from finetune.demo.run import SEED
 from finetune.demo.shapes import FPS
 
 
 def write_picture(demo: Path, path: Path) -> None:
     """The top rows of `before.mp4` and `after.mp4`, one above the other, as a GIF."""
-    halves = [
-        showing.contact_sheet(title, showing.generate(showing.stock_pipeline(lora), lesson.UNSEEN, SEED), lesson.UNSEEN)
-        for title, lora in (("Before finetuning", None), ("After finetuning", demo / "export"))
-    ]
+    halves = []
+    for title, lora in (("Before finetuning", None), ("After finetuning", RunFolder(demo).export)):
+        videos = showing.generate(showing.stock_pipeline(lora), lesson.UNSEEN, showing.SEED)
+        halves.append(showing.contact_sheet(title, videos, lesson.UNSEEN))
     frames = np.concatenate(halves, axis=1)
     # One palette for all frames, so that what stands still is stored once.
     palette = Image.fromarray(np.concatenate(list(frames))).quantize(96, Image.Quantize.FASTOCTREE)

@@ -1,6 +1,8 @@
-"""Videos from the stock pipeline, laid out for people to look at."""
+"""What the miniature makes before and after its finetune, through stock diffusers, laid out to be looked at."""
 
+import logging
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,17 @@ from diffusers import WanPipeline
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from finetune.demo.lesson import MINIATURE
-from finetune.demo.shapes import FRAMES, SIDE, Scene
+from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.video import write_video
+from finetune.demo.lesson import MINIATURE, UNSEEN
+from finetune.demo.scorer import Score, score
+from finetune.demo.shapes import FPS, FRAMES, SIDE, Scene
 
+log = logging.getLogger(__name__)
+
+SHOWN = 2 * UNSEEN
+SEED = 100
+LOOPS = 4  # a clip lasts about a second, and not every player repeats
 STEPS, GUIDANCE = 8, 2.0
 TILE, COLUMNS, GAP, HEADER = 192, 4, 4, 36  # pixels, but for the columns
 
@@ -43,7 +53,7 @@ def generate(pipeline: WanPipeline, scenes: Sequence[Scene], first_seed: int) ->
 
 def contact_sheet(title: str, videos: Frames, scenes: Sequence[Scene]) -> Frames:
     """One video, [F,H,W,3], that shows them all, enlarged, with their prompts."""
-    rows = -(-len(videos) // COLUMNS)
+    rows = ceil(len(videos) / COLUMNS)
     size = (COLUMNS * (TILE + GAP) + GAP, HEADER + rows * (TILE + GAP))
     large, small = ImageFont.load_default(20), ImageFont.load_default(13)
     sheets = []
@@ -66,3 +76,16 @@ def contact_sheet(title: str, videos: Frames, scenes: Sequence[Scene]) -> Frames
             )
         sheets.append(np.asarray(sheet))
     return np.stack(sheets)
+
+
+def compare(folder: Path) -> dict[str, Score]:
+    """Write `before.mp4` and `after.mp4` where they are missing, from equal prompts and seeds, and score them."""
+    log.info("Generating with stock diffusers, without and with the exported LoRA")
+    scores = {}
+    for name, lora in (("before", None), ("after", RunFolder(folder).export)):
+        videos = generate(stock_pipeline(lora), SHOWN, SEED)
+        scores[name] = score(videos, SHOWN)
+        if not (folder / f"{name}.mp4").exists():
+            sheet = contact_sheet(f"{name.title()} finetuning", videos, SHOWN)
+            write_video(folder / f"{name}.mp4", np.concatenate(LOOPS * [sheet]), FPS)
+    return scores

@@ -74,7 +74,8 @@ class CogVideoX(Family):
 
     def defaults(self) -> dict[str, Any]:
         """The sizes and the length of pretraining."""
-        frames, resolution = 81 if self.config["patch_size_t"] else 49, "native" if self.geometry.native else "1360x768"
+        frames = 81 if self.config["patch_size_t"] else 49
+        resolution = "native" if self.geometry.native else "1360x768"
         data = {"fps": self.geometry.fps, "resolution": resolution, "frames": self.geometry.max_frames or frames}
         return super().defaults() | {"data": data, "objective": {"timesteps": "uniform"}}
 

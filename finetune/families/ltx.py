@@ -13,18 +13,19 @@ from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry
 from finetune.core.splits import ContextSplit
-from finetune.core.tuning import FastPath
+from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.errors import UserError
 from finetune.families.base import Family, Parts, SampleRequest, to_frames
-from finetune.families.parts import flow, ltx_tuning
-from finetune.families.parts.first_frame import require_first_frame
+from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
 from finetune.families.parts.schedule import scheduler_shift
+from finetune.families.parts.shortcuts import add_gated, fewer_timesteps, scale_and_shift, trimmed
 from finetune.weights.source import ModelSource
 
 # The shift of the first releases. Later ones space their steps in the pipeline, and store no shift at all.
 _USUAL_SHIFT = {"base_image_seq_len": 1024, "base_shift": 0.95, "max_image_seq_len": 4096, "max_shift": 2.05}
 # Where that line ends. Carried on to 1216x704x121, it reaches 215, and 99.9% of the levels are above 0.9.
 _MAX_SHIFT = round(math.exp(_USUAL_SHIFT["max_shift"]), 2)
+_MASKED = -10000.0  # what the stock model adds to the scores of padding
 
 
 class LTX(Family):
@@ -67,7 +68,7 @@ class LTX(Family):
     def configure(self, recipe: Recipe) -> None:
         self.fps = recipe.data.fps or self.fps
         if self.task == "i2v":
-            require_first_frame(recipe)
+            require_first_frame(recipe.objective)
 
     def encode_media(self, parts: Parts, pixels: Tensor) -> Tensors:
         posterior = parts["vae"].encode(pixels).latent_dist
@@ -93,7 +94,7 @@ class LTX(Family):
     def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
         return {
             "hidden_states": batch.noisy.flatten(2).transpose(1, 2).to(dtype),
-            "timestep": flow.timesteps(batch, self.geometry.patch),
+            "timestep": flow_timesteps(batch, self.geometry.patch),
             "encoder_hidden_states": batch.conditions["prompt_embeds"].to(dtype),
             "encoder_attention_mask": batch.conditions["prompt_attention_mask"],
             "return_dict": False,
@@ -110,7 +111,7 @@ class LTX(Family):
         return output[0].transpose(1, 2).unflatten(2, batch.noisy.shape[2:])
 
     def tuning(self, model: nn.Module) -> FastPath:
-        return ltx_tuning.tuning(model)
+        return _fast_path(model)
 
     def context_split(self, model: Any) -> ContextSplit:
         """The stock plan, but per-token timesteps are split with their tokens, and the text is not split."""
@@ -167,3 +168,64 @@ class LocalAttention(LTXVideoAttnProcessor):
 def _statistics(vae: Any) -> tuple[Tensor, Tensor]:
     mean, std = vae.latents_mean.float(), vae.latents_std.float() / vae.config.scaling_factor
     return mean.view(1, -1, 1, 1, 1), std.view(1, -1, 1, 1, 1)
+
+
+def _fast_path(model: Any) -> FastPath:
+    """The forward pass with less work: modulation per frame, and text without most of its masked padding."""
+    parts = dict.fromkeys(model.transformer_blocks, _block)
+    return FastPath(
+        shorten=_shorten, forward=_forward, parts=parts, embedders=(model.time_embed, model.caption_projection)
+    )
+
+
+def _shorten(arguments: Arguments, redundancy: Redundancy) -> Arguments:
+    return trimmed(
+        fewer_timesteps(arguments, redundancy), redundancy, "encoder_hidden_states", "encoder_attention_mask"
+    )
+
+
+def _forward(
+    model: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    timestep: Tensor,
+    encoder_attention_mask: Tensor,
+    return_dict: bool,
+    **positions: Any,
+) -> tuple[Tensor]:
+    """`timestep` is [B], or [B,G] for G groups of tokens."""
+    rotary = model.rope(hidden_states, **positions)
+    bias = (1 - encoder_attention_mask.to(hidden_states.dtype))[:, None] * _MASKED
+    tokens, text = model.proj_in(hidden_states), model.caption_projection(encoder_hidden_states)
+    embedded = model.time_embed(timestep.flatten(), batch_size=len(tokens), hidden_dtype=tokens.dtype)
+    modulation, time = (part.unflatten(0, (len(tokens), -1)) for part in embedded)
+    for block in model.transformer_blocks:
+        tokens = block(
+            hidden_states=tokens,
+            encoder_hidden_states=text,
+            temb=modulation,
+            image_rotary_emb=rotary,
+            encoder_attention_mask=bias,
+        )
+    shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
+    return (model.proj_out(scale_and_shift(model.norm_out(tokens), scale, shift)),)
+
+
+def _block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    encoder_attention_mask: Tensor | None = None,
+) -> Tensor:
+    """The tokens are fp32 inside the block, as the norms want them, and are rounded once."""
+    tokens, text, dtype = hidden_states.float(), encoder_hidden_states, temb.dtype
+    table = block.scale_shift_table + temb.float().unflatten(2, (6, -1))
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = table.unbind(2)
+
+    normed = scale_and_shift(block.norm1(tokens), scale, shift).to(dtype)
+    tokens = add_gated(tokens, block.attn1(hidden_states=normed, image_rotary_emb=image_rotary_emb), gate)
+    tokens = tokens + block.attn2(tokens.to(dtype), encoder_hidden_states=text, attention_mask=encoder_attention_mask)
+    normed = scale_and_shift(block.norm2(tokens), ff_scale, ff_shift).to(dtype)
+    return add_gated(tokens, block.ff(normed), ff_gate).to(torch.promote_types(dtype, block.scale_shift_table.dtype))

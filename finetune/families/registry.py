@@ -15,7 +15,7 @@ from finetune.weights.source import ModelSource
 FAMILIES = {
     "WanPipeline": "wan.family:Wan",
     "WanImageToVideoPipeline": "wan.family:Wan",
-    "SkyReelsV2DiffusionForcingPipeline": "skyreels.family:SkyReels",
+    "SkyReelsV2DiffusionForcingPipeline": "skyreels:SkyReels",
     "LTXPipeline": "ltx:LTX",
     "LTXImageToVideoPipeline": "ltx:LTX",
     "LTXConditionPipeline": "ltx:LTXCondition",
@@ -23,10 +23,10 @@ FAMILIES = {
     "HunyuanVideo15Pipeline": "hunyuan_video:HunyuanVideo15",
     "CogVideoXPipeline": "cogvideox:CogVideoX",
     "CogVideoXImageToVideoPipeline": "cogvideox:CogVideoX",
-    "CosmosTextToWorldPipeline": "cosmos.predict1:Predict1",
-    "CosmosVideoToWorldPipeline": "cosmos.predict1:Predict1",
-    "Cosmos2VideoToWorldPipeline": "cosmos.predict2:Predict2",
-    "Cosmos2_5_PredictBasePipeline": "cosmos.predict2:Predict25",
+    "CosmosTextToWorldPipeline": "cosmos:Predict1",
+    "CosmosVideoToWorldPipeline": "cosmos:Predict1",
+    "Cosmos2VideoToWorldPipeline": "cosmos:Predict2",
+    "Cosmos2_5_PredictBasePipeline": "cosmos:Predict25",
     "FluxPipeline": "flux:Flux",
 }
 

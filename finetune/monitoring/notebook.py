@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.report.charts import learning_charts
-from finetune.artifacts.report.history import History, Sample
+from finetune.artifacts.report.history import History, SampleVideo
 from finetune.artifacts.report.plot import BOTTOM, LEFT, RIGHT, Chart
 from finetune.parallel.launch import under_launcher
 
 _CHARTS = ("Held-out loss", "Training loss")
-_COLOURS = ("#2f7ed8", "#e07b00")
+_COLOURS = ("#2f7ed8", "#e07b00", "#2e9e5b", "#a557c9")  # enough for two roles of two experts
 _PAUSE_SECONDS = 2.0
 _VIDEO_BYTES = 16 * 2**20  # of all the videos shown; they are stored in the notebook
 
@@ -48,7 +48,7 @@ class NotebookView:
         # A long run's history takes a while to read, and drawing must stay a small share of the time.
         self._due = time.monotonic() + max(_PAUSE_SECONDS, 50 * (time.monotonic() - started))
 
-    def _figure(self, sample: Sample, step: int, room: int) -> str:
+    def _figure(self, sample: SampleVideo, step: int, room: int) -> str:
         path = self._folder / (sample.file or "")
         if path.is_file() and path.stat().st_size <= room:
             source = f"data:video/mp4;base64,{base64.b64encode(path.read_bytes()).decode()}"

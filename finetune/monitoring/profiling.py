@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from finetune.artifacts.run_folder import RunFolder, step_name
+from finetune.artifacts.run_folder import RunFolder
 from finetune.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def traced(step: int, wanted: Collection[int], folder: RunFolder, runtime: Runti
     activities += [kind for kind in torch.profiler.supported_activities() if kind.name == device.type.upper()]
     with profile(activities=list(dict.fromkeys(activities)), record_shapes=True) as profiler:
         yield
-    path = folder.profiles / step_name(step) / f"rank-{runtime.rank}.json.gz"
+    path = folder.trace_file(step, runtime.rank)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(path))

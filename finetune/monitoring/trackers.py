@@ -5,7 +5,8 @@ import json
 import logging
 import os
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.util import find_spec
 from math import isfinite
 from pathlib import Path
@@ -15,25 +16,26 @@ from typing import Any, Protocol
 import av
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from finetune.artifacts.report.history import NORMS_BY_KIND
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_AVERAGED = ("loss", "grad_norm", "seconds", "tokens_per_second")
-_LATEST = ("lr", "loss_scale", "grad_norm_image", "grad_norm_video", "grad_norm_mixed")
 _GIF_SIDE = 320
 
 Videos = Mapping[str, tuple[Path, str]]  # by tag: the file and its prompt
 
 
-def check_trackers(recipe: Recipe) -> None:
+def check_trackers(names: Collection[str] | Recipe) -> None:
     """Refuse, before weights load, a tracker that could not start."""
-    for name in recipe.logging.trackers:
+    if isinstance(names, Recipe):  # the former signature, until its last user has moved
+        names = names.logging.trackers
+    for name in names:
         if find_spec(name) is None:
             raise UserError(f"`logging.trackers` has {name}, which is not installed. Run `pip install {name}`.")
-    if "wandb" in recipe.logging.trackers:
+    if "wandb" in names:
         import wandb
 
         # Now, while the other ranks can wait for someone to type a key.
@@ -57,8 +59,8 @@ class Trackers:
     """The run's own files are the record. A tracker that fails is named and dropped, and the run goes on."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, step: int) -> None:
-        """`step` is the one that the run starts from."""
-        self._recipe, self._folder = recipe, folder
+        """`step` is the one that the run starts from. Weights & Biases stores the whole recipe."""
+        self._every, self._last_step, self._folder = recipe.logging.every, recipe.train.steps, folder
         self._backends: dict[str, _Backend] = {}
         for name in dict.fromkeys(recipe.logging.trackers):
             try:
@@ -68,15 +70,15 @@ class Trackers:
         # The steps since the last log, so that a resume in between changes no mean.
         logged = step - step % recipe.logging.every
         resumed = self._backends and logged < step
-        self._window = [line for line in folder.metrics if line["step"] > logged] if resumed else []
+        self._unlogged = [line for line in folder.metrics if line["step"] > logged] if resumed else []
 
     def stepped(self, line: dict[str, Any]) -> None:
         """`line` is of `metrics.jsonl`."""
         if not self._backends:
             return
-        self._window.append(line)
-        if line["step"] % self._recipe.logging.every == 0 or line["step"] == self._recipe.train.steps:
-            numbers, self._window = _summarize(self._window), []
+        self._unlogged.append(line)
+        if line["step"] % self._every == 0 or line["step"] == self._last_step:
+            numbers, self._unlogged = _summarize(self._unlogged), []
             self._tell(lambda backend: backend.log("train", line["step"], numbers, {}))
 
     def validated(self, line: dict[str, Any]) -> None:
@@ -104,16 +106,32 @@ class Trackers:
 
 
 def _summarize(lines: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """Means over the updates that were applied, and counts of what was not."""
+    """Means over the updates that were applied, and counts of what was not.
+
+    Where a method trains several models, each role has tags of its own, such as `train/critic/loss`.
+    """
     applied = [line for line in lines if not line["skipped"]]
-    series: dict[str, list[Any]] = {f"train/{name}": [line.get(name) for line in applied] for name in _AVERAGED}
-    series |= {f"train/{name}": [lines[-1].get(name)] for name in _LATEST}
+    series: dict[str, list[Any]] = defaultdict(list)
+    series["train/loss_scale"] = [lines[-1].get("loss_scale")]
+    if not lines[-1].get("role"):
+        series |= {f"train/{name}": [lines[-1].get(name)] for name in NORMS_BY_KIND}
+    for line in lines:
+        series[_tag("train", line, "lr")] = [line.get("lr")]
     for line in applied:
+        for name in ("seconds", "tokens_per_second"):
+            series[f"train/{name}"].append(line.get(name))
+        for name in ("loss", "grad_norm"):
+            series[_tag("train", line, name)].append(line.get(name))
         for name, value in line.get("values", {}).items():
-            series.setdefault(f"values/{name}", []).append(value)
+            series[_tag("values", line, name)].append(value)
     finite = {tag: list(filter(_is_number, values)) for tag, values in series.items()}
     counts = {"train/skipped": len(lines) - len(applied), "train/dropped": sum(len(line["dropped"]) for line in lines)}
     return {tag: fmean(values) for tag, values in finite.items() if values} | counts
+
+
+def _tag(section: str, line: Mapping[str, Any], name: str) -> str:
+    role = line.get("role")
+    return f"{section}/{role}/{name}" if role else f"{section}/{name}"
 
 
 def _is_number(value: Any) -> bool:
@@ -123,7 +141,8 @@ def _is_number(value: Any) -> bool:
 class _TensorBoard:
     def __init__(self, recipe: Recipe, folder: RunFolder, step: int) -> None:
         # Hides what an earlier start logged after its last checkpoint, which is about to be logged again.
-        self._tracker = TensorBoardTracker("tensorboard", folder.path, purge_step=step and step + 1)
+        purge_step = step + 1 if step else 0
+        self._tracker = TensorBoardTracker(folder.tensorboard.name, folder.path, purge_step=purge_step)
         self._tracker.start()
 
     def log(self, section: str, step: int, numbers: Mapping[str, float], videos: Videos) -> None:
@@ -157,7 +176,7 @@ class _WandB:
     """Its history cannot be cut, so `wandb.json` notes the last steps that it has, and a resume skips those."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, step: int) -> None:
-        self._folder, path = folder, folder.path / "wandb.json"
+        self._folder, path = folder, folder.wandb_file
         self._record: dict[str, Any] = {"id": uuid.uuid4().hex[:16], "train": 0, "validation": -1}
         if step and path.exists():
             stored = json.loads(path.read_text(encoding="utf-8"))
@@ -184,7 +203,7 @@ class _WandB:
         media = {tag: wandb.Video(str(path), caption=prompt, format="mp4") for tag, (path, prompt) in videos.items()}
         self._tracker.log({"step": step, **numbers, **media})
         self._record[section] = step
-        self._folder.write_json("wandb.json", self._record)
+        self._folder.write_json(self._folder.wandb_file.name, self._record)
 
     def finish(self) -> None:
         self._tracker.finish()

@@ -36,11 +36,11 @@ class HubSnapshot:
         from huggingface_hub import hf_hub_download
 
         with explaining_hub("model.path", self.repository):
-            plans = [
+            downloads = [
                 hf_hub_download(self.repository, name, revision=self.commit, dry_run=True)
                 for name in self._absent(files)
             ]
-        return sum(plan.file_size or 0 for plan in plans if plan.will_download)
+        return sum(download.file_size or 0 for download in downloads if download.will_download)
 
     def _absent(self, files: Iterable[Path]) -> list[str]:
         return [file.relative_to(self.folder).as_posix() for file in files if not file.is_file()]

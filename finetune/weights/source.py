@@ -22,7 +22,7 @@ INDEX = "model_index.json"
 _TOKENIZER = "tokenizer.json"
 _FETCH_AGAIN = "Download it again; in a git clone, run `git lfs pull`."
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
-_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}  # of each library's weight files
+WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}  # of each library's weight files
 _VARIANTS = (None, "fp32", "bf16", "fp16")  # The first that a component has is read.
 _CONFIG_NAMES = ("config.json", "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json")
 
@@ -68,7 +68,7 @@ class ModelSource:
             raise UserError(f"`model.path`: {self.path} has no `{name}` in its {INDEX}. Name a whole pipeline.")
         library, class_name = self.index[name]
         # Only these two are imported: a model's files must not choose what code runs.
-        if library not in _STEMS or not hasattr(import_module(library), class_name):
+        if library not in WEIGHT_STEMS or not hasattr(import_module(library), class_name):
             raise UserError(
                 f"`model.path`: the `{name}` of {self.path} is a {library}.{class_name}, which the installed "
                 "diffusers and transformers do not have. Use a pipeline that is made of their classes."
@@ -90,7 +90,7 @@ class ModelSource:
 
     def variant(self, name: str) -> str | None:
         """Such as `bf16`, if the pipeline has the component's weights only as `*.bf16.safetensors`."""
-        return self._stored(name).variant if self.index[name][0] in _STEMS else None
+        return self._stored(name).variant if self.index[name][0] in WEIGHT_STEMS else None
 
     def has_stock_files(self, name: str) -> bool:
         """Whether a copy of `files` would load with a plain `from_pretrained`."""
@@ -98,7 +98,7 @@ class ModelSource:
 
     def own_weight_files(self, name: str) -> tuple[Path, ...]:
         """The weights that are read from the pipeline itself for this component, downloaded or not."""
-        if name not in self.components or self.index[name][0] not in _STEMS or not self.has_weights(name):
+        if name not in self.components or self.index[name][0] not in WEIGHT_STEMS or not self.has_weights(name):
             return ()
         files = self._stored(name).files
         if self.hub and self.hub.listing:
@@ -204,7 +204,7 @@ class ModelSource:
     def _stored(self, name: str) -> _Stored:
         """The first variant of which the pipeline has any file. An index alone may be left of one that it lacks."""
         self.component_class(name)  # refuses a component that is absent, or of another library
-        stem, listing = self.folder / name / _STEMS[self.index[name][0]], self.hub.listing if self.hub else ()
+        stem, listing = self.folder / name / WEIGHT_STEMS[self.index[name][0]], self.hub.listing if self.hub else ()
         for variant in _VARIANTS:
             files = _variant_files(stem, variant)
             if any(file in listing or file.is_file() for file in files):

@@ -1,16 +1,98 @@
-"""Reading safetensors files a piece at a time. Nothing is mapped, so a file may be larger than memory."""
+"""Reading safetensors files a piece at a time. Nothing is mapped, so a file may be larger than memory.
 
+The header is parsed here because `safe_open` gives no offsets. That can only map the whole file, which fails for one
+larger than RAM plus swap, or read a whole tensor for any slice of it.
+"""
+
+import json
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from finetune.errors import UserError
-from finetune.weights.header import DTYPES, read_header
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+_LONGEST_HEADER = 10**8  # bytes; the format's own limit
+_PICKLE = "a pickled PyTorch checkpoint, which can run code when it is opened. Use a .safetensors version of it"
+_OTHER_FILES = {
+    b"GGUF": "a GGUF file, whose block-quantised weights cannot be trained from. Use an fp16, bf16 or fp8 .safetensors",
+    b"PK\x03\x04": _PICKLE,
+    **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
+    b"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself",
+    b"<": "a web page, not the weights. Download the file itself, signed in if the model is gated",
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, str]  # in safetensors' words: F32, BF16, F8_E4M3
+    offsets: dict[str, int]  # of each tensor's first byte in the file
+    metadata: dict[str, str]
+
+
+def read_header(path: Path) -> Header:
+    """Reads no tensor. Raises a UserError that says what the file looks like, unless it is whole safetensors."""
+    if not path.is_file():
+        raise UserError(f"{path} is {'a folder' if path.is_dir() else 'missing'}. Name a .safetensors file.")
+    try:
+        with path.open("rb") as file:
+            return parse_header(file, path.stat().st_size)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}. Check its permissions.") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise UserError(f"{path} is {_what_it_is(path, error)}.") from None
+
+
+def parse_header(file: BinaryIO, size: int) -> Header:
+    """The header of an open file of `size` bytes. Use `read_header` for a file that may be damaged."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise ValueError("its header is cut short")
+    entries = json.loads(file.read(length))
+    metadata = {key: str(value) for key, value in (entries.pop("__metadata__", None) or {}).items()}
+    shapes = {name: tuple(entries[name]["shape"]) for name in sorted(entries)}
+    dtypes = {name: entry["dtype"] for name, entry in entries.items()}
+    offsets, end = {}, 0
+    for (start, stop), name in sorted((entry["data_offsets"], name) for name, entry in entries.items()):
+        counts = all(type(number) is int and number >= 0 for number in (start, stop - start, *shapes[name]))
+        dtype = DTYPES.get(dtypes[name])  # Another is refused by whoever needs the tensor.
+        if not counts or start != end or (dtype and stop - start != prod(shapes[name]) * dtype.itemsize):
+            raise ValueError(f"its header misplaces {name}")
+        offsets[name], end = 8 + length + start, stop
+    if 8 + length + end != size:
+        raise ValueError(f"its header is for {8 + length + end:,}")
+    return Header(shapes, dtypes, offsets, metadata)
+
+
+def _what_it_is(path: Path, error: Exception) -> str:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if len(start) < 9 or start[8:10] == b'{"':
+        size = path.stat().st_size
+        return f"a truncated or damaged safetensors file of {size:,} bytes ({error}). Download it again"
+    known = (words for mark, words in _OTHER_FILES.items() if start.startswith(mark))
+    return next(known, "not a safetensors file. Name one that is")
 
 
 class Weights(Protocol):
@@ -67,22 +149,22 @@ class SafetensorsWeights:
 
     def __init__(self, files: Iterable[Path], ignore: Collection[str] = ()) -> None:
         self.files = tuple(files)
-        homes = {name: file for file in map(TensorFile, self.files) for name in file.header.shapes}
-        self._homes = {name: file for name, file in homes.items() if not any(word in name for word in ignore)}
+        file_of = {name: file for file in map(TensorFile, self.files) for name in file.header.shapes}
+        self._file_of = {name: file for name, file in file_of.items() if not any(word in name for word in ignore)}
 
     def keys(self) -> Collection[str]:
-        return self._homes.keys()
+        return self._file_of.keys()
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._homes[name].header.shapes[name]
+        return self._file_of[name].header.shapes[name]
 
     def read(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
-        return self._homes[name].read(name, part)
+        return self._file_of[name].read(name, part)
 
     def elements(self) -> dict[str, int]:
         """How many numbers are stored in each dtype, under its safetensors name, such as `BF16`."""
         counts: Counter[str] = Counter()
-        for name, file in self._homes.items():
+        for name, file in self._file_of.items():
             counts[file.header.dtypes[name]] += prod(file.header.shapes[name])
         return counts
 

@@ -11,8 +11,10 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from finetune.artifacts.export import destination, lora, read_snapshot, shards, write, write_export, write_snapshot
+from finetune.artifacts.export import destination, lora, shards, write, write_export
 from finetune.artifacts.export.check import ExportMismatch
+from finetune.artifacts.export.lora import read_snapshot, save_lora, write_snapshot
+from finetune.artifacts.export.shards import save_tensors
 from finetune.errors import UserError
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
 
@@ -119,7 +121,7 @@ def test_added_modules_are_exported_beside_the_stock_weights(run, tiny_model, tm
     ],
 )
 def test_a_file_that_loads_wrongly_is_never_reported_as_written(run, tmp_path, monkeypatch, damage, words):
-    monkeypatch.setattr(write, "save_lora", lambda adapters, *rest: lora.save_lora(damage(adapters), *rest))
+    monkeypatch.setattr(lora, "save_lora", lambda adapters, *rest: save_lora(damage(adapters), *rest))
     with pytest.raises(ExportMismatch, match=words):
         write_export(tmp_path / "out/export", *run, step=1)
     assert not any((tmp_path / "out").iterdir())
@@ -133,7 +135,7 @@ def test_a_file_that_loads_wrongly_is_never_reported_as_written(run, tmp_path, m
     ],
 )
 def test_a_pipeline_that_loads_wrongly_is_never_reported_as_written(run, tmp_path, monkeypatch, damage):
-    monkeypatch.setattr(shards, "save_tensors", lambda tensors, path: lora.save_tensors(damage(tensors), path))
+    monkeypatch.setattr(shards, "save_tensors", lambda tensors, path: save_tensors(damage(tensors), path))
     with pytest.raises(ExportMismatch):
         write_export(tmp_path / "out/export", *run, step=1, format="merged")
     assert not any((tmp_path / "out").iterdir())
@@ -221,16 +223,19 @@ def test_a_snapshot_from_a_thread_is_the_exported_file(run, tmp_path, monkeypatc
     exported = write_export(tmp_path / "export", *run, step=3) / FILE
     folder, state = tmp_path / "snapshots/step-000003", torch.get_rng_state()
     monkeypatch.setattr(family, "build_denoiser", None)
-    thread = threading.Thread(target=write_snapshot, args=(folder, *run), kwargs={"step": 3})
+    snapshot = (folder, family.denoisers, trained, recipe.lora.scale)
+    thread = threading.Thread(target=write_snapshot, args=snapshot)
     thread.start()
     thread.join()
     assert list(folder.iterdir()) == [folder / FILE]
     assert (folder / FILE).read_bytes() == exported.read_bytes()
     assert torch.equal(torch.get_rng_state(), state)
-    assert_same(true_deltas(read_snapshot(folder, family)["transformer"], 1), true_deltas(trained["transformer"]))
+    assert_same(
+        true_deltas(read_snapshot(folder, family.denoisers)["transformer"], 1), true_deltas(trained["transformer"])
+    )
 
-    write_snapshot(folder, *run, step=3)
+    write_snapshot(*snapshot)
     assert list(folder.parent.iterdir()) == [folder]
     trained["transformer"]["blocks.0.attn1.to_q.lora_A.weight"] += 1
-    write_snapshot(folder, recipe, family, trained, step=3)
+    write_snapshot(*snapshot)
     assert (folder.with_name("earlier-step-000003") / FILE).read_bytes() == exported.read_bytes()

@@ -12,7 +12,8 @@ import pytest
 from safetensors.torch import load
 
 from finetune import Trainer, UserError
-from finetune.artifacts.export import destination, read_snapshot, write, write_export, write_snapshot
+from finetune.artifacts.export import destination, lora, write_export
+from finetune.artifacts.export.lora import read_snapshot, write_snapshot
 from tests.support.exports import assert_same, random_lora, setup, true_deltas
 
 FILE = "pytorch_lora_weights.safetensors"
@@ -105,8 +106,8 @@ def test_a_path_that_is_not_utf8(tiny_model, tmp_path, monkeypatch):
     recipe, family = setup(tiny_model(), home)
     trained = random_lora(family)
     expected = true_deltas(trained["transformer"])
-    write_snapshot(home / "snapshot", recipe, family, trained, step=1)
-    assert_same(true_deltas(read_snapshot(home / "snapshot", family)["transformer"], 1), expected)
+    write_snapshot(home / "snapshot", family.denoisers, trained, recipe.lora.scale)
+    assert_same(true_deltas(read_snapshot(home / "snapshot", family.denoisers)["transformer"], 1), expected)
 
     stored = load((write_export(home / "export", recipe, family, trained, step=1) / FILE).read_bytes())
     assert_same(true_deltas({name.removeprefix("transformer."): value for name, value in stored.items()}, 1), expected)
@@ -116,7 +117,7 @@ def test_a_path_that_is_not_utf8(tiny_model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES])
 def test_only_a_full_disk_is_called_full(run, tmp_path, monkeypatch, code):
-    monkeypatch.setattr(write, "save_lora", refusing(code))
+    monkeypatch.setattr(lora, "save_lora", refusing(code))
     with pytest.raises(UserError, match=os.strerror(code)) as caught:
         write_export(tmp_path / "export", *run, step=1)
     assert ("Free some space" in str(caught.value)) == (code in (errno.ENOSPC, errno.EDQUOT))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from finetune.artifacts.export import write_export
-from finetune.artifacts.model_card.markdown import code, link, plain, table
+from finetune.artifacts.model_card.card import code, link, plain, table
 from finetune.config.monitoring import PromptSettings
 from finetune.sampling.specs import video_spec
 from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas

@@ -1,9 +1,12 @@
 import json
+import math
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.artifacts.run_folder import Journal
+from finetune.artifacts.report.history import History
+from finetune.artifacts.run_folder import Journal, RunFolder
+from tests.support.made_up_run import write_lines
 
 
 @given(
@@ -29,3 +32,13 @@ def test_lines_are_strict_json(tmp_path):
         "losses": [1.0, None],
         "samples": ["undecodable \udcff"],
     }
+
+
+def test_the_best_step_is_the_first_with_the_lowest_finite_loss_in_the_report_too(tmp_path):
+    folder = RunFolder(tmp_path)
+    losses = [(0, 0.1), (1, math.nan), (2, 0.2), (3, None), (4, 0.5), (5, 0.5), (2, 0.9)]  # step 2 was scored twice
+    write_lines(folder.validation.path, [{"step": step, "loss": loss} for step, loss in losses])
+    assert folder.best_step([1, 3, 6]) is None
+    for step in range(1, 6):
+        folder.snapshot(step).mkdir(parents=True)
+    assert folder.best_step(range(1, 6)) == History(tmp_path).best.step == 4

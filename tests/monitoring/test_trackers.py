@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from PIL import Image
 
-from finetune import Recipe, Trainer, UserError
+from finetune import Trainer, UserError
 from finetune.engine import start
 from finetune.monitoring import trackers
 from tests.support.runs import metrics
@@ -120,6 +120,19 @@ def test_a_skipped_update_is_counted_and_not_averaged():
     assert trackers._summarize([good, bad]) == {f"train/{name}": value for name, value in expected.items()}
 
 
+def test_each_role_has_tags_of_its_own():
+    def line(role, size):
+        numbers = {"loss": size, "grad_norm": 2 * size, "lr": 3 * size, "seconds": size, "values": {"gap": 4 * size}}
+        numbers["grad_norm_video"] = 7  # a mean since the last log, which is of no one role
+        return {"role": role, "skipped": False, "dropped": [], **numbers}
+
+    found = trackers._summarize([line("critic", 1), line("critic", 3), line("student", 20)])
+    critic = {"train/critic/loss": 2, "train/critic/grad_norm": 4, "train/critic/lr": 9, "values/critic/gap": 8}
+    student = {"train/student/loss": 20, "train/student/grad_norm": 40, "train/student/lr": 60}
+    shared = {"train/seconds": 8, "train/skipped": 0, "train/dropped": 0}
+    assert found == critic | student | {"values/student/gap": 80} | shared
+
+
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])
 def test_a_missing_package_is_refused_before_weights_load(new_recipe, monkeypatch, name):
     monkeypatch.setattr(trackers, "find_spec", lambda name: None)
@@ -134,9 +147,8 @@ def test_wandb_without_a_login_is_refused(offline, monkeypatch):
 
     monkeypatch.setattr(offline, "setup", lambda: type("Session", (), {"settings": offline.Settings(mode="online")}))
     monkeypatch.setattr(offline, "login", login)
-    recipe = Recipe.model_validate({"output_dir": "out", "model": {"path": "m"}, "logging": {"trackers": "wandb"}})
     with pytest.raises(UserError, match="Run `wandb login`, or set WANDB_MODE=offline"):
-        trackers.check_trackers(recipe)
+        trackers.check_trackers(["wandb"])
 
 
 def test_a_tracker_that_fails_is_named_once_and_the_run_goes_on(new_recipe, monkeypatch, caplog):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from finetune.errors import UserError
+from finetune.weights.original_names import namings
 from finetune.weights.single_file import SingleFileSource
-from finetune.weights.single_file.namings import namings
 from finetune.weights.source import ModelSource
 from finetune.weights.tensors import SafetensorsWeights
 from tests.support import single_files
@@ -141,11 +141,11 @@ def test_every_dtype_is_read_exactly(tiny_model, tmp_path, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-@pytest.mark.parametrize("layout", ["older", "metadata", "tensors", "rows"])
-def test_scaled_fp8_equals_its_dequantised_weights(tiny_model, tmp_path, layout, dtype):
+@pytest.mark.parametrize("spelling", ["older", "metadata", "tensors", "rows"])
+def test_scaled_fp8_equals_its_dequantised_weights(tiny_model, tmp_path, spelling, dtype):
     model, prefix = tiny_model("hunyuan-video"), "model.diffusion_model."
     stock = stock_tensors(model, "transformer")
-    stored, metadata, values = quantise(prefixed(prefix, single_files.hunyuan_denoiser(stock)), layout, dtype, prefix)
+    stored, metadata, values = quantise(prefixed(prefix, single_files.hunyuan_denoiser(stock)), spelling, dtype, prefix)
     found = read_all(open_file(model, tmp_path, stored, metadata).weights("transformer"))
     assert_equal(prefixed(prefix, single_files.hunyuan_denoiser(found)), values)
     torch.testing.assert_close(found, stock, rtol=0.13, atol=1e-4)  # e5m2 has two bits of mantissa
@@ -197,8 +197,8 @@ def test_at_released_widths_our_names_are_the_inverse_of_diffusers_converters(mo
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     # Each row is stood for by a number of its own.
     rows = {name: torch.arange(shape[0]) + 10**6 * index for index, (name, shape) in enumerate(shapes.items())}
-    layout = namings(model, {})[2 if "flux" in converter else 1].layout(shapes)
-    original = {name: torch.cat([rows[p.name][p.start : p.stop] for p in pieces]) for name, pieces in layout.items()}
+    stored = namings(model, {})[2 if "flux" in converter else 1].tensor_map(shapes)
+    original = {name: torch.cat([rows[p.name][p.start : p.stop] for p in pieces]) for name, pieces in stored.items()}
     assert not original.keys() >= rows.keys()
     assert_equal(getattr(single_file_utils, f"convert_{converter}_to_diffusers")(original), rows)
 

@@ -20,9 +20,8 @@ from finetune.cli import main
 from finetune.config.model import ModelSettings
 from finetune.families import load_family
 from finetune.models.adapters import read_lora
-from finetune.weights import header
 from finetune.weights.source import ModelSource
-from finetune.weights.tensors import TensorFile
+from finetune.weights.tensors import DTYPES, TensorFile
 from tests.support.media import write_clip
 from tests.support.single_files import stock_tensors, wan_denoiser
 from tests.support.tiny import VARIANTS
@@ -81,13 +80,13 @@ def every_kind(tmp_path_factory):
     tensors = {
         f"{name} {word}": (100 * torch.rand(shape, generator=generator)).to(dtype)
         for name, shape in SHAPES.items()
-        for word, dtype in header.DTYPES.items()
+        for word, dtype in DTYPES.items()
     }
     save_file(tensors, path, {"author": "é"})
     return TensorFile(path), tensors
 
 
-@given(name=st.sampled_from(list(SHAPES)), word=st.sampled_from(list(header.DTYPES)), part=st.lists(SLICE, max_size=3))
+@given(name=st.sampled_from(list(SHAPES)), word=st.sampled_from(list(DTYPES)), part=st.lists(SLICE, max_size=3))
 def test_any_part_of_any_tensor_is_what_was_saved_and_holds_no_more(every_kind, name, word, part):
     (file, tensors), part = every_kind, tuple(part[: len(SHAPES[name])])
     found, expected = file.read(f"{name} {word}", part), tensors[f"{name} {word}"][part]

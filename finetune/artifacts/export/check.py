@@ -17,6 +17,7 @@ from finetune.errors import TrainingError
 from finetune.families.base import Family
 from finetune.models.skeleton import lora_loader, skeleton
 from finetune.weights.lora import Adapters
+from finetune.weights.lora.arithmetic import adapter_output, adapters_of
 from finetune.weights.lora.locate import LORA_FILE
 from finetune.weights.tensors import SafetensorsWeights
 
@@ -33,13 +34,13 @@ class ExportMismatch(TrainingError):
         )
 
 
-def load_stock(home: Path, family: Family, name: str) -> Adapters:
-    """The adapters, scaled, that the stock loader puts into the denoiser `name` from the LoRA file in `home`."""
+def load_stock(folder: Path, family: Family, name: str) -> Adapters:
+    """The adapters, scaled, that the stock loader puts into the denoiser `name` from the LoRA file in `folder`."""
     from peft.tuners.lora import LoraLayer
 
-    model = _without_memory(skeleton(family, name))
+    model = _with_zero_weights(skeleton(family, name))
     with torch.random.fork_rng(devices=[]):
-        _LOADERS[lora_loader(family, model)](home, family, name, model)
+        _LOADERS[lora_loader(family, model)](folder, family, name, model)
     return {
         module: (layer.lora_A[adapter].weight.data, layer.lora_B[adapter].weight.data * layer.scaling[adapter])
         for module, layer in model.named_modules()
@@ -56,8 +57,8 @@ def lora_difference(loaded: Adapters, trained: Adapters) -> str | None:
     if extra := sorted(changed - expected):
         return f"{len(extra)} modules that were not trained are patched, such as {extra[0]}"
     for name in sorted(expected):
-        probe = torch.randn(trained[name][0].shape[1], 8, generator=generator("export check"))
-        got, wanted = (up @ (down @ probe) for down, up in (loaded[name], trained[name]))
+        probe = torch.randn(8, trained[name][0].shape[1], generator=generator("export check"))
+        got, wanted = adapter_output(probe, *loaded[name]), adapter_output(probe, *trained[name])
         if not (got - wanted).norm() <= _TOLERANCE * wanted.norm():
             return f"{name} is patched with other values, at {got.norm() / wanted.norm():.3g} times the strength"
     return None
@@ -68,21 +69,21 @@ def digest(tensor: Tensor) -> int:
     return xxhash.xxh3_64_intdigest(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
 
 
-def check_model(home: Path, stock_class: Any, digests: Mapping[str, int], variant: str | None) -> None:
-    """The stock class finds all its weights in `home`, and they have these digests."""
+def check_model(folder: Path, stock_class: Any, digests: Mapping[str, int], variant: str | None) -> None:
+    """The stock class finds all its weights in `folder`, and they have these digests."""
     with torch.random.fork_rng(devices=[]):
         _, report = stock_class.from_pretrained(
-            home, variant=variant, device_map={"": "meta"}, output_loading_info=True
+            folder, variant=variant, device_map={"": "meta"}, output_loading_info=True
         )
     if problems := {kind: names[:3] for kind, names in report.items() if names}:
         raise ExportMismatch(f"{stock_class.__name__}.from_pretrained reports {problems}")
-    stored = SafetensorsWeights(home.glob("*.safetensors"))
+    stored = SafetensorsWeights(folder.glob("*.safetensors"))
     names = stored.keys()
     if wrong := [name for name in digests if name not in names or digest(stored.read(name)) != digests[name]]:
         raise ExportMismatch(f"{len(wrong)} tensors are missing or differ, such as {wrong[0]}")
 
 
-def _without_memory(model: nn.Module) -> nn.Module:
+def _with_zero_weights(model: nn.Module) -> nn.Module:
     """Make each weight a view of one zero. peft moves adapters to their layer's device, and meta holds no values."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -90,24 +91,24 @@ def _without_memory(model: nn.Module) -> nn.Module:
     return model
 
 
-def _through_pipeline(home: Path, family: Family, name: str, model: Any) -> None:
+def _through_pipeline(folder: Path, family: Family, name: str, model: Any) -> None:
     # The pipeline's own LoRA mixin, on an object that has the denoiser and none of the other components.
     mixin = next(base for base in family.pipeline_class.__mro__ if "load_lora_weights" in vars(base))
     pipeline = type("Pipeline", (mixin,), {"__init__": object.__init__, "components": {}, "hf_device_map": None})()
     vars(pipeline).update({"text_encoder": None, "transformer": model, name: model})
     second = {"load_into_transformer_2": True} if name == "transformer_2" else {}
-    pipeline.load_lora_weights(str(home), weight_name=LORA_FILE, **second)
+    pipeline.load_lora_weights(str(folder), weight_name=LORA_FILE, **second)
 
 
-def _through_model(home: Path, family: Family, name: str, model: Any) -> None:
-    model.load_lora_adapter(str(home), weight_name=LORA_FILE, low_cpu_mem_usage=True)
+def _through_model(folder: Path, family: Family, name: str, model: Any) -> None:
+    model.load_lora_adapter(str(folder), weight_name=LORA_FILE, low_cpu_mem_usage=True)
 
 
-def _through_peft(home: Path, family: Family, name: str, model: Any) -> None:
+def _through_peft(folder: Path, family: Family, name: str, model: Any) -> None:
     from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict
 
-    tensors = {key.removeprefix("transformer."): tensor for key, tensor in load_file(home / LORA_FILE).items()}
-    ranks = {key.split(".lora_A.")[0]: len(tensor) for key, tensor in tensors.items() if ".lora_A." in key}
+    tensors = {key.removeprefix("transformer."): tensor for key, tensor in load_file(folder / LORA_FILE).items()}
+    ranks = {module: len(down) for module, (down, _) in adapters_of(tensors).items()}
     rank = max(ranks.values())
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(ranks)), model, state_dict=tensors)
     set_peft_model_state_dict(model, tensors)

@@ -57,8 +57,8 @@ def overwriting(folder: str | os.PathLike[str]) -> Iterator[Path]:
         for file, written in files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             rename(written, file)
-        for home in {file.parent for file in files}:
-            for file in home.iterdir():
+        for parent in {file.parent for file in files}:
+            for file in parent.iterdir():
                 if file not in files and _weights_of(file) in replaced:
                     file.unlink(missing_ok=True)
 
@@ -81,17 +81,17 @@ def staging(folder: Path, *, inside: bool = False) -> Iterator[Path]:
     It lies beside `folder` if it can take that one's place, and otherwise inside.
     """
     inside = inside or (folder.is_dir() and (_is_empty(folder) or not _is_replaceable(folder)))
-    home = (folder if inside else folder.parent) / _hidden_name()
-    home.mkdir(parents=True)
+    hidden = (folder if inside else folder.parent) / _hidden_name()
+    hidden.mkdir(parents=True)
     try:
         with ExitStack() as stack:
             with suppress(OSError):  # a disk without locks is never swept, so it needs none
-                stack.enter_context(FileLock(home / "lock"))
-            (home / "new").mkdir()
-            _sweep(home)
-            yield home / "new"
+                stack.enter_context(FileLock(hidden / "lock"))
+            (hidden / "new").mkdir()
+            _sweep(hidden)
+            yield hidden / "new"
     finally:
-        shutil.rmtree(home, ignore_errors=True)
+        shutil.rmtree(hidden, ignore_errors=True)
 
 
 def earlier_export(folder: Path) -> Manifest | None:
@@ -160,12 +160,12 @@ def _is_replaceable(folder: Path) -> bool:
 
 def _sweep(own: Path) -> None:
     """Remove what killed exports left behind, which can be tens of gigabytes. A live one holds its lock."""
-    for home in own.parent.glob(f".*{_PARTIAL}"):
+    for hidden in own.parent.glob(f".*{_PARTIAL}"):
         with suppress(OSError):  # filelock's Timeout is one
-            if home != own and any(child.is_dir() for child in home.iterdir()):
-                with FileLock(home / "lock", timeout=0):
+            if hidden != own and any(child.is_dir() for child in hidden.iterdir()):
+                with FileLock(hidden / "lock", timeout=0):
                     pass
-                shutil.rmtree(home)
+                shutil.rmtree(hidden)
 
 
 def _contents(folder: Path) -> list[Path]:
@@ -208,7 +208,7 @@ def _same_files(one: Path, other: Path, suffix: str = "") -> bool:
 def _set_aside(new: Path, folder: Path, *, beside: str, inside: str) -> None:
     """Put `new` in the place of `folder`, whose contents get one of the two names."""
     if new.is_relative_to(folder):
-        aside = _free_path(folder / inside)
+        aside = free_path(folder / inside)
         moves = [(child, aside / child.name) for child in reversed(_contents(folder))]
         aside.mkdir()
         try:
@@ -217,12 +217,13 @@ def _set_aside(new: Path, folder: Path, *, beside: str, inside: str) -> None:
             with suppress(OSError):
                 aside.rmdir()  # it is empty only after a failure
     else:
-        aside = _free_path(folder.with_name(beside))
+        aside = free_path(folder.with_name(beside))
         _rename_all([(folder, aside), (new, folder)])
     log.warning("What %s held before is now in %s.", folder, aside)
 
 
-def _free_path(wanted: Path) -> Path:
+def free_path(wanted: Path) -> Path:
+    """`wanted`, or if that is taken, the same with the first number that is not."""
     numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
     return next(path for path in itertools.chain([wanted], numbered) if not path.exists())
 

@@ -1,93 +1,94 @@
-"""LoRA files. The scale is folded into B, so a file is right in any loader and without its metadata."""
+"""A run's LoRA as files: a snapshot, or an export for diffusers or ComfyUI."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import logging
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
+from finetune.artifacts.checkpoint import TrainedTensors
+from finetune.artifacts.export.check import ExportMismatch, load_stock, lora_difference
+from finetune.artifacts.export.destination import place_snapshot, staging
+from finetune.artifacts.export.shards import save_tensors
 from finetune.core.files import utf8_alias
+from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
-from finetune.weights.header import read_header
-from finetune.weights.lora import Adapters
+from finetune.models.skeleton import skeleton
+from finetune.weights.lora import Adapters, read_adapters
+from finetune.weights.lora.arithmetic import adapter_tensors, adapters_of, renamed, without_adapters
 from finetune.weights.lora.locate import ADDED_FILE, LORA_FILE
-from finetune.weights.original_names import Naming, Rows, Shapes
+from finetune.weights.original_names import original_names
+from finetune.weights.tensors import linear_shapes, read_header
 
-Trained = Mapping[str, Mapping[str, Tensor]]  # denoiser -> tensor name -> an fp32 CPU tensor, read on access
-
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+log = logging.getLogger(__name__)
 
 
-def home_of(denoiser: Denoiser, folder: Path) -> Path:
+def lora_folder(denoiser: Denoiser, folder: Path) -> Path:
+    """Where the denoiser's files lie in a snapshot or an export. Each expert has a folder of its own."""
     return folder / (denoiser.label or "")
 
 
-def adapters_of(tensors: Mapping[str, Tensor], scale: float) -> Adapters:
-    modules = [name.removesuffix(_DOWN) for name in tensors if name.endswith(_DOWN)]
-    return {module: (tensors[module + _DOWN], tensors[module + _UP] * scale) for module in modules}
-
-
-def beside_adapters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What a LoRA run trained besides its adapters: the modules that the family added."""
-    return {name: tensors[name] for name in tensors if not name.endswith((_DOWN, _UP))}
-
-
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
-    # safetensors leaves a file readable by its owner alone, which would hide it from a ComfyUI under another user.
-    with suppress(OSError):  # not every disk has permissions
-        path.chmod(path.parent.stat().st_mode & 0o666)
-
-
-def save_lora(adapters: Adapters, added: Mapping[str, Tensor], home: Path, prefix: str = "transformer") -> None:
+def save_lora(adapters: Adapters, added: Mapping[str, Tensor], folder: Path, prefix: str = "transformer") -> None:
     """Every denoiser's prefix is `transformer`, because that is all that diffusers' loaders look for."""
-    named = {
-        f"{prefix}.{module}{part}": tensor
-        for module, pair in adapters.items()
-        for part, tensor in zip((_DOWN, _UP), pair, strict=True)
-    }
-    save_tensors(named, home / LORA_FILE)
+    save_tensors({f"{prefix}.{name}": tensor for name, tensor in adapter_tensors(adapters).items()}, folder / LORA_FILE)
     if added:
-        save_tensors(added, home / ADDED_FILE)
+        save_tensors(added, folder / ADDED_FILE)
 
 
-def read_snapshot(folder: Path, family: Family) -> Trained:
+def write_snapshot(folder: Path, denoisers: Iterable[Denoiser], trained: TrainedTensors, scale: float) -> None:
+    """The LoRA files alone. It touches no global state, so a thread may call it while training goes on."""
+    with staging(folder) as new:
+        for denoiser in denoisers:
+            tensors = trained[denoiser.name]
+            save_lora(adapters_of(tensors, scale), without_adapters(tensors), lora_folder(denoiser, new))
+        place_snapshot(new, folder)
+
+
+def read_snapshot(folder: Path, denoisers: Iterable[Denoiser]) -> TrainedTensors:
     """A snapshot's tensors as `write_export` takes them, except that B is already scaled."""
     trained = {}
-    for denoiser in family.denoisers:
+    for denoiser in denoisers:
         tensors: dict[str, Tensor] = {}
-        with utf8_alias(home_of(denoiser, folder)) as home:
-            for path in (home / LORA_FILE, *home.glob(ADDED_FILE)):
+        with utf8_alias(lora_folder(denoiser, folder)) as place:
+            for path in (place / LORA_FILE, *place.glob(ADDED_FILE)):
                 read_header(path)  # names the file if it is missing or damaged
                 tensors |= {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
         trained[denoiser.name] = tensors
     return trained
 
 
-def renamed(adapters: Adapters, naming: Naming, shapes: Shapes) -> Adapters:
-    """The same change to the model, as adapters of the layers that `naming` stores."""
-    by_weight = {f"{module}.weight": pair for module, pair in adapters.items()}
-    return {
-        name.removesuffix(".weight"): _fuse(by_weight, pieces)
-        for name, pieces in naming.layout(shapes).items()
-        if any(piece.name in by_weight for piece in pieces)
-    }
+def write_for_diffusers(folder: Path, family: Family, trained: TrainedTensors, scale: float) -> None:
+    for denoiser in family.denoisers:
+        tensors, place = trained[denoiser.name], lora_folder(denoiser, folder)
+        adapters = adapters_of(tensors, scale)
+        save_lora(adapters, without_adapters(tensors), place)
+        if difference := lora_difference(load_stock(place, family, denoiser.name), adapters):
+            raise ExportMismatch(difference)
 
 
-def _fuse(adapters: Adapters, pieces: list[Rows]) -> tuple[Tensor, Tensor]:
-    """Stacked A and block-diagonal B, which is exact. Layers without an adapter get rows of zeros."""
-    members = list(dict.fromkeys(piece.name for piece in pieces if piece.name in adapters))
+def write_for_comfyui(folder: Path, family: Family, trained: TrainedTensors, scale: float) -> bool:
+    """Returns whether diffusers loads these files too. Its converters know only some layers, at the released sizes."""
+    in_diffusers = True
+    for denoiser in family.denoisers:
+        tensors, place = trained[denoiser.name], lora_folder(denoiser, folder)
+        if added := without_adapters(tensors):
+            raise UserError(f"ComfyUI cannot run the modules that this family adds ({min(added)}). Use another format.")
+        model, adapters = skeleton(family, denoiser.name), adapters_of(tensors, scale)
+        naming = original_names(model).comfyui_lora
+        assert naming is not None
+        save_lora(renamed(adapters, naming, linear_shapes(model)), {}, place, prefix="diffusion_model")
+        if difference := lora_difference(read_adapters(place / LORA_FILE, model), adapters):
+            raise ExportMismatch(difference)
+        try:
+            in_diffusers &= lora_difference(load_stock(place, family, denoiser.name), adapters) is None
+        except (ValueError, KeyError, RuntimeError):
+            in_diffusers = False
+    if not in_diffusers:
+        log.warning("This export is for ComfyUI alone: diffusers misreads some of its layers. Its own format has all.")
+    return in_diffusers
 
-    def block(piece: Rows, member: str) -> Tensor:
-        up = adapters[member][1]
-        return (
-            up[piece.start : piece.stop]
-            if piece.name == member
-            else up.new_zeros(piece.stop - piece.start, up.shape[1])
-        )
 
-    down = torch.cat([adapters[member][0] for member in members])
-    return down, torch.cat([torch.cat([block(piece, member) for member in members], dim=1) for piece in pieces])
+# Former names, until their last users have moved.
+Trained = TrainedTensors
+beside_adapters, home_of = without_adapters, lora_folder

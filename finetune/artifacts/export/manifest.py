@@ -52,7 +52,12 @@ class Manifest(BaseModel):
         """The step, format and choice of weights, as part of a folder's name."""
         if self.base is not None:
             return "saved"
-        return step_name(self.step) + f"-{self.format}" * (self.format != "diffusers") + "-ema" * self.ema
+        parts = [step_name(self.step)]
+        if self.format != "diffusers":
+            parts.append(self.format)
+        if self.ema:
+            parts.append("ema")
+        return "-".join(parts)
 
 
 def file_sizes(folder: Path) -> dict[str, int]:

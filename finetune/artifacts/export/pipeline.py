@@ -9,20 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
+from finetune.artifacts.checkpoint import TrainedTensors
 from finetune.artifacts.export.check import ExportMismatch, check_model, digest
-from finetune.artifacts.export.lora import Trained, adapters_of, beside_adapters, save_tensors
-from finetune.artifacts.export.shards import DIFFUSERS_STEM, WeightFiles, save_index, save_shards
+from finetune.artifacts.export.shards import DIFFUSERS_STEM, WeightFiles, save_index, save_shards, save_tensors
 from finetune.config.model import LoraSettings
 from finetune.families.base import Family
 from finetune.models.skeleton import skeleton
 from finetune.weights.lora import Adapters
+from finetune.weights.lora.arithmetic import adapters_of, merge_adapter_, without_adapters
 from finetune.weights.lora.locate import ADDED_FILE
-from finetune.weights.source import INDEX, ModelSource
-
-_STEMS = {"diffusers": DIFFUSERS_STEM, "transformers": "model"}  # of each library's weight files
+from finetune.weights.source import INDEX, WEIGHT_STEMS, ModelSource
 
 
-def write_pipeline(folder: Path, family: Family, trained: Trained, lora: LoraSettings | None) -> None:
+def write_pipeline(folder: Path, family: Family, trained: TrainedTensors, lora: LoraSettings | None) -> None:
     """With `lora`, its adapters are merged into the weights."""
     for name in family.source.components:
         if name not in trained:
@@ -31,12 +30,12 @@ def write_pipeline(folder: Path, family: Family, trained: Trained, lora: LoraSet
             _write_denoiser(family, name, trained[name], {}, folder / name)
         else:
             adapters = adapters_of(trained[name], lora.scale)
-            _write_denoiser(family, name, beside_adapters(trained[name]), adapters, folder / name)
+            _write_denoiser(family, name, without_adapters(trained[name]), adapters, folder / name)
     write_index(family.source, folder)
 
 
 def write_model(
-    home: Path,
+    folder: Path,
     stock_class: Any,
     config: Mapping[str, Any],
     names: Iterable[str],
@@ -57,31 +56,31 @@ def write_model(
         sizes.append(tensor.nbytes)
         return tensor
 
-    weight_map = save_shards(names, noted, home, files)
+    weight_map = save_shards(names, noted, folder, files)
     if files.stem != DIFFUSERS_STEM:  # an index leads diffusers to files of any name
-        save_index(weight_map, sum(sizes), home / replace(files, stem=DIFFUSERS_STEM).index)
-    _write_config({**config, "_class_name": stock_class.__name__}, home / "config.json")
-    check_model(home, stock_class, digests, files.variant)
+        save_index(weight_map, sum(sizes), folder / replace(files, stem=DIFFUSERS_STEM).index)
+    _write_config({**config, "_class_name": stock_class.__name__}, folder / "config.json")
+    check_model(folder, stock_class, digests, files.variant)
     if added:
-        save_tensors({name: value(name) for name in added}, home / ADDED_FILE)
+        save_tensors({name: value(name) for name in added}, folder / ADDED_FILE)
 
 
-def copy_component(source: ModelSource, name: str, home: Path) -> None:
+def copy_component(source: ModelSource, name: str, folder: Path) -> None:
     original = source.folder / name
-    home.mkdir()
-    if source.index[name][0] not in _STEMS:
+    folder.mkdir()
+    if source.index[name][0] not in WEIGHT_STEMS:
         # Such as a safety checker. It stays in the pipeline, with whatever files the base model has for it.
         for file in filter(Path.is_file, original.rglob("*")):
-            copy = home / file.relative_to(original)
+            copy = folder / file.relative_to(original)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)  # `copytree` would fail on a disk that keeps no permissions or dates
     elif source.has_stock_files(name):
         for file in (*source.files(name), *original.glob(ADDED_FILE)):
-            shutil.copyfile(file, home / file.name)
+            shutil.copyfile(file, folder / file.name)
     else:
         weights = source.weights(name)
-        save_shards(weights.keys(), weights.read, home, WeightFiles(_STEMS[source.index[name][0]]))
-        shutil.copyfile(original / "config.json", home / "config.json")
+        save_shards(weights.keys(), weights.read, folder, WeightFiles(WEIGHT_STEMS[source.index[name][0]]))
+        shutil.copyfile(original / "config.json", folder / "config.json")
 
 
 def write_index(source: ModelSource, folder: Path) -> None:
@@ -93,7 +92,7 @@ def stored_config(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in ("_name_or_path", "_use_default_values")}
 
 
-def _write_denoiser(family: Family, name: str, tensors: Mapping[str, Tensor], adapters: Adapters, home: Path) -> None:
+def _write_denoiser(family: Family, name: str, tensors: Mapping[str, Tensor], adapters: Adapters, folder: Path) -> None:
     """What training changed is stored in fp32, since bf16 would round small updates away. The rest keeps its dtype."""
     model, base = skeleton(family, name), family.weights(name)
     pretrained, replaced = set(base.keys()), set(tensors)
@@ -104,13 +103,12 @@ def _write_denoiser(family: Family, name: str, tensors: Mapping[str, Tensor], ad
 
     def value(key: str) -> Tensor:
         if key in merged:
-            down, up = merged[key]
-            return base.read(key).float().addmm_(up, down)
+            return merge_adapter_(base.read(key).float(), *merged[key])
         return tensors[key] if key in replaced else base.read(key)
 
     # The built model's config, for what the family set in it.
     config = {**family.source.config(name), **getattr(model, "config", {})}
-    write_model(home, family.source.component_class(name), config, names, value, added=sorted(replaced - set(names)))
+    write_model(folder, family.source.component_class(name), config, names, value, added=sorted(replaced - set(names)))
 
 
 def _write_config(values: Mapping[str, Any], path: Path) -> None:

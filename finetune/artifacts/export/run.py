@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from finetune.artifacts.base_model import check_base, used_components
-from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
+from finetune.artifacts.checkpoint import Checkpoints, TrainedTensors, damage, trained_weights
 from finetune.artifacts.export.lora import read_snapshot
 from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import write_export
-from finetune.artifacts.identity import check_settings
-from finetune.artifacts.run_folder import RunFolder, step_name, steps_in
+from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families import load_family
@@ -20,35 +19,40 @@ def export_run(
     run: Path, output: Path | None = None, *, step: int | None = None, format: Format = "diffusers", ema: bool = False
 ) -> Path:
     """Export `step`, or the latest, to `output` or the run's `export` folder. The run may still be training."""
+    folder = RunFolder(run)
     recipe, family = open_run(run)
-    checkpoints = Checkpoints(run / "checkpoints")
+    checkpoints = Checkpoints(folder.checkpoints)
     step = choose_step(run, step, checkpoints.steps(), ema)
     whole_model = recipe.lora is None or format == "merged"
     check_run_base(run, family, used_components(family) if whole_model else _denoisers_at_hand(family))
-    snapshot = run / "snapshots" / step_name(step)
+    snapshot = folder.snapshot(step)
+    trained: TrainedTensors
     if step in checkpoints.steps():
         if problem := damage(checkpoints.path(step)):
             whole = f", or move the checkpoint away to export from {snapshot}" if snapshot.is_dir() and not ema else ""
             raise UserError(f"{checkpoints.path(step)} is damaged: {problem}. Choose another step with --step{whole}.")
-        trained = dict(trained_weights(checkpoints.path(step), ema))
+        trained = trained_weights(checkpoints.path(step), ema)
     else:
         assert recipe.lora is not None
-        trained = dict(read_snapshot(snapshot, family))
+        trained = read_snapshot(snapshot, family.denoisers)
         recipe = recipe.with_overrides({"lora.alpha": recipe.lora.rank})  # a snapshot has its scale folded in
-    return write_export(output or run / "export", recipe, family, trained, step=step, format=format, ema=ema)
+    return write_export(output or folder.export, recipe, family, trained, step=step, format=format, ema=ema)
 
 
 def open_run(run: Path) -> tuple[Recipe, Family]:
-    if RunFolder(run).status() is None or not (run / "recipe.yaml").is_file():
-        raise UserError(f"{run} is not a run: it lacks status.json or recipe.yaml. Name a recipe's `output_dir`.")
-    recipe = Recipe.load(run / "recipe.yaml")
-    if identity := RunFolder(run).identity():
-        check_settings(identity, recipe)
-        Checkpoints(run / "checkpoints").identify(identity)
+    """The run's stored recipe, and its family. Reads no weights."""
+    folder = RunFolder(run)
+    if folder.status() is None or not folder.recipe_file.is_file():
+        lacking = f"{folder.status_file.name} or {folder.recipe_file.name}"
+        raise UserError(f"{run} is not a run: it lacks {lacking}. Name a recipe's `output_dir`.")
+    recipe = Recipe.load(folder.recipe_file)
+    if identity := folder.identity():
+        folder.check_recipe(identity, recipe)
+        Checkpoints(folder.checkpoints).identify(identity)
     places = {"model.path": recipe.model.path} | {f"model.files.{n}": file for n, file in recipe.model.files.items()}
     for key, path in places.items():
         if Path(path).is_absolute() and not Path(path).exists():
-            raise UserError(f"{path} is gone. If it has moved, correct `{key}` in {run / 'recipe.yaml'}.")
+            raise UserError(f"{path} is gone. If it has moved, correct `{key}` in {folder.recipe_file}.")
     family = load_family(recipe.model)
     configure_family(family, recipe)
     return recipe, family
@@ -56,8 +60,9 @@ def open_run(run: Path) -> tuple[Recipe, Family]:
 
 def check_run_base(run: Path, family: Family, components: Iterable[str]) -> None:
     """Refuse other base weights than those that the run trained with. One from before `run.json` cannot tell."""
-    if identity := RunFolder(run).identity():
-        remedy = f"Put that model back, or name the place where it is now in {run / 'recipe.yaml'}."
+    folder = RunFolder(run)
+    if identity := folder.identity():
+        remedy = f"Put that model back, or name the place where it is now in {folder.recipe_file}."
         check_base(family, [name for name in components if name in identity.base], identity.base, remedy)
 
 
@@ -70,11 +75,15 @@ def _denoisers_at_hand(family: Family) -> list[str]:
 
 def choose_step(run: Path, wanted: int | None, checkpoints: list[int], ema: bool) -> int:
     """`wanted`, or the latest, if the run still has it in a checkpoint or a snapshot."""
-    snapshots = steps_in(run / "snapshots")
-    steps = sorted({*checkpoints, *(() if ema else snapshots)})
-    if wanted in steps or (steps and wanted is None):
-        return steps[-1] if wanted is None else wanted
-    listed = "... " * (len(steps) > 20) + ", ".join(map(str, steps[-20:]))
+    snapshots = steps_in(RunFolder(run).snapshots)
+    steps = sorted(checkpoints if ema else {*checkpoints, *snapshots})
+    if wanted is None and steps:
+        return steps[-1]
+    if wanted in steps:
+        return wanted
+    listed = ", ".join(map(str, steps[-20:]))
+    if len(steps) > 20:
+        listed = f"... {listed}"
     if ema and (wanted in snapshots or (snapshots and not steps)):
         kept = f", or choose among steps {listed}" if steps else ""
         raise UserError(f"{run} has only a snapshot of that step, which holds no moving average. Drop --ema{kept}.")

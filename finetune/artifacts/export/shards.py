@@ -1,17 +1,19 @@
-"""A model as sharded safetensors, written one shard at a time."""
+"""Writing safetensors: one file, or a model in shards, one shard at a time."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors.torch import save_file
 from torch import Tensor
 
-from finetune.artifacts.export.lora import save_tensors
 from finetune.core.files import rename
+from finetune.weights.source import WEIGHT_STEMS
 
 SHARD_BYTES = 2 * 10**9  # and so about the most that an export holds in memory
-DIFFUSERS_STEM = "diffusion_pytorch_model"
+DIFFUSERS_STEM = WEIGHT_STEMS["diffusers"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,17 @@ class WeightFiles:
         return f".{self.variant}" if self.variant else ""
 
 
-def save_shards(names: Iterable[str], value: Callable[[str], Tensor], home: Path, files: WeightFiles) -> dict[str, str]:
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    # safetensors leaves a file readable by its owner alone, which would hide it from a ComfyUI under another user.
+    with suppress(OSError):  # not every disk has permissions
+        path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def save_shards(
+    names: Iterable[str], value: Callable[[str], Tensor], folder: Path, files: WeightFiles
+) -> dict[str, str]:
     """Write one file, or numbered shards with an index. Returns each tensor's file."""
     shard: dict[str, Tensor] = {}
     numbers: dict[str, int] = {}
@@ -43,16 +55,16 @@ def save_shards(names: Iterable[str], value: Callable[[str], Tensor], home: Path
     for name in names:
         tensor = value(name)
         if shard and held + tensor.nbytes > (files.limit or SHARD_BYTES):
-            save_tensors(shard, home / str(count))
+            save_tensors(shard, folder / str(count))
             shard, count, held = {}, count + 1, 0
         shard[name], numbers[name] = tensor, count
         held, total = held + tensor.nbytes, total + tensor.nbytes
-    save_tensors(shard, home / str(count))
+    save_tensors(shard, folder / str(count))
     for number in range(1, count + 1):
-        rename(home / str(number), home / files.shard(number, count))
+        rename(folder / str(number), folder / files.shard(number, count))
     weight_map = {name: files.shard(number, count) for name, number in numbers.items()}
     if count > 1:
-        save_index(weight_map, total, home / files.index)
+        save_index(weight_map, total, folder / files.index)
     return weight_map
 
 

@@ -1,23 +1,26 @@
-"""The card's facts and its text."""
+"""The card's facts and its text. Text from outside is written so that Markdown shows it as it is."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
-from finetune.artifacts.model_card.licence import read_licence
-from finetune.artifacts.model_card.markdown import code, link, plain, table
 from finetune.artifacts.model_card.snippet import snippet
-from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.run_folder import RunFolder, steps_in
+from finetune.config.data import DataSettings
 from finetune.config.objective import ChunkSettings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.core.words import counted
 from finetune.families.base import Family
 from finetune.weights.lora.locate import LORA_FILE
+from finetune.weights.source import ModelSource
 
 CARD_FILE = "README.md"
+_SAMPLES = "samples"  # the export's folder of videos
 
 
 def write_card(
@@ -26,12 +29,14 @@ def write_card(
     """Describe the export in `folder`, and copy the run's samples into it. It names no clip and quotes no caption."""
     source = family.source
     whole = recipe.lora is None or format == "merged"
-    licence, triggers = read_licence(source), _trigger_words(recipe)
-    sampled_at, samples = _copy_samples(recipe.output_dir, step, folder)
+    licence, triggers = _read_licence(source), _trigger_words(recipe.data)
+    sampled_at, samples = _copy_samples(RunFolder(recipe.output_dir), step, folder)
     averaged = recipe.train.ema is not None  # validation samples the average, whichever weights are exported
     name = source.folder.resolve().name
     base = link(source.path, f"https://huggingface.co/{source.path}") if source.revision else code(name)
-    kind = "A full finetune" if recipe.lora is None else "A LoRA merged into a copy" if whole else "A LoRA"
+    kind = "A LoRA"
+    if whole:
+        kind = "A full finetune" if recipe.lora is None else "A LoRA merged into a copy"
     sections = [
         f"# {plain(recipe.output_dir.resolve().name)}",
         f"{kind} of {base}, trained with reeltune.",
@@ -57,25 +62,24 @@ def write_card(
     write_text(folder / CARD_FILE, f"---\n{head}---\n\n" + "\n\n".join(sections) + "\n")
 
 
-def _trigger_words(recipe: Recipe) -> list[str]:
-    prefixes = (source.caption_prefix.strip(" ,") for source in recipe.data.sources)
+def _trigger_words(data: DataSettings) -> list[str]:
+    prefixes = (source.caption_prefix.strip(" ,") for source in data.sources)
     return list(dict.fromkeys(filter(None, prefixes)))
 
 
-def _copy_samples(run: Path, step: int, folder: Path) -> tuple[int, dict[str, str]]:
+def _copy_samples(run: RunFolder, step: int, folder: Path) -> tuple[int, dict[str, str]]:
     """The step of the last samples of trained weights, up to `step`, and each one's prompt by its file in `folder`."""
-    steps = {int(video.parent.name[5:]): video.parent for video in run.glob(f"samples/step-{'[0-9]' * 6}/prompt-*.mp4")}
-    last = max((number for number in steps if number <= step), default=0)
-    if not last:
+    sampled = [number for number in steps_in(run.samples) if 0 < number <= step and run.sample_videos(number)]
+    if not sampled:
         return 0, {}
-    logged = (sample for line in RunFolder(run).validation for sample in line.get("samples", ()))
+    logged = (sample for line in run.validation for sample in line.get("samples", ()))
     prompts = {sample.get("file"): sample["prompt"] for sample in logged}
-    (folder / "samples").mkdir()
+    (folder / _SAMPLES).mkdir()
     samples = {}
-    for video in sorted(steps[last].glob("prompt-*.mp4")):
-        shutil.copyfile(video, folder / "samples" / video.name)
-        samples[f"samples/{video.name}"] = prompts.get(video.relative_to(run).as_posix(), video.stem)
-    return last, samples
+    for video in run.sample_videos(sampled[-1]):
+        shutil.copyfile(video, folder / _SAMPLES / video.name)
+        samples[f"{_SAMPLES}/{video.name}"] = prompts.get(video.relative_to(run.path).as_posix(), video.stem)
+    return sampled[-1], samples
 
 
 def _samples_text(step: int, *, averaged: bool, ema: bool) -> str:
@@ -116,14 +120,16 @@ def _front_matter(family: Family, whole: bool, triggers: list[str], samples: dic
 
 
 def _table(recipe: Recipe, step: int, ema: bool) -> str:
-    rows = {
-        "Step": f"{step} (moving average of the weights)" if ema else str(step),
-        "Rank": recipe.lora and f"{recipe.lora.rank}; strength 1.0 is the trained strength",
-        "Learning rate": recipe.optimizer.lr and f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}",
-        "Frames per second": recipe.data.fps and f"{recipe.data.fps:g}",
-        **{f"Base weights of `{name}`": code(Path(file).name) for name, file in recipe.model.files.items()},
-    }
-    return table("Training", {name: row for name, row in rows.items() if row})
+    rows = {"Step": f"{step} (moving average of the weights)" if ema else str(step)}
+    if recipe.lora:
+        rows["Rank"] = f"{recipe.lora.rank}; strength 1.0 is the trained strength"
+    if recipe.optimizer.lr:
+        rows["Learning rate"] = f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}"
+    if recipe.data.fps:
+        rows["Frames per second"] = f"{recipe.data.fps:g}"
+    for name, file in recipe.model.files.items():
+        rows[f"Base weights of `{name}`"] = code(Path(file).name)
+    return table("Training", rows)
 
 
 def _licence_text(licence: dict[str, str]) -> str:
@@ -138,3 +144,52 @@ def _comfyui_text(family: Family) -> str:
     files = " and ".join(code(Path(denoiser.label or "", LORA_FILE).as_posix()) for denoiser in family.denoisers)
     each = " Each goes on the expert that its folder names." if family.denoisers[0].label else ""
     return f"Copy {files} into `models/loras`, under any name, and load with the LoraLoaderModelOnly node.{each}"
+
+
+def _read_licence(source: ModelSource) -> dict[str, str]:
+    """`license`, `license_name` and `license_link`, as far as the card has them. Empty if there is no card to read."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.repocard import metadata_load
+
+    card = source.folder / CARD_FILE
+    try:
+        if source.revision and not card.is_file():
+            card = Path(hf_hub_download(source.path, card.name, revision=source.revision))
+        stated = metadata_load(card) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    if isinstance(stated.get("license"), list):
+        stated["license"] = ", ".join(map(str, stated["license"]))
+    licence = {key: str(stated[key]) for key in ("license", "license_name", "license_link") if stated.get(key)}
+    if "license_link" in licence and not licence["license_link"].lower().startswith(("https://", "http://")):
+        # A file of the base model's repository, which the export does not have.
+        file = licence.pop("license_link")
+        if source.revision:
+            licence["license_link"] = f"https://huggingface.co/{source.path}/blob/{source.revision}/{file}"
+    return licence if "license" in licence else {}
+
+
+# Words joined by single marks. Nothing in these is markup, and no renderer takes them for a link.
+_HARMLESS = re.compile(r"(?!.*www\.)[^\W_]+([ ./_-][^\W_]+)*", re.IGNORECASE)
+
+
+def code(text: str) -> str:
+    """On one line, between more backticks than it holds in a row."""
+    text = " ".join(text.encode(errors="backslashreplace").decode().split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def plain(text: str) -> str:
+    """In the type of its surroundings if that is safe, and else as code."""
+    return text if _HARMLESS.fullmatch(text) else code(text)
+
+
+def link(text: str, address: str) -> str:
+    return f"[{plain(text)}]({quote(address, safe=':/?=&%#+@', errors='surrogateescape')})"
+
+
+def table(title: str, rows: dict[str, str]) -> str:
+    """A bar ends a cell even inside code."""
+    lines = (" | ".join(cell.replace("|", "\\|") for cell in row) for row in rows.items())
+    return "\n".join([f"| {title} | |", "|---|---|", *(f"| {line} |" for line in lines)])

@@ -4,8 +4,10 @@ import inspect
 import json
 from pathlib import Path
 
-from finetune.artifacts.sizes import trained_sizes, usual_size
+from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.sizes import sample_size
 from finetune.config.data import DataSettings
+from finetune.config.memory import MemorySettings
 from finetune.config.monitoring import ValidationSettings
 from finetune.config.recipe import Recipe
 from finetune.core.geometry import Geometry, Size
@@ -45,8 +47,9 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
             f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({_quoted(base)}{pinned}, subfolder="{name}")'
             for name in source.misnamed
         ]
-    for denoiser in () if whole else family.denoisers:
-        lines += _load_lora(family, denoiser, recipe.lora.rank if recipe.lora else 0)
+    if recipe.lora and not whole:
+        for denoiser in family.denoisers:
+            lines += _load_lora(family, denoiser, recipe.lora.rank)
     added = sorted(file.relative_to(folder).as_posix() for file in folder.rglob(ADDED_FILE))
     by_peft = any("LoraConfig" in line for line in lines)
     if by_peft:
@@ -59,12 +62,16 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']
     if family.task == "i2v":
         imports.insert(2, "from diffusers.utils import load_image")
-    return "\n".join([*imports, "", *lines, "", *_to_device(recipe), *_generate(recipe, family, prompt)])
+    return "\n".join([*imports, "", *lines, "", *_to_device(recipe.memory), *_generate(recipe, family, prompt)])
 
 
-def _to_device(recipe: Recipe) -> list[str]:
-    warning = "# This takes more memory than training did. On a small GPU, call `pipe.enable_group_offload` instead."
-    return [warning] * bool(recipe.memory.quantize or recipe.memory.stream_blocks) + ["pipe.to(device)"]
+def _to_device(memory: MemorySettings) -> list[str]:
+    if memory.quantize or memory.stream_blocks:
+        return [
+            "# This takes more memory than training did. On a small GPU, call `pipe.enable_group_offload` instead.",
+            "pipe.to(device)",
+        ]
+    return ["pipe.to(device)"]
 
 
 def _quoted(text: str) -> str:
@@ -97,7 +104,7 @@ def _sampling(recipe: Recipe, family: Family) -> ValidationSettings:
 
 
 def _set_shift(family: Family, shift: float | None) -> list[str]:
-    settings = shift and shift_settings(family.source.config("scheduler"), shift)
+    settings = shift_settings(family.source.config("scheduler"), shift) if shift else None
     if not settings:
         return []
     arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
@@ -106,8 +113,8 @@ def _set_shift(family: Family, shift: float | None) -> list[str]:
 
 def _size(recipe: Recipe, geometry: Geometry) -> Size:
     """What the run trained at, since a pipeline's default can be far from it. With chunks, the first chunk."""
-    sizes = trained_sizes(recipe.output_dir) or [_wide_bucket(recipe.data, geometry)]
-    frames, height, width = usual_size(recipe, geometry, sizes)
+    sizes = RunFolder(recipe.output_dir).trained_sizes() or [_wide_bucket(recipe.data, geometry)]
+    frames, height, width = sample_size(recipe.data.buckets, geometry, sizes)
     if chunks := recipe.objective.chunks:
         frames = min(frames, max(geometry.min_frames, (chunks.frames - 1) * geometry.time + 1))
     return frames, height, width

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
-from finetune.artifacts.report.history import History, Sample, Validation
-from finetune.artifacts.run_folder import step_name
+from finetune.artifacts.report.history import History, SampleVideo, ValidationLine
+from finetune.artifacts.run_folder import RunFolder
 
 MAX_COLUMNS = 40
 MAX_ROWS = 100
@@ -42,22 +42,23 @@ def gallery(history: History) -> Gallery:
     steps = _spread(list(sampled), min(MAX_COLUMNS, MAX_VIDEOS // max(1, len(shown))), keep=best)
     return Gallery(
         columns=[Column(step, step == best, snapshot_url(history.folder, step)) for step in steps],
-        rows=[(row[0], [_cell(history.folder, sampled[step].get(row)) for step in steps]) for row in shown],
+        rows=[(row[0], [_cell(history.folder.path, sampled[step].get(row)) for step in steps]) for row in shown],
         sampled_steps=len(sampled),
         prompts=len(rows),
     )
 
 
-def snapshot_url(folder: Path, step: int) -> str | None:
+def snapshot_url(folder: RunFolder, step: int) -> str | None:
     """The LoRA file of a step, or its folder where it has several."""
-    snapshot = folder / "snapshots" / step_name(step)
+    snapshot = folder.snapshot(step)
     if not snapshot.is_dir():
         return None
     files = list(snapshot.glob("*.safetensors"))
-    return f"snapshots/{snapshot.name}/{quote(files[0].name) if len(files) == 1 else ''}"
+    name = quote(files[0].name) if len(files) == 1 else ""
+    return f"{snapshot.relative_to(folder.path).as_posix()}/{name}"
 
 
-def _by_row(line: Validation) -> dict[tuple[str, int], Sample]:
+def _by_row(line: ValidationLine) -> dict[tuple[str, int], SampleVideo]:
     """Rows follow the prompt, as the list may change on a resume. One prompt may appear twice, with unlike seeds."""
     seen: Counter[str] = Counter()
     rows = {}
@@ -75,7 +76,7 @@ def _spread(steps: list[int], count: int, keep: int | None) -> list[int]:
     return [step for step in steps if step in even or step == keep]
 
 
-def _cell(folder: Path, sample: Sample | None) -> Cell:
+def _cell(folder: Path, sample: SampleVideo | None) -> Cell:
     if sample is None:
         return Cell()
     if sample.file is None:

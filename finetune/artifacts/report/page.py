@@ -12,6 +12,7 @@ from finetune.artifacts.report.charts import MAX_OWN_CHARTS, health_charts, lear
 from finetune.artifacts.report.gallery import gallery, snapshot_url
 from finetune.artifacts.report.history import History
 from finetune.artifacts.report.plot import number
+from finetune.artifacts.run_folder import RunFolder
 from finetune.core.files import write_text
 from finetune.errors import UserError
 
@@ -23,15 +24,16 @@ def write_report(run_dir: Path | str) -> Path:
 
     The page needs no network. It links to videos and snapshots by relative paths, so it moves with the folder.
     """
-    folder = Path(run_dir).expanduser()
-    path = folder / "report.html"
-    if not (folder / "status.json").is_file():
-        if not (folder / "metrics.jsonl").is_file():
-            raise UserError(f"{folder} has no status.json or metrics.jsonl, so it is not a run. Name an `output_dir`.")
+    folder = RunFolder(Path(run_dir).expanduser())
+    path = folder.report_file
+    if not folder.status_file.is_file():
+        if not folder.metrics.path.is_file():
+            lacking = f"{folder.status_file.name} or {folder.metrics.path.name}"
+            raise UserError(f"{folder.path} has no {lacking}, so it is not a run. Name an `output_dir`.")
         if path.exists() and _SIGNATURE not in path.read_bytes():
             raise UserError(f"{path} was not written by this command, and would be lost. Move it away first.")
     # A file's name may hold bytes that are not text.
-    write_text(path, _render(History(folder)).encode(errors="backslashreplace").decode())
+    write_text(path, _render(History(folder.path)).encode(errors="backslashreplace").decode())
     return path
 
 
@@ -50,13 +52,13 @@ def _render(history: History) -> str:
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        name=history.folder.resolve().name,
+        name=history.folder.path.resolve().name,
         run=history,
-        best_snapshot=history.best and snapshot_url(history.folder, history.best.step),
+        best_snapshot=snapshot_url(history.folder, history.best.step) if history.best else None,
         gallery=gallery(history),
         learning=learning_charts(history),
         health=health_charts(history),
-        uncharted=len(history.values) - MAX_OWN_CHARTS,
+        uncharted=len(history.value_names) - MAX_OWN_CHARTS,
     )
 
 

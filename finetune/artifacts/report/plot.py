@@ -42,7 +42,7 @@ class Axis:
             leads = (1, 3) if len(powers) <= 5 else (1,)
             values = [lead * 10.0**power for power in powers[:: math.ceil(len(powers) / 7)] for lead in leads]
         else:
-            rough = max((self.high - self.low) / 6, self.whole)
+            rough = max((self.high - self.low) / 6, 1 if self.whole else 0)
             unit = 10.0 ** math.floor(math.log10(rough))
             gap = next(unit * lead for lead in (1, 2, 5, 10) if unit * lead >= rough)
             values = [gap * index for index in range(math.floor(self.low / gap), math.ceil(self.high / gap) + 1)]

@@ -1,4 +1,4 @@
-"""What the tuned forward passes of several families share."""
+"""What the fast paths of several families share."""
 
 from functools import cache
 from math import exp, log

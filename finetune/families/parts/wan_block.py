@@ -61,7 +61,7 @@ def head(model: Any, tokens: Tensor, time: Tensor, latents: Tensor) -> Tensor:
     """The last block's tokens as a prediction of the size of `latents`. `time` is [B,D] or [B,G,D]."""
     time = time if time.ndim == 3 else time[:, None]
     shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
-    # Not fused, so that untuned pipeline stages equal the stock model to the bit.
+    # Not fused, so that pipeline stages without the fast path equal the stock model to the bit.
     groups = model.norm_out(tokens.float()).unflatten(1, (time.shape[1], -1))
     patches = model.proj_out((groups * (1 + scale[:, :, None]) + shift[:, :, None]).flatten(1, 2).type_as(tokens))
     batch, _, *size = latents.shape
@@ -88,14 +88,14 @@ def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | None, 
     return attn.to_out[1](attn.to_out[0](mixed.flatten(2)))
 
 
-def _cross_attention(attn: Any, tokens: Tensor, context: Tensor, bias: Tensor | None, positions: None) -> Tensor:
-    """`context` is the image's tokens, if any, and then the text.
+def _cross_attention(attn: Any, tokens: Tensor, prompt: Tensor, bias: Tensor | None, positions: None) -> Tensor:
+    """`prompt` is the image's tokens, if any, and then the text.
 
     The stock code takes the text to be 512 long, and may be set to a kernel that takes no bias.
     """
     if bias is None:
-        return attn.processor(attn, tokens, context, bias, positions)
-    image, text = context[:, : -bias.shape[-1]], context[:, -bias.shape[-1] :]
+        return attn.processor(attn, tokens, prompt, bias, positions)
+    image, text = prompt[:, : -bias.shape[-1]], prompt[:, -bias.shape[-1] :]
     query = _heads(attn, attn.norm_q(attn.to_q(tokens))).transpose(1, 2)
 
     def attend(key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -14,10 +14,10 @@ from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Parts, to_frames
-from finetune.families.parts import flow, wan_vae
-from finetune.families.parts.first_frame import require_first_frame
+from finetune.families.parts import wan_vae
+from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
 from finetune.families.parts.umt5 import UMT5Text
-from finetune.families.wan import forward, splits
+from finetune.families.wan import forward
 from finetune.weights.source import ModelSource
 
 
@@ -69,7 +69,7 @@ class Wan(UMT5Text):
 
     def configure(self, recipe: Recipe) -> None:
         if self.ti2v and self.task == "i2v":
-            require_first_frame(recipe)
+            require_first_frame(recipe.objective)
 
     def encode_media(self, parts: Parts, pixels: Tensor) -> Tensors:
         encoded = wan_vae.encode(parts["vae"], pixels)
@@ -97,7 +97,7 @@ class Wan(UMT5Text):
             latents = torch.cat([latents, known, batch.conditions["image_latents"]], dim=1)
         arguments = {
             "hidden_states": latents.to(dtype),
-            "timestep": flow.timesteps(batch, self.geometry.patch),
+            "timestep": flow_timesteps(batch, self.geometry.patch),
             "encoder_hidden_states": batch.conditions["prompt_embeds"].to(dtype),
             "return_dict": False,
         }
@@ -106,16 +106,34 @@ class Wan(UMT5Text):
         return arguments
 
     def tuning(self, model: nn.Module) -> FastPath:
-        return forward.tuning(model)
+        return forward.fast_path(model)
 
-    def context_split(self, model: nn.Module) -> ContextSplit:
-        return splits.context_split(model)
+    def context_split(self, model: Any) -> ContextSplit:
+        return ContextSplit(plan=model._cp_plan, heads=model.config.num_attention_heads)
 
-    def tensor_split(self, model: nn.Module) -> TensorSplit:
-        return splits.tensor_split(model)
+    def tensor_split(self, model: Any) -> TensorSplit:
+        def inside_blocks(*names: str, image: str | None = None) -> tuple[str, ...]:
+            if image and model.config.added_kv_proj_dim is not None:
+                names = (*names, f"attn2.{image}")
+            return tuple(f"blocks.*.{name}" for name in names)
+
+        return TensorSplit(
+            columns=inside_blocks("attn?.to_v", "ffn.net.0.proj", image="add_v_proj"),
+            rows=inside_blocks("attn?.to_out.0", "ffn.net.2"),
+            gathered=inside_blocks("attn?.to_q", "attn?.to_k", image="add_k_proj"),
+            scattered=inside_blocks("attn?.norm_q", "attn?.norm_k", image="norm_added_k"),
+            attention=inside_blocks("attn1", "attn2"),
+        )
 
     def pipeline_split(self, model: nn.Module) -> PipelineSplit:
-        return splits.pipeline_split()
+        return PipelineSplit(
+            blocks="blocks",
+            first=("patch_embedding", "condition_embedder"),
+            last=("norm_out", "proj_out", "scale_shift_table"),
+            enter=forward.enter,
+            run=forward.run,
+            leave=forward.leave,
+        )
 
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
         return to_frames(wan_vae.decode(pipeline.vae, latents))

@@ -1,4 +1,4 @@
-"""Wan's forward pass in three parts, for pipeline stages and for tuning.
+"""Wan's forward pass in three parts, for pipeline stages and for the fast path.
 
 Besides the stock arguments, it takes [B,G] timesteps for any G that divides the tokens, and a `text_bias`.
 """
@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.core.tuning import FastPath
+from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.families.parts import wan_block
 from finetune.families.parts.shortcuts import fewer_timesteps
 
 Carried = tuple[Tensor, ...]  # tokens [B,S,D], text [B,T,D], time [B,(G,)D] and modulation [B,(G,)6,D]
 
 
-def tuning(model: Any) -> FastPath:
+def fast_path(model: Any) -> FastPath:
+    def shorten(arguments: Arguments, redundancy: Redundancy) -> Arguments:
+        return wan_block.collapsed(model, fewer_timesteps(arguments, redundancy), redundancy)
+
     return FastPath(
-        shorten=lambda arguments, redundancy: wan_block.collapsed(
-            model, fewer_timesteps(arguments, redundancy), redundancy
-        ),
+        shorten=shorten,
         forward=whole,
         parts=wan_block.stand_ins(model.blocks, wan_block.block_forward),
         embedders=(model.condition_embedder,),

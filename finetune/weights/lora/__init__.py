@@ -1,6 +1,7 @@
-"""Reads other trainers' LoRAs, and our own, at their true scale."""
+"""LoRAs: their arithmetic, and finding and reading other trainers' files and our own."""
 
-from finetune.weights.lora.adapters import Adapters, read_adapters
+from finetune.weights.lora.arithmetic import Adapters
 from finetune.weights.lora.locate import locate
+from finetune.weights.lora.reading import read_adapters
 
 __all__ = ["Adapters", "locate", "read_adapters"]

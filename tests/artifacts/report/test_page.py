@@ -70,6 +70,22 @@ def test_charts_show_the_recorded_numbers(tmp_path):
     assert "Frames lost" not in page(tmp_path)
 
 
+def test_roles_are_charted_apart(tmp_path):
+    def line(step, role, size):
+        numbers = {"loss": size, "grad_norm": 2 * size, "lr": 3 * size, "values": {"gap": 4 * size}}
+        numbers["grad_norm_video"] = 7  # a mean since the last log, which is of no one role
+        return {"step": step, "role": role, "levels": [0.5], "losses": [size], **numbers}
+
+    write_lines(tmp_path / "metrics.jsonl", [line(1, "critic", 1), line(2, "student", 10), line(3, "critic", 2)])
+    assert plotted(tmp_path, "Training loss") == {"critic: transformer": ["1", "2"], "student: transformer": ["10"]}
+    assert plotted(tmp_path, "Gradient norm") == {"critic: all": ["2", "4"], "student: all": ["20"]}
+    assert plotted(tmp_path, "Learning rate") == {"critic: rate": ["3", "6"], "student: rate": ["30"]}
+    assert plotted(tmp_path, "gap") == {"critic: gap": ["4", "8"], "student: gap": ["40"]}
+    by_level = plotted(tmp_path, "Training loss by noise level")
+    assert by_level == {"critic: steps 1 to 3": ["1.5"], "student: steps 2 to 2": ["10"]}
+    assert "student: transformer" in page(tmp_path)
+
+
 def test_a_file_that_recurs_among_the_suspects_comes_first(run):
     history = History(run)
     assert [(one.step, one.skipped) for one in history.incidents] == [(41, True), (91, False)]

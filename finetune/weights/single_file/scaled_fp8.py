@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
 
 from finetune.errors import UserError
-from finetune.weights.header import Header
-from finetune.weights.tensors import TensorFile
+from finetune.weights.tensors import Header, TensorFile
 
 FP8 = ("F8_E4M3", "F8_E5M2")
 # The scales, and what else marks such a file. Input scales only serve fp8 matrix products, and change no weight.
@@ -20,7 +19,7 @@ _FORMATS = ("float8_e4m3fn", "float8_e5m2")
 
 
 def scale_name(name: str, header: Header) -> str | None:
-    """The scale of the stored tensor `name`, in the present layout or in the older one."""
+    """The scale of the stored tensor `name`, under its present name or its older one."""
     layer, _, kind = name.rpartition(".")
     spellings = (f"{layer}.weight_scale", f"{layer}.scale_weight") if kind == "weight" else ()
     return next((scale for scale in spellings if scale in header.shapes), None)
@@ -28,7 +27,7 @@ def scale_name(name: str, header: Header) -> str | None:
 
 def check_quantisation(path: Path, header: Header, names: Collection[str]) -> None:
     """Refuse the file unless its tensors `names` are floats, with at most one scale for each row."""
-    for layer, settings in _layer_settings(path, header):
+    for layer, settings in _layer_settings(path, header).items():
         if settings.get("format") not in _FORMATS or settings.get("convrot"):
             _refuse(path, f"{layer} is stored as {json.dumps(settings)}")
         weights = [name for name in names if f".{name}".endswith(f".{layer}.weight")]
@@ -43,7 +42,7 @@ def check_quantisation(path: Path, header: Header, names: Collection[str]) -> No
                 _refuse(path, f"{name} has a scale for each block of numbers")
 
 
-def _layer_settings(path: Path, header: Header) -> Iterator[tuple[str, dict[str, Any]]]:
+def _layer_settings(path: Path, header: Header) -> dict[str, dict[str, Any]]:
     """Newer files describe each quantised layer in JSON: in the metadata, or as a few bytes beside its weight."""
     try:
         layers = json.loads(header.metadata.get("_quantization_metadata", '{"layers": {}}'))["layers"]
@@ -51,7 +50,7 @@ def _layer_settings(path: Path, header: Header) -> Iterator[tuple[str, dict[str,
         for name in header.shapes:
             if name.endswith(".comfy_quant"):
                 layers[name.removesuffix(".comfy_quant")] = json.loads(file.read(name).numpy().tobytes())
-        return iter([(name, item if isinstance(item, dict) else {"format": item}) for name, item in layers.items()])
+        return {name: item if isinstance(item, dict) else {"format": item} for name, item in layers.items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         _refuse(path, "its description of the quantised layers is not ComfyUI's")
 

@@ -1,4 +1,8 @@
-"""The tensors of a LoRA file, as adapters of a model's linear layers."""
+"""The tensors of any trainer's LoRA file, as adapters of a model's linear layers.
+
+The keys are converted here because diffusers' converters drop tensors without a word, ignore some of the scales,
+assume the released widths, and lead only towards diffusers' names. Training on from a LoRA needs all of it, exactly.
+"""
 
 import json
 import math
@@ -10,11 +14,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from finetune.errors import UserError
+from finetune.weights.lora.arithmetic import Adapters, split
 from finetune.weights.lora.locate import PEFT_CONFIG
 from finetune.weights.original_names import Naming, Rows, original_names
 from finetune.weights.tensors import TensorFile, linear_shapes
-
-Adapters = dict[str, tuple[Tensor, Tensor]]  # module name -> A [r,in], B [out,r]
 
 _PREFIX = re.compile(r"^(?:(?:base_model\.model|model|diffusion_model|transformer|unet)\.|lora_(?:unet|transformer)_)+")
 _PART = re.compile(r"(?P<module>.+?)(?:[._]lora)?[._](?P<part>A|B|down|up)(?:\.\w+)?\.weight")
@@ -25,8 +28,7 @@ _SETTINGS_KEYS = ("lora_adapter_metadata", "lora_config")
 def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | None = None) -> Adapters:
     """The adapters in the file, by module of `model`, with their scale folded into B.
 
-    `convert` is a stock pipeline's `lora_state_dict`. It is asked only about namings that we have no table of,
-    because it drops tensors without a word and ignores some of the scales.
+    `convert` is a stock pipeline's `lora_state_dict`. It is asked only about namings that we have no table of.
     """
     file = TensorFile(path)
     # Judged by the header, since a whole model that was named by mistake may not fit in memory.
@@ -45,13 +47,13 @@ def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | No
     adapters: Adapters = {}
     for name, (down, up) in stored.items():
         pieces, width = layers[_plain(name)]
-        shape = (sum(piece.stop - piece.start for piece in pieces), width)
+        shape = (sum(piece.size for piece in pieces), width)
         if (len(up), down.shape[1]) != shape:
             raise UserError(
                 f"{path}: {name} adapts a layer of shape {(len(up), down.shape[1])}, and this model's is {shape}. "
                 "The LoRA was made for another size of the model. Change `model.path`, or use another LoRA."
             )
-        parts = _split(down, up, pieces)
+        parts = split(down, up, pieces)
         if twice := parts.keys() & adapters.keys():
             raise UserError(f"{path} has two adapters for {_some(twice)}. Keep one LoRA in a file.")
         adapters |= parts
@@ -78,7 +80,7 @@ def _layers(model: nn.Module) -> dict[str, tuple[list[Rows], int]]:
     return {
         _plain(name.removesuffix(".weight")): (pieces, shapes[pieces[0].name][1])
         for naming in (*original_names(model).files, Naming())
-        for name, pieces in naming.layout(shapes).items()
+        for name, pieces in naming.tensor_map(shapes).items()
     }
 
 
@@ -110,7 +112,11 @@ def _pair(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], path: Path
         raise _not_a_lora(path, tensors)
     if unpaired := [name for name in downs | ups if name not in downs or name not in ups]:
         raise UserError(f"{path} has only half of the adapter of {_some(unpaired)}. Get the file again.")
-    alphas = {name: other.pop(key) for name in downs if (key := f"{name}.alpha") in other and other[key].numel() == 1}
+    alphas = {}
+    for name in downs:
+        key = f"{name}.alpha"
+        if key in other and other[key].numel() == 1:
+            alphas[name] = other.pop(key)
     if extra := [name for name, tensor in other.items() if tensor.any()]:
         raise UserError(
             f"{path} changes more than a plain LoRA can: {len(extra)} of its tensors ({_some(extra)}) would be lost. "
@@ -146,16 +152,3 @@ def _converted(tensors: dict[str, Tensor], convert: Callable[..., Any], stored: 
         return stored
     rows = [sum(len(up) for _, up in found.values()) for found in (stored, adapters)]
     return adapters if rows[0] == rows[1] else stored
-
-
-def _split(down: Tensor, up: Tensor, pieces: list[Rows]) -> Adapters:
-    """The adapter of a stored layer, as adapters of the diffusers layers that it is made of."""
-    rows: dict[str, list[int]] = {}
-    offsets = [sum(piece.stop - piece.start for piece in pieces[:index]) for index in range(len(pieces))]
-    for piece, offset in sorted(zip(pieces, offsets, strict=True)):
-        rows.setdefault(piece.name.removesuffix(".weight"), []).extend(range(offset, offset + piece.stop - piece.start))
-    if len(rows) == 1:
-        return {name: (down, up[own]) for name, own in rows.items()}
-    # Adapters that were fused have a block-diagonal B. Each gets back its own rank, not the sum of them all.
-    used = {name: up[own].any(dim=0) for name, own in rows.items()}
-    return {name: (down[used[name]], up[own][:, used[name]]) for name, own in rows.items() if used[name].any()}

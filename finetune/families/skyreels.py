@@ -1,7 +1,9 @@
 """SkyReels-V2's diffusion-forcing models: a noise level per frame, and attention that can be causal in blocks."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from typing import Any, ClassVar
 
@@ -14,10 +16,8 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Size
 from finetune.core.tuning import FastPath
 from finetune.families.base import Parts, SampleRequest, to_frames
-from finetune.families.parts import wan_vae
+from finetune.families.parts import wan_block, wan_vae
 from finetune.families.parts.umt5 import UMT5Text
-from finetune.families.skyreels import forward
-from finetune.families.skyreels.causal import BlockCausal
 from finetune.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class SkyReels(UMT5Text):
         }
 
     def tuning(self, model: nn.Module) -> FastPath:
-        return forward.tuning(model)
+        return _fast_path(model)
 
     def call_settings(self) -> dict[str, Any]:
         return {"causal_block_size": self.block, "fps": self.fps}
@@ -103,3 +103,84 @@ class SkyReels(UMT5Text):
 
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
         return to_frames(wan_vae.decode(pipeline.vae, latents))
+
+
+def block_causal_mask(grid: Sequence[int], block: int, device: torch.device) -> Tensor | None:
+    """[1,1,S,S] for a grid of (F, H, W) tokens. None where it would hide nothing, which keeps the fast kernels."""
+    frames, rows, columns = grid
+    if block == 1 or frames <= block:  # To the stock model, blocks of one frame mean no mask.
+        return None
+    blocks = torch.arange(frames * rows * columns, device=device) // (block * rows * columns)
+    return (blocks[None] <= blocks[:, None])[None, None]
+
+
+class BlockCausal:
+    """Hooks that replace the model's mask. Its weights, its config and its arguments stay the stock ones.
+
+    The stock forward pass raises unless the block size divides the frames. Here the last block may be short, as it is
+    for a still, or for the last chunk of a clip. Where the block size does divide them, the mask is the stock one.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.trained = self.block = model.config.num_frame_per_block
+        model.register_forward_pre_hook(self._hide_block_size)
+        model.register_forward_hook(self._restore_block_size, always_call=True)
+        model.rope.register_forward_hook(self._attach_mask)
+        for block in model.blocks:
+            block.register_forward_pre_hook(_detach_mask)
+
+    def _hide_block_size(self, model: Any, args: Any) -> None:
+        # A stock call with `causal_block_size` overwrites the config. That holds for sampling, never for training.
+        self.block = self.trained if torch.is_grad_enabled() else model.config.num_frame_per_block
+        model.register_to_config(num_frame_per_block=1)
+
+    def _restore_block_size(self, model: Any, args: Any, output: Any) -> None:
+        model.register_to_config(num_frame_per_block=self.block)
+
+    def _attach_mask(self, rope: Any, args: tuple[Tensor], positions: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
+        # The mask travels with the positions, so that a block which is recomputed later gets the same one.
+        grid = [size // patch for size, patch in zip(args[0].shape[2:], rope.patch_size, strict=True)]
+        return (*positions, block_causal_mask(grid, self.block, args[0].device))
+
+
+def _detach_mask(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    tokens, text, modulation, (cos, sin, mask), _ = args
+    return tokens, text, modulation, (cos, sin), mask
+
+
+def _fast_path(model: Any) -> FastPath:
+    """With Wan's shortcuts. The stock forward pass repeats each frame's modulation for all its tokens."""
+    return FastPath(
+        shorten=partial(wan_block.collapsed, model),
+        forward=_forward,
+        parts=wan_block.stand_ins(model.blocks, _block),
+        embedders=(model.condition_embedder,),
+    )
+
+
+def _forward(
+    model: Any,
+    hidden_states: Tensor,
+    timestep: Tensor,
+    encoder_hidden_states: Tensor,
+    fps: list[int],
+    text_bias: Tensor | None = None,
+    **constants: bool,
+) -> tuple[Tensor]:
+    """`timestep` is [B,F]. The causal mask comes with the positions."""
+    positions = model.rope(hidden_states)
+    tokens = model.patch_embedding(hidden_states).flatten(2).transpose(1, 2).contiguous()
+    time, modulation, text, _ = model.condition_embedder(timestep, encoder_hidden_states)
+    if model.config.inject_sample_info:
+        rate = torch.full((1,), fps[0], device=tokens.device)
+        modulation = modulation + model.fps_projection(model.fps_embedding(rate))
+    modulation = modulation.unflatten(-1, (6, -1)).transpose(1, 2)
+    for block in model.blocks:
+        tokens = block(tokens, text, modulation, positions, None, text_bias=text_bias)
+    return (wan_block.head(model, tokens, time, hidden_states),)
+
+
+def _block(block: Any, tokens: Tensor, text: Tensor, modulation: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """Here the six parts of the modulation come before the frames."""
+    modulation = modulation.transpose(1, 2) if modulation.ndim == 4 else modulation
+    return wan_block.block_forward(block, tokens, text, modulation, *rest, **options)

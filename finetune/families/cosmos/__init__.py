@@ -1,1 +1,0 @@
-"""NVIDIA Cosmos: Predict1, Predict2 and Predict2.5."""

@@ -1,0 +1,323 @@
+"""The names that tensors have in their authors' releases and in ComfyUI. A family needs no entry here.
+
+Each table leads from diffusers' names to a file's, so one table serves single files, LoRA import and LoRA export.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+Shapes = Mapping[str, tuple[int, ...]]
+Rule = tuple[str, str | Callable[[re.Match[str]], str]]  # a regular expression and its replacement
+
+
+class Rows(NamedTuple):
+    """Some rows of the diffusers tensor `name`."""
+
+    name: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+# Each stored tensor, and the rows that it is made of from top to bottom.
+TensorMap = dict[str, list[Rows]]
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Turns the names of a diffusers `state_dict` into a file's. With no rules, it is diffusers' own naming."""
+
+    rules: tuple[Rule, ...] = ()  # applied in order
+    stacked: tuple[str, ...] = ()  # layers that get one name are stacked in this order of their last parts
+    swapped: tuple[str, ...] = ()  # layers whose two halves are stored in the other order
+
+    def rename(self, name: str) -> str:
+        for pattern, replacement in self.rules:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def then(self, *rules: Rule) -> "Naming":
+        """A dialect of this naming."""
+        return Naming((*self.rules, *rules), self.stacked, self.swapped)
+
+    def after(self, *rules: Rule) -> "Naming":
+        """This naming for a related model, whose names these rules adapt first."""
+        return Naming((*rules, *self.rules), self.stacked, self.swapped)
+
+    def tensor_map(self, shapes: Shapes) -> TensorMap:
+        stored: TensorMap = {}
+        for name, shape in shapes.items():
+            rows = shape[0] if shape else 1
+            halves = [Rows(name, rows // 2, rows), Rows(name, 0, rows // 2)]
+            pieces = halves if name.rpartition(".")[0] in self.swapped else [Rows(name, 0, rows)]
+            stored.setdefault(self.rename(name), []).extend(pieces)
+        for pieces in stored.values():
+            if pieces[0].name != pieces[-1].name:
+                pieces.sort(key=lambda piece: self.stacked.index(piece.name.split(".")[-2]))
+        return stored
+
+
+@dataclass(frozen=True)
+class DenoiserNames:
+    files: tuple[Naming, ...]  # every naming that its weights and LoRAs are met in, besides diffusers'
+    comfyui_lora: Naming | None  # the one to write a LoRA for ComfyUI in; None if ComfyUI has no such model
+
+
+# The names in Wan's own release, which ComfyUI keeps.
+_WAN = Naming(
+    (
+        (r"^condition_embedder\.(text|time)_embedder\.linear_1\.", r"\1_embedding.0."),
+        (r"^condition_embedder\.(text|time)_embedder\.linear_2\.", r"\1_embedding.2."),
+        (r"^condition_embedder\.time_proj\.", "time_projection.1."),
+        (r"^condition_embedder\.image_embedder\.", "img_emb."),
+        (r"^img_emb\.norm1\.", "img_emb.proj.0."),
+        (r"^img_emb\.ff\.net\.0\.proj\.", "img_emb.proj.1."),
+        (r"^img_emb\.ff\.net\.2\.", "img_emb.proj.3."),
+        (r"^img_emb\.norm2\.", "img_emb.proj.4."),
+        (r"^img_emb\.pos_embed$", "img_emb.emb_pos"),
+        (r"^proj_out\.", "head.head."),
+        (r"^scale_shift_table$", "head.modulation"),
+        (r"\.scale_shift_table$", ".modulation"),
+        (r"\.attn1\.", ".self_attn."),
+        (r"\.attn2\.", ".cross_attn."),
+        (r"\.to_([qkv])\.", r".\1."),
+        (r"\.to_out\.0\.", ".o."),
+        (r"\.add_([kv])_proj\.", r".\1_img."),
+        (r"\.norm_added_k\.", ".norm_k_img."),
+        (r"\.ffn\.net\.0\.proj\.", ".ffn.0."),
+        (r"\.ffn\.net\.2\.", ".ffn.2."),
+        (r"^(blocks\.\d+)\.norm2\.", r"\1.norm3."),
+    )
+)
+
+WAN = DenoiserNames(files=(_WAN,), comfyui_lora=_WAN)
+# SkyReels-V2 is built on Wan's code, and its LoRAs use Wan's names.
+SKYREELS = DenoiserNames(files=(_WAN,), comfyui_lora=None)
+
+
+# The names in LTX-Video's own release, which ComfyUI keeps.
+_LTX = Naming(
+    (
+        (r"^proj_in\.", "patchify_proj."),
+        (r"^time_embed\.", "adaln_single."),
+        (r"\.norm_([qk])\.", r".\1_norm."),
+    )
+)
+
+LTX = DenoiserNames(files=(_LTX,), comfyui_lora=_LTX)
+
+
+_DOUBLE = r"^(double_blocks\.\d+)\."
+_SINGLE = r"^(single_blocks\.\d+)\."
+_REFINER = r"^(txt_in\.individual_token_refiner\.blocks\.\d+)\."
+
+# The names in HunyuanVideo's own releases.
+_HUNYUAN = Naming(
+    (
+        (r"^x_embedder\.", "img_in."),
+        (r"^time_text_embed\.timestep_embedder\.", "time_in."),
+        (r"^time_text_embed\.guidance_embedder\.", "guidance_in."),
+        (r"^time_text_embed\.text_embedder\.linear_1\.", "vector_in.in_layer."),
+        (r"^time_text_embed\.text_embedder\.linear_2\.", "vector_in.out_layer."),
+        (r"^context_embedder\.time_text_embed\.timestep_embedder\.", "txt_in.t_embedder."),
+        (r"^context_embedder\.time_text_embed\.text_embedder\.", "txt_in.c_embedder."),
+        (r"^context_embedder\.proj_in\.", "txt_in.input_embedder."),
+        (r"^context_embedder\.token_refiner\.refiner_blocks\.", "txt_in.individual_token_refiner.blocks."),
+        (r"^(time_in|guidance_in|txt_in\.t_embedder)\.linear_1\.", r"\1.mlp.0."),
+        (r"^(time_in|guidance_in|txt_in\.t_embedder)\.linear_2\.", r"\1.mlp.2."),
+        (r"^norm_out\.linear\.", "final_layer.adaLN_modulation.1."),
+        (r"^proj_out\.", "final_layer.linear."),
+        (r"^transformer_blocks\.", "double_blocks."),
+        (r"^single_transformer_blocks\.", "single_blocks."),
+        (r"\.net\.0\.proj\.", ".fc1."),
+        (r"\.net\.2\.", ".fc2."),
+        (_REFINER + r"attn\.to_[qkv]\.", r"\1.self_attn_qkv."),
+        (_REFINER + r"attn\.to_out\.0\.", r"\1.self_attn_proj."),
+        (_REFINER + r"ff\.", r"\1.mlp."),
+        (_REFINER + r"norm_out\.linear\.", r"\1.adaLN_modulation.1."),
+        (_DOUBLE + r"attn\.to_[qkv]\.", r"\1.img_attn_qkv."),
+        (_DOUBLE + r"attn\.add_[qkv]_proj\.", r"\1.txt_attn_qkv."),
+        (_DOUBLE + r"attn\.norm_([qk])\.", r"\1.img_attn_\2_norm."),
+        (_DOUBLE + r"attn\.norm_added_([qk])\.", r"\1.txt_attn_\2_norm."),
+        (_DOUBLE + r"attn\.to_out\.0\.", r"\1.img_attn_proj."),
+        (_DOUBLE + r"attn\.to_add_out\.", r"\1.txt_attn_proj."),
+        (_DOUBLE + r"norm1\.", r"\1.img_mod."),
+        (_DOUBLE + r"norm1_context\.", r"\1.txt_mod."),
+        (_DOUBLE + r"ff\.", r"\1.img_mlp."),
+        (_DOUBLE + r"ff_context\.", r"\1.txt_mlp."),
+        (_SINGLE + r"(attn\.to_[qkv]|proj_mlp)\.", r"\1.linear1."),
+        (_SINGLE + r"proj_out\.", r"\1.linear2."),
+        (_SINGLE + r"attn\.norm_([qk])\.", r"\1.\2_norm."),
+        (_SINGLE + r"norm\.", r"\1.modulation."),
+    ),
+    stacked=("to_q", "to_k", "to_v", "proj_mlp", "add_q_proj", "add_k_proj", "add_v_proj"),
+    swapped=("norm_out.linear",),  # shift then scale, where diffusers has scale then shift
+)
+
+# ComfyUI takes a LoRA under the original names inside the blocks, but only under its own for the embedders.
+_HUNYUAN_LORA = _HUNYUAN.then(
+    (r"(_in|t_embedder)\.mlp\.0\.|(c_embedder)\.linear_1\.", r"\1\2.in_layer."),
+    (r"(_in|t_embedder)\.mlp\.2\.|(c_embedder)\.linear_2\.", r"\1\2.out_layer."),
+)
+_HUNYUAN_COMFYUI = _HUNYUAN_LORA.then(
+    (r"(_mod|\.modulation)\.linear\.", r"\1.lin."),
+    (r"_attn_(qkv|proj)\.", r"_attn.\1."),
+    (r"mlp\.fc1\.", "mlp.0."),
+    (r"mlp\.fc2\.", "mlp.2."),
+    (r"[._]q_norm\.", ".norm.query_norm."),
+    (r"[._]k_norm\.", ".norm.key_norm."),
+)
+_COMFYUI_NAMINGS = (
+    _HUNYUAN_COMFYUI,
+    _HUNYUAN_COMFYUI.then((r"(query|key)_norm\.weight$", r"\1_norm.scale")),
+)  # the second is older
+
+HUNYUAN_VIDEO = DenoiserNames(files=(_HUNYUAN, *_COMFYUI_NAMINGS), comfyui_lora=_HUNYUAN_LORA)
+
+_EMBEDDERS_15 = (
+    (r"^time_embed\.timestep_embedder\.", "time_in."),
+    (r"^cond_type_embed\.", "cond_type_embedding."),
+    (r"^context_embedder_2\.norm\.", "byt5_in.layernorm."),
+    (r"^context_embedder_2\.linear_", "byt5_in.fc"),
+    (r"^image_embedder\.norm_in\.", "vision_in.proj.0."),
+    (r"^image_embedder\.linear_1\.", "vision_in.proj.1."),
+    (r"^image_embedder\.linear_2\.", "vision_in.proj.3."),
+    (r"^image_embedder\.norm_out\.", "vision_in.proj.4."),
+)
+# The release of 1.5 and musubi-tuner keep q, k and v apart. Files for ComfyUI fuse them, as in 1.0.
+_UNFUSED = _HUNYUAN.after(
+    (r"^(transformer_blocks\.\d+)\.attn\.to_([qkv])\.", r"\1.img_attn_\2."),
+    (r"^(transformer_blocks\.\d+)\.attn\.add_([qkv])_proj\.", r"\1.txt_attn_\2."),
+)
+
+HUNYUAN_VIDEO_15 = DenoiserNames(
+    files=tuple(naming.after(*_EMBEDDERS_15) for naming in (_UNFUSED, *HUNYUAN_VIDEO.files)), comfyui_lora=None
+)
+
+
+# ComfyUI runs HunyuanVideo on Flux's blocks, so the two are named alike there.
+FLUX = DenoiserNames(
+    files=tuple(naming.then((r"^context_embedder\.", "txt_in.")) for naming in _COMFYUI_NAMINGS), comfyui_lora=None
+)
+
+
+_BY_CLASS = {
+    "WanTransformer3DModel": WAN,
+    "SkyReelsV2Transformer3DModel": SKYREELS,
+    "LTXVideoTransformer3DModel": LTX,
+    "HunyuanVideoTransformer3DModel": HUNYUAN_VIDEO,
+    "HunyuanVideo15Transformer3DModel": HUNYUAN_VIDEO_15,
+    "FluxTransformer2DModel": FLUX,
+}
+
+
+def original_names(denoiser: nn.Module) -> DenoiserNames:
+    """The names of this denoiser's class, or of the stock class that it extends."""
+    known = (_BY_CLASS[base.__name__] for base in type(denoiser).__mro__ if base.__name__ in _BY_CLASS)
+    return next(known, DenoiserNames(files=(), comfyui_lora=None))
+
+
+_RESIDUAL = {"norm1": "residual.0", "conv1": "residual.2", "norm2": "residual.3", "conv2": "residual.6"}
+
+
+def namings(model: Any, stored: Shapes) -> tuple[Naming, ...]:
+    """Those to try for any component, on a file with these tensors. The first is the library's own."""
+    encoder = _ENCODERS.get(type(model).__name__)
+    return (Naming(), *(encoder(model.config, stored) if encoder else original_names(model).files))
+
+
+def _wan_vae(config: Any, stored: Shapes) -> tuple[Naming, ...]:
+    """diffusers' converter knows only Wan 2.1's VAE, whose layers are one list. Wan 2.2 has a list for each stage."""
+    resnets = config.num_res_blocks
+
+    def decoder_layer(match: re.Match[str]) -> str:
+        stage, layer = int(match[1]), int(match[2] or resnets + 1)
+        return (
+            f"upsamples.{stage}.upsamples.{layer}."
+            if config.is_residual
+            else f"upsamples.{stage * (resnets + 2) + layer}."
+        )
+
+    rules = (
+        (r"(resnets\.\d+|down_blocks\.\d+)\.(norm[12]|conv[12])\.", lambda match: f"{match[1]}.{_RESIDUAL[match[2]]}."),
+        (r"\.conv_shortcut\.", ".shortcut."),
+        (r"down_blocks\.(\d+)\.resnets\.", r"downsamples.\1.downsamples."),
+        (r"down_blocks\.(\d+)\.downsampler\.", rf"downsamples.\1.downsamples.{resnets}."),
+        (r"down_blocks\.", "downsamples."),
+        (r"up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)\.", decoder_layer),
+        (r"mid_block\.resnets\.(\d)\.", lambda match: f"middle.{2 * int(match[1])}."),
+        (r"mid_block\.attentions\.0\.", "middle.1."),
+        (r"\.conv_in\.", ".conv1."),
+        (r"\.norm_out\.", ".head.0."),
+        (r"\.conv_out\.", ".head.2."),
+        (r"^quant_conv\.", "conv1."),
+        (r"^post_quant_conv\.", "conv2."),
+    )
+    return (Naming(rules),)
+
+
+def _ltx_vae(config: Any, stored: Shapes) -> tuple[Naming, ...]:
+    """Its layers were rearranged twice. diffusers' converter tells the versions apart, and needs only shapes."""
+    from diffusers.loaders.single_file_utils import convert_ltx_vae_checkpoint_to_diffusers
+
+    names = {name.removeprefix("vae."): name for name in stored if re.match(r"(vae\.)?(encoder|decoder|per_)", name)}
+    if "encoder.conv_out.conv.weight" not in names or not any(".res_blocks." in name for name in names):
+        return ()
+    tensors = {name: torch.empty(stored[whole], device="meta") for name, whole in names.items()}
+    origins = {id(tensor): name for name, tensor in tensors.items()}
+    converted = convert_ltx_vae_checkpoint_to_diffusers({f"vae.{name}": tensor for name, tensor in tensors.items()})
+    table = {name: origins[id(tensor)] for name, tensor in converted.items()}
+    return (Naming(((r".+", lambda match: table.get(match[0], f"<{match[0]}>")),)),)
+
+
+def _hunyuan_vae(config: Any, stored: Shapes) -> tuple[Naming, ...]:
+    """The released file has diffusers' names. ComfyUI saves it under Stable Diffusion's."""
+    last = len(config.block_out_channels) - 1
+    rules = (
+        (r"\.conv_shortcut\.", ".nin_shortcut."),
+        (r"\.conv_norm_out\.", ".norm_out."),
+        (r"mid_block\.attentions\.0\.", "mid.attn_1."),
+        (r"mid_block\.resnets\.(\d)\.", lambda match: f"mid.block_{int(match[1]) + 1}."),
+        (r"\.down_blocks\.", ".down."),
+        (r"\.up_blocks\.(\d+)\.", lambda match: f".up.{last - int(match[1])}."),
+        (r"\.resnets\.", ".block."),
+        (r"\.(down|up)samplers\.0\.", r".\1sample."),
+        (r"\.group_norm\.", ".norm."),
+        (r"\.to_([qkv])\.", r".\1."),
+        (r"\.to_out\.0\.", ".proj_out."),
+    )
+    return (Naming(rules),)
+
+
+def _t5(config: Any, stored: Shapes) -> tuple[Naming, ...]:
+    """ComfyUI uses transformers' names, with the embedding under either of its two. Wan's release has its own."""
+    wan = (
+        (r"^shared\.", "token_embedding."),
+        (r"^encoder\.final_layer_norm\.", "norm."),
+        (r"^encoder\.block\.", "blocks."),
+        (r"layer\.0\.layer_norm\.", "norm1."),
+        (r"layer\.1\.layer_norm\.", "norm2."),
+        (r"layer\.0\.SelfAttention\.relative_attention_bias\.", "pos_embedding.embedding."),
+        (r"layer\.0\.SelfAttention\.", "attn."),
+        (r"layer\.1\.DenseReluDense\.wi_0\.", "ffn.gate.0."),
+        (r"layer\.1\.DenseReluDense\.wi_1\.", "ffn.fc1."),
+        (r"layer\.1\.DenseReluDense\.wo\.", "ffn.fc2."),
+    )
+    return Naming(((r"^shared\.", "encoder.embed_tokens."),)), Naming(wan)
+
+
+_ENCODERS: dict[str, Callable[[Any, Shapes], tuple[Naming, ...]]] = {
+    "AutoencoderKLWan": _wan_vae,
+    "AutoencoderKLLTXVideo": _ltx_vae,
+    "AutoencoderKLHunyuanVideo": _hunyuan_vae,
+    "T5EncoderModel": _t5,
+    "UMT5EncoderModel": _t5,
+}
