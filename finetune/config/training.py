@@ -1,8 +1,10 @@
 """Recipe keys of the loop: `optimizer`, `train`, `parallel` and `checkpoint`."""
 
-from typing import Annotated, Literal, Self
+from contextlib import suppress
+from math import isfinite
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from finetune.config.section import MAX_COUNT, MAX_NUMBER, Section, key
 
@@ -13,14 +15,42 @@ Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 BATCH_FORMS = (("batches_per_step",), ("gradient_accumulation_steps",))
 
 
-class OptimizerSettings(Section):
-    name: Literal["adamw", "adamw8bit"] = key(
-        "adamw", "`adamw8bit` keeps AdamW's two moments in 8 bits.", on_resume="refused"
+class ParameterGroup(Section):
+    match: str | Annotated[list[str], Field(min_length=1)] = key(
+        ..., "A glob of parameters or modules, such as `lora_B`, or a list of them. `transformer_2/*` is one expert."
     )
-    lr: float | None = key(None, "Peak learning rate. Default: 1e-4 for a LoRA, 1e-5 for a full finetune.", ge=0)
+    lr: float | None = key(None, "The group's peak learning rate. Default: `optimizer.lr`.", ge=0)
+    weight_decay: float | None = key(None, "The group's weight decay. Default: `optimizer.weight_decay`.", ge=0)
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.match] if isinstance(self.match, str) else self.match
+
+    @model_validator(mode="after")
+    def _check_effect(self) -> Self:
+        if self.lr is None and self.weight_decay is None:
+            raise ValueError("this group changes nothing; give it an `lr` or a `weight_decay`")
+        return self
+
+
+class OptimizerSettings(Section):
+    name: str = key(
+        "adamw",
+        "`adamw`, `adamw8bit`, `prodigy`, or any torch optimizer as `package.module:Class`.",
+        on_resume="refused",
+    )
+    args: dict[str, Any] = key(
+        {}, "The optimizer's own arguments, such as `{d_coef: 2}` or `{momentum: 0.9}`.", on_resume="refused"
+    )
+    lr: float | None = key(
+        None, "Peak learning rate. Default: 1e-4 for a LoRA, 1e-5 for a full finetune, 1 for Prodigy.", ge=0
+    )
     betas: tuple[Beta, Beta] = key((0.9, 0.999), "Decay of Adam's two moments.")
     eps: float = key(1e-8, "Added to Adam's denominator.", gt=0)
-    weight_decay: float = key(0.01, "Decoupled weight decay.", ge=0)
+    weight_decay: float = key(0.01, "Weight decay. AdamW's and Prodigy's is decoupled.", ge=0)
+    groups: list[ParameterGroup] = key(
+        [], "Parameters with a rate or a weight decay of their own. Each belongs to the first group that matches it."
+    )
     schedule: Schedule = key("constant", "How the rate falls between the warm-up and `train.steps`.")
     warmup_steps: int = key(0, "Updates over which the rate climbs to `lr`.", ge=0, le=MAX_NUMBER)
     min_lr: float = key(0.0, "The floor that the schedule falls to.", ge=0)
@@ -28,6 +58,11 @@ class OptimizerSettings(Section):
     power: float = key(2.0, "`polynomial`: the exponent.", gt=0)
     milestones: list[PositiveInt] = key([], "`multistep`: the rate is multiplied by `gamma` after these updates.")
     gamma: float = key(0.1, "`multistep`: the factor.", gt=0, le=1)
+
+    @field_validator("args")
+    @classmethod
+    def _read_args(cls, args: dict[str, Any]) -> dict[str, Any]:
+        return {name: _argument(value) for name, value in args.items()}
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -37,7 +72,32 @@ class OptimizerSettings(Section):
             raise ValueError("`milestones` would be ignored; set `schedule: multistep` or remove them")
         if self.lr is not None and self.min_lr > self.lr:
             raise ValueError(f"`min_lr` ({self.min_lr:g}) is above `lr` ({self.lr:g}); lower it")
+        if self.lr == 0 and any(group.lr for group in self.groups):
+            raise ValueError(
+                "`lr` is 0, and the groups' rates follow its schedule; set it above 0, and hold the other "
+                "parameters still with a last group {match: '*', lr: 0}"
+            )
         return self
+
+
+def _argument(value: Any) -> Any:
+    """A recipe's values arrive as text, and no schema says what an optimizer's arguments are."""
+    if isinstance(value, dict):
+        return {name: _argument(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_argument(item) for item in value]
+    if isinstance(value, str):
+        value = _from_text(value)
+    if not isinstance(value, bool | int | float | str | None) or (isinstance(value, float) and not isfinite(value)):
+        raise ValueError(f"{value!r} cannot be kept in a recipe; use finite numbers, true, false, text, null or lists")
+    return value
+
+
+def _from_text(text: str) -> bool | int | float | str | None:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "True": True, "false": False, "False": False, "None": None}.get(text, text)
 
 
 class TrainSettings(Section):

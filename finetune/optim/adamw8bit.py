@@ -1,7 +1,7 @@
 """AdamW with 8-bit moments: bitsandbytes' kernels, on state that is the same in every layout.
 
-Each run of 256 numbers of a whole matrix shares a scale. bitsandbytes' own optimizers would start those runs at each
-shard, so that the layout would change the result and a checkpoint would fit no other.
+Each run of 256 numbers of a whole matrix shares a scale. The class is our own because bitsandbytes' optimizers would
+start those runs at each shard, so that the layout would change the result and a checkpoint would fit no other.
 """
 
 from math import prod
@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
-from finetune.config.training import OptimizerSettings
 from finetune.parallel.shards import gather, local, own_part, pieces, zeros_split_like
 
 _BLOCK = 256  # fixed by the kernels
@@ -20,11 +20,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class AdamW8bit(torch.optim.Optimizer):
     """Vectors, and matrices of less than one block, keep fp32 moments. They are a tiny share of any model."""
 
-    def __init__(self, parameters: list[nn.Parameter], settings: OptimizerSettings) -> None:
+    def __init__(self, params: ParamsT, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
         from bitsandbytes import functional
 
-        defaults = settings.model_dump(include={"betas", "eps", "weight_decay"}) | {"lr": settings.lr or 0.0}
-        super().__init__([{"params": parameters}], defaults)
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         self._kernels: Any = functional
         codes = [functional.create_dynamic_map(signed=signed) for signed in (True, False)]
         self._codes = {device: [one.to(device) for one in codes] for device in {p.device for p in parameters}}

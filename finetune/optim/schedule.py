@@ -1,4 +1,8 @@
-"""The learning rate, as a pure function of how many updates have been applied."""
+"""The learning rate, as a pure function of how many updates have been applied.
+
+The schedules are our own because torch's and diffusers' are objects that count their own steps and remember their first
+rate. A function has nothing to save, and a rate or a length that changes at a resume simply takes effect.
+"""
 
 import math
 

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from benchmarks.peak import tensor_memory
 from finetune import Trainer, UserError
-from finetune.config.training import OptimizerSettings
 from finetune.core.seeding import generator
 from finetune.optim.adamw8bit import AdamW8bit
 from finetune.parallel.storage import StoredTensors
@@ -21,7 +20,7 @@ from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
 from tests.support.runs import FULL, assert_same_tensors, metrics, weights_of
 
 EIGHT = {"optimizer.name": "adamw8bit", "lora.rank": 32}
-SETTINGS = OptimizerSettings(lr=1e-3, weight_decay=0.5, betas=(0.8, 0.99))
+SETTINGS = {"lr": 1e-3, "weight_decay": 0.5, "betas": (0.8, 0.99), "eps": 1e-8}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -48,17 +47,17 @@ def start(shape):
 @pytest.mark.parametrize(("shape", "tolerance"), [((8, 512), 0.03), ((30, 33), 0.03), ((700,), 1e-3), ((4, 5), 1e-3)])
 def test_it_moves_weights_as_adamw_does(shape, tolerance, device):
     ours, theirs = (nn.Parameter(start(shape).to(device)) for _ in range(2))
-    descend(AdamW8bit([ours], SETTINGS), 50)
-    descend(torch.optim.AdamW([theirs], **SETTINGS.model_dump(include={"lr", "betas", "eps", "weight_decay"})), 50)
+    descend(AdamW8bit([ours], **SETTINGS), 50)
+    descend(torch.optim.AdamW([theirs], **SETTINGS), 50)
     assert (ours - theirs).norm() < tolerance * (theirs - start(shape).to(device)).norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_its_state_takes_about_two_bytes_a_parameter(device):
     parameters = [nn.Parameter(start(shape).to(device)) for shape in [(32, 1536), (1536, 32)] * 8]
-    AdamW8bit(parameters[:1], SETTINGS)  # imports the library
+    AdamW8bit(parameters[:1], **SETTINGS)  # imports the library
     with tensor_memory(device) as usage:
-        optimizer = AdamW8bit(parameters, SETTINGS)
+        optimizer = AdamW8bit(parameters, **SETTINGS)
         descend(optimizer, 2)
         optimizer.zero_grad()
     assert 2 < usage.left / sum(map(torch.numel, parameters)) < 2.1
@@ -135,7 +134,7 @@ def step_shards(folder):
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (1, 2))
     parameters = [nn.Parameter(distribute_tensor(start(s), mesh, [Replicate(), Shard(dim)])) for s, dim, _ in SPLITS]
-    descend(optimizer := AdamW8bit(parameters, SETTINGS), 4)
+    descend(optimizer := AdamW8bit(parameters, **SETTINGS), 4)
     dcp.save(named_state(optimizer), checkpoint_id=folder)
     return [isinstance(optimizer.state[parameter]["exp_avg"], DTensor) for parameter in parameters]
 
@@ -148,7 +147,7 @@ def named_state(optimizer):
 @pytest.mark.slow
 def test_shards_of_any_shape_save_the_state_of_one_process(tmp_path):
     sharded, _ = run_ranks(step_shards, 2, tmp_path)
-    descend(optimizer := AdamW8bit([nn.Parameter(start(shape)) for shape, *_ in SPLITS], SETTINGS), 4)
+    descend(optimizer := AdamW8bit([nn.Parameter(start(shape)) for shape, *_ in SPLITS], **SETTINGS), 4)
     torch.testing.assert_close(dict(StoredTensors(tmp_path)), named_state(optimizer), rtol=1e-6, atol=1e-8)
     assert sharded == [shared for *_, shared in SPLITS]
 
