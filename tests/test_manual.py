@@ -1,4 +1,4 @@
-"""The README's and the first run's commands, as written. A tiny model stands in the released one's place."""
+"""The manual's commands, recipes, links and paths, as written. A tiny model stands in the released one's place."""
 
 import re
 import shlex
@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
+from finetune import Recipe
 from finetune.cli import main
 from tests.support.launches import ACCELERATE, ROOT
 from tests.support.media import write_clip, write_still
@@ -15,6 +17,16 @@ from tests.support.runs import metrics, status
 
 SMALL = ["data.resolution=32", "data.frames=5", "checkpoint.every=1", "validation.steps=2"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The sources that docs/migrating.md cites.
+OF_OTHER_PROJECTS = {
+    "docs/args.md",
+    "docs/dataset/README.md",
+    "docs/dataset_config.md",
+    "docs/wan.md",
+    "examples/dataset.toml",
+    "examples/main_example.toml",
+    "examples/training/sft/wan/crush_smol_lora/train.sh",
+}
 
 
 def blocks(page, language):
@@ -77,6 +89,30 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_path_into_the_repository_exists(page):
+    folders = "accelerate_configs|benchmarks|docs|examples|finetune|notebooks|recipes|scripts|tests"
+    text = page.read_text(encoding="utf-8")
+    paths = re.findall(rf"(?<![\w/.-])(?:{folders})/[\w./-]*[\w/]", text)
+    modules = re.findall(rf"-m ((?:{folders})\.[\w.]*\w)", text)
+    missing = [path for path in paths if not (ROOT / path).exists()]
+    for module in modules:
+        path = ROOT / module.replace(".", "/")
+        if not (path.with_suffix(".py").is_file() or (path / "__main__.py").is_file()):
+            missing.append(module)
+    assert [path for path in missing if path not in OF_OTHER_PROJECTS] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name)
+def test_every_recipe_loads(page, tmp_path):
+    for block in blocks(page, "yaml"):
+        is_whole = "output_dir" in yaml.safe_load(block)
+        base = "" if is_whole or "extends" in yaml.safe_load(block) else "extends: wan21-t2v-1.3b-lora\n"
+        (tmp_path / "my.yaml").write_text(base + block, encoding="utf-8")
+        recipe = Recipe.load(tmp_path / "my.yaml")
+        assert recipe.data.sources or not is_whole, f"This recipe names no data:\n{block}"
 
 
 def test_the_readme_lists_every_page():
