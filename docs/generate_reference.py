@@ -1,6 +1,7 @@
 """Rewrite the tables of docs/recipe.md from the schema: python docs/generate_reference.py"""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from finetune.config.changes import on_resume
 from finetune.config.keys import schema_keys
 from finetune.config.recipe import Recipe
 from finetune.config.section import MAX_NUMBER
@@ -35,10 +37,21 @@ def _table(names: list[str], keys: dict[str, FieldInfo]) -> str:
     rows = [_HEAD]
     for name in names:
         field = keys[name]
-        kind = _kind(field.annotation, field.metadata)
-        cells = (f"`{_shown(name, keys)}`", kind, _default(field), _on_resume(name, keys), str(field.description))
+        default, meaning = _default(field), str(field.description)
+        if common := _common_key(name, keys):
+            default, meaning = f"as `{common}`", f"Replaces `{common}` for this item alone."
+        cells = (f"`{_shown(name, keys)}`", _type(field), default, _on_resume(name, keys), meaning)
         rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     return "\n".join(rows)
+
+
+def _common_key(name: str, keys: dict[str, FieldInfo]) -> str | None:
+    """The key that sets this one for all items of its list, as `data.frames` does for `data.sources.N.frames`."""
+    parts = name.split(".")
+    common = f"{parts[0]}.{parts[-1]}"
+    if len(parts) == 3 and common in keys and keys[common].description == keys[name].description:
+        return common
+    return None
 
 
 def _lists_above(name: str, keys: dict[str, FieldInfo]) -> list[str]:
@@ -55,8 +68,14 @@ def _shown(name: str, keys: dict[str, FieldInfo]) -> str:
 
 def _on_resume(name: str, keys: dict[str, FieldInfo]) -> str:
     """A resume compares a list as a whole, so the list's own rule holds for all inside it."""
-    extra: Any = keys[[*_lists_above(name, keys), name][0]].json_schema_extra
-    return extra["on_resume"]
+    lists = _lists_above(name, keys)
+    return on_resume(lists[0] if lists else name)
+
+
+def _type(field: FieldInfo) -> str:
+    """`null` is shown only where it differs from leaving the key out."""
+    kind = _kind(field.annotation, field.metadata)
+    return kind.removesuffix(", `null`") if field.default is None else kind
 
 
 def _kind(annotation: Any, limits: Any = ()) -> str:
@@ -74,19 +93,34 @@ def _kind(annotation: Any, limits: Any = ()) -> str:
         return f"list of {len(arguments)} ({_kind(arguments[0])})"
     if origin is dict:
         return f"map from ({_kind(arguments[0])}) to ({_kind(arguments[1])})"
+    if annotation is Any:
+        return "any value"
     if issubclass(annotation, BaseModel):
         return "keys"
-    bounds = [f"{sign} {getattr(one, name)}" for name, sign in _LIMITS.items() for one in limits if hasattr(one, name)]
-    bounds = [bound for bound in bounds if bound != f"≤ {MAX_NUMBER}"]
-    return f"{_NAMES[annotation]} {' and '.join(bounds)}".strip() if annotation in (int, float) else _NAMES[annotation]
+    if annotation in (int, float):
+        return f"{_NAMES[annotation]} {' and '.join(_bounds(limits))}".strip()
+    return _NAMES[annotation]
+
+
+def _bounds(limits: Any) -> Iterator[str]:
+    for name, sign in _LIMITS.items():
+        for limit in limits:
+            bound = getattr(limit, name, None)
+            if bound not in (None, MAX_NUMBER):
+                yield f"{sign} {bound}"
 
 
 def _default(field: FieldInfo) -> str:
+    facts: Any = field.json_schema_extra
+    if facts["unset"]:
+        return facts["unset"]
     if field.is_required():
         return "required"
     if isinstance(field.default, BaseModel):
         return ""
-    return f"`{field.default if field.default and isinstance(field.default, str) else json.dumps(field.default)}`"
+    if field.default in ("", [], {}):
+        return "none"
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
 
 
 if __name__ == "__main__":

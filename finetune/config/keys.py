@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -41,17 +41,20 @@ def _place(problem: Any, keys: dict[str, FieldInfo]) -> str:
     parts: list[str] = []
     for depth, part in enumerate(map(str, problem["loc"]), start=1):
         unknown = problem["type"] == "extra_forbidden" and depth == len(problem["loc"])
-        if unknown or part.isdigit() or _without_indices(".".join([*parts, part])) in keys:
+        parent = keys.get(_without_indices(".".join(parts)))
+        is_entry = parent is not None and get_origin(parent.annotation) is dict and not part.startswith("[")
+        if unknown or is_entry or part.isdigit() or _without_indices(".".join([*parts, part])) in keys:
             parts.append(part)
     return ".".join(parts)
 
 
 def _describe(place: str, problems: list[Any], keys: dict[str, FieldInfo]) -> str:
     first = problems[0]
-    field = keys.get(_without_indices(place))
+    dotted = _without_indices(place)
+    field = keys.get(dotted) or keys.get(dotted.rpartition(".")[0])  # an entry of a mapping is described by that
     about = f" {field.description}" if field and field.description else ""
     if first["type"] == "extra_forbidden":
-        return f"`{place}` is not a recipe key. {_suggest(_without_indices(place), keys)}"
+        return f"`{place}` is not a recipe key. {_suggest(dotted, keys)}"
     if first["type"] == "missing":
         return f"`{place}` is required.{about}"
     if first["type"] == "value_error":

@@ -7,20 +7,29 @@ from finetune.config.section import MAX_NUMBER, Section, key
 
 class MemorySettings(Section):
     quantize: Literal["fp8", "int8", "nf4"] | None = key(
-        None, "How a LoRA's frozen blocks are stored. Each weight is quantised as it loads."
+        None,
+        "Quantization of a LoRA's frozen base model, as in QLoRA. Each weight of its blocks is quantised as it loads.",
+        unset="off",
     )
     stream_blocks: bool = key(
-        False, "Keep a LoRA's frozen blocks in host memory, and fetch each ahead of its turn.", on_resume="free"
+        False,
+        "Block swap: keep a LoRA's frozen blocks in host memory (RAM), and fetch each just before it runs.",
+        on_resume="free",
     )
     offload_activations: bool = key(
-        False, "Keep what each block saves for the backward pass in host memory.", on_resume="free"
+        False,
+        "Activation offloading: keep what each block saves for the backward pass in host memory (RAM).",
+        on_resume="free",
     )
     tile_vae: bool | None = key(
-        None, "Encode and decode in overlapping tiles, which changes latents slightly. Default: the family's."
+        None,
+        "VAE tiling: encode and decode in overlapping tiles. It needs less memory, and changes latents slightly.",
+        unset="the family's",
     )
     device_gb: float | None = key(
         None,
-        "The memory that `train.activation_checkpointing: auto` may plan for per device. Default: what is free.",
+        "The memory of one device, in GB, that `train.activation_checkpointing: auto` may count on.",
+        unset="90% of what is free, less 1 GB on a GPU",
         on_resume="free",
         gt=0,
         le=MAX_NUMBER,

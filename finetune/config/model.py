@@ -8,41 +8,71 @@ Component = Literal["transformer", "transformer_2", "text_encoder", "text_encode
 
 
 class ModelSettings(Section):
-    path: PathText = key(..., "Hub id or folder of a diffusers pipeline.", on_resume="checked", min_length=1)
-    revision: str | None = key(
-        None, "Hub branch, tag or commit. The resolved recipe holds the commit.", on_resume="checked", min_length=1
+    path: PathText = key(
+        ...,
+        "The base model: a Hugging Face Hub id, or the folder of a diffusers pipeline.",
+        on_resume="checked",
+        min_length=1,
     )
-    family: str = key("auto", "`auto` reads model_index.json; or `package.module:Class`.", on_resume="refused")
-    task: Literal["t2v", "i2v"] | None = key(None, "Default: what the pipeline class does.", on_resume="refused")
+    revision: str | None = key(
+        None,
+        "The Hub branch, tag or commit to load. The resolved recipe holds the commit.",
+        unset="the Hub's main branch",
+        on_resume="checked",
+        min_length=1,
+    )
+    family: str = key(
+        "auto",
+        "The model family. `auto` finds it from model_index.json; name your own as `package.module:Class`.",
+        on_resume="refused",
+    )
+    task: Literal["t2v", "i2v"] | None = key(
+        None,
+        "`t2v` trains text-to-video, and `i2v` image-to-video.",
+        unset="what the model's pipeline class does",
+        on_resume="refused",
+    )
     files: dict[Component, PathText] = key(
-        {}, "Single safetensors files that replace components of `path`.", on_resume="checked"
+        {}, "Single safetensors files, such as ComfyUI's, that replace components of `model.path`.", on_resume="checked"
     )
     experts: Literal["both", "high", "low"] = key(
-        "both", "Which experts train, where a model has two.", on_resume="refused"
+        "both",
+        "Which experts train, where a model has a high-noise and a low-noise one, as Wan 2.2 A14B has.",
+        on_resume="refused",
     )
-    high_noise_share: float = key(0.5, "Share of the updates that train the high-noise expert.", gt=0, lt=1)
+    high_noise_share: float = key(
+        0.5, "The share of the updates that train the high-noise expert, when both experts train.", gt=0, lt=1
+    )
     trainable: list[str] | None = key(
         None,
-        "Full finetunes: glob patterns of the modules or parameters that train. Default: all.",
+        "In a full finetune, glob patterns of the modules or parameters that train. The others stay frozen.",
+        unset="all",
         on_resume="refused",
         min_length=1,
     )
 
 
 class LoraSettings(Section):
-    rank: int = key(32, "Rank of the adapters.", on_resume="refused", ge=1, le=16_384)
+    rank: int = key(
+        32, "The rank of the LoRA, which other trainers call network dim.", on_resume="refused", ge=1, le=16_384
+    )
     alpha: float | None = key(
-        None, "The adapters' output is scaled by alpha / rank. Default: the rank.", on_resume="refused", gt=0
+        None, "The LoRA's output is scaled by alpha / rank.", unset="the rank", on_resume="refused", gt=0
     )
     targets: list[str] | None = key(
         None,
-        "Names of the linear layers to adapt: whole names, their last parts (`to_q`) or globs. Default: the family's.",
+        "The target modules: the linear layers that get an adapter, as whole names, their last parts (`to_q`) or "
+        "globs.",
+        unset="the family's; usually the blocks' attention and feed-forward layers",
         on_resume="refused",
         min_length=1,
     )
-    dropout: float = key(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
+    dropout: float = key(0.0, "The probability of dropout on the adapters' input.", ge=0, lt=1)
     init_from: PathText | None = key(
-        None, "A LoRA file, folder or Hub id to start from. A resume does not need it.", on_resume="refused"
+        None,
+        "An existing LoRA to continue from: a file, a folder or a Hub id. A resume does not need it.",
+        unset="none",
+        on_resume="refused",
     )
 
     @property

@@ -19,17 +19,53 @@ def _free(default: Any, description: str, **limits: Any) -> Any:
 class SampleSettings(Section):
     """The keys that `validation` sets for all prompts, and a prompt may set for itself."""
 
-    steps: int | None = _free(None, "Denoising steps of a sample video. Default: 20.", ge=1, le=1000)
-    frames: int | None = _free(None, "Its length. Default: the first bucket's.", ge=1, le=_MAX_FRAMES)
-    height: int | None = _free(None, "Its height in pixels. Default: the first bucket's.", ge=1, le=MAX_SIDE)
-    width: int | None = _free(None, "Its width in pixels. Default: the first bucket's.", ge=1, le=MAX_SIDE)
-    guidance: float | None = _free(None, "The guidance scale. Default: the stock pipeline's.", ge=0, le=1000)
-    shift: float | None = _free(
-        None, "Of the sampler's noise levels. Default: the makers', or the checkpoint's.", ge=MIN_SHIFT, le=MAX_SHIFT
+    steps: int | None = _free(
+        None, "The number of denoising (inference) steps of a sample video.", unset="`20`", ge=1, le=1000
     )
-    negative_prompt: str | None = _free(None, "What guidance steers away from. Default: the makers', if any.")
-    seed: int | None = _free(None, "Of the video's noise, the same at every step. Default: 0.", ge=0, le=MAX_SEED)
-    image: PathText | None = _free(None, "For image-to-video: a still, or a clip whose first frame is taken.")
+    frames: int | None = _free(
+        None,
+        "The length of a sample video, in frames.",
+        unset="the first of `data.buckets`, or else the commonest size in training",
+        ge=1,
+        le=_MAX_FRAMES,
+    )
+    height: int | None = _free(
+        None,
+        "The height of a sample video, in pixels.",
+        unset="the first of `data.buckets`, or else the commonest size in training",
+        ge=1,
+        le=MAX_SIDE,
+    )
+    width: int | None = _free(
+        None,
+        "The width of a sample video, in pixels.",
+        unset="the first of `data.buckets`, or else the commonest size in training",
+        ge=1,
+        le=MAX_SIDE,
+    )
+    guidance: float | None = _free(
+        None, "The classifier-free guidance (CFG) scale.", unset="that of the model's diffusers pipeline", ge=0, le=1000
+    )
+    shift: float | None = _free(
+        None,
+        "The sampler's timestep shift (flow shift). Training's is `objective.shift`.",
+        unset="what the model's makers recommend, or else its scheduler's",
+        ge=MIN_SHIFT,
+        le=MAX_SHIFT,
+    )
+    negative_prompt: str | None = _free(
+        None,
+        "The negative prompt, which CFG steers away from.",
+        unset="what the model's makers recommend, or else empty",
+    )
+    seed: int | None = _free(
+        None, "The seed of a sample video's noise. It is the same at every validation.", unset="`0`", ge=0, le=MAX_SEED
+    )
+    image: PathText | None = _free(
+        None,
+        "The first frame, which image-to-video needs: a still, or a clip whose first frame is taken.",
+        unset="none",
+    )
 
 
 class PromptSettings(SampleSettings):
@@ -42,8 +78,12 @@ class PromptSettings(SampleSettings):
 
 
 class ValidationSettings(SampleSettings):
-    every: int = _free(250, "Validate at step 0, every this many steps, and at the end.", ge=1, le=MAX_NUMBER)
-    prompts: list[PromptSettings] = _free([], "One sample video for each: text, or {prompt, seed, frames, ...}.")
+    every: int = _free(
+        250, "Validation runs at step 0, after every this many steps, and at the end.", ge=1, le=MAX_NUMBER
+    )
+    prompts: list[PromptSettings] = _free(
+        [], "Each prompt gives one sample video. Write its text, or {prompt, seed, frames, ...}."
+    )
 
     @field_validator("prompts", mode="before")
     @classmethod
@@ -52,12 +92,17 @@ class ValidationSettings(SampleSettings):
 
 
 class LoggingSettings(Section):
-    trackers: list[Literal["tensorboard", "wandb"]] = _free([], "Where metrics and videos go, besides the folder.")
+    trackers: list[Literal["tensorboard", "wandb"]] = _free(
+        [], "Log metrics and videos to TensorBoard, or to Weights & Biases (`wandb`)."
+    )
     every: int = _free(
-        1, "Steps between logs to the trackers, over which losses and norms are averaged.", ge=1, le=MAX_NUMBER
+        1,
+        "The number of steps between logs to the trackers. Losses and gradient norms are averaged over them.",
+        ge=1,
+        le=MAX_NUMBER,
     )
     profile: list[Annotated[int, Field(gt=0, le=MAX_NUMBER)]] = _free(
-        [], "Steps of which to write a `torch.profiler` trace, such as [10]."
+        [], "The steps of which to write a `torch.profiler` trace, such as [10]."
     )
 
     @field_validator("trackers", mode="before")

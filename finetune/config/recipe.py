@@ -25,21 +25,37 @@ RECIPE_VERSION = 1
 class Recipe(Section):
     """A validated recipe. Build one with `Recipe.load(...)` or `Recipe.model_validate({...})`."""
 
-    version: int = key(RECIPE_VERSION, "Version of the recipe format.", on_resume="free", ge=1)
-    output_dir: Folder = key(..., "The run's folder.", on_resume="free")
-    seed: int = key(0, "Decides the adapters' start, the order of samples and all noise.", on_resume="refused", ge=0)
+    version: int = key(RECIPE_VERSION, "The version of the recipe format.", on_resume="free", ge=1)
+    output_dir: Folder = key(..., "The run's folder, which holds its checkpoints, logs and results.", on_resume="free")
+    seed: int = key(
+        0,
+        "The random seed. It decides the LoRA's initial weights, the order of the samples and all noise.",
+        on_resume="refused",
+        ge=0,
+    )
     model: ModelSettings = key(..., "The model to finetune: set `model.path`.")
-    lora: LoraSettings | None = key(LoraSettings(), "`null` is a full finetune.", on_resume="refused")
-    data: DataSettings = key(DataSettings(), "What is trained on.")
-    method: MethodSettings = key(MethodSettings(), "The forward passes and the loss.")
-    objective: ObjectiveSettings = key(ObjectiveSettings(), "How samples are noised and scored.")
-    optimizer: OptimizerSettings = key(OptimizerSettings(), "The optimizer and its schedule.")
-    train: TrainSettings = key(TrainSettings(), "The loop.")
-    parallel: ParallelSettings = key(ParallelSettings(), "How processes share the model.")
-    memory: MemorySettings = key(MemorySettings(), "Ways to train in less memory.")
-    checkpoint: CheckpointSettings = key(CheckpointSettings(), "When the run is saved.")
-    validation: ValidationSettings = key(ValidationSettings(), "The held-out loss and sample videos.")
-    logging: LoggingSettings = key(LoggingSettings(), "Where metrics go, besides the run's folder.")
+    lora: LoraSettings | None = key(
+        LoraSettings(),
+        "The LoRA (low-rank adapter) that is trained. `lora: null` trains the model's own weights: a full finetune.",
+        on_resume="refused",
+    )
+    data: DataSettings = key(DataSettings(), "The dataset: which clips and stills are trained on, and at what size.")
+    method: MethodSettings = key(MethodSettings(), "The training method, which owns the forward passes and the loss.")
+    objective: ObjectiveSettings = key(
+        ObjectiveSettings(),
+        "The training objective: how noise levels (timesteps) are drawn, and how the loss is weighted.",
+    )
+    optimizer: OptimizerSettings = key(OptimizerSettings(), "The optimizer and its learning rate schedule.")
+    train: TrainSettings = key(TrainSettings(), "The training loop: its length, batch size, precision and speed.")
+    parallel: ParallelSettings = key(ParallelSettings(), "How several GPUs share the model and the work.")
+    memory: MemorySettings = key(
+        MemorySettings(), "Ways to train in less GPU memory (VRAM). See also `train.activation_checkpointing`."
+    )
+    checkpoint: CheckpointSettings = key(CheckpointSettings(), "When checkpoints are saved, and how many are kept.")
+    validation: ValidationSettings = key(
+        ValidationSettings(), "When the held-out (validation) loss is measured, and which sample videos are generated."
+    )
+    logging: LoggingSettings = key(LoggingSettings(), "Where metrics are logged, besides the run's folder.")
 
     _origin: layers.Origin = PrivateAttr(layers.Origin())
 

@@ -37,11 +37,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         _check_nodes(root, origin, max(MAX_NODES, len(text)))
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(
-            f"{origin}{line}: {error.problem}. Indent with spaces, and put text that holds `:`, `#`, `{{` or "
-            "backslashes in single quotes."
-        ) from None
+        raise UserError(_explain(error, origin)) from None
     except UserError:
         raise
     except (yaml.YAMLError, ValueError) as error:
@@ -60,6 +56,17 @@ def typed(value: Any) -> Any:
         with suppress(ValueError):
             return number(value)
     return {"true": True, "True": True, "false": False, "False": False, "None": None}.get(value, value)
+
+
+def _explain(error: yaml.MarkedYAMLError, origin: str) -> str:
+    mark = error.problem_mark
+    place = f"{origin}, line {mark.line + 1}" if mark else origin
+    if mark and mark.buffer and mark.buffer.startswith("```", mark.pointer):
+        return f"{place}: ``` is a Markdown code fence, copied along with the recipe. Remove those lines."
+    return (
+        f"{place}: {error.problem}. Indent with spaces, and put text that holds `:`, `#`, `{{` or backslashes in "
+        "single quotes."
+    )
 
 
 def _check_depth(text: str, origin: str) -> None:

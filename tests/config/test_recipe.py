@@ -38,6 +38,14 @@ def test_extends_merges_mappings_and_finds_files_beside_the_child(load, tmp_path
     assert Recipe.model_validate({"extends": "wan21-t2v-1.3b-lora"}).model == recipe.model
 
 
+def test_layers_change_neither_their_inputs_nor_an_alias(load):
+    text = MINIMAL.replace("[clips]", "[&one {path: a}, *one]")
+    assert [source.repeats for source in load(text, "data.sources[0].repeats=3").data.sources] == [3, 1]
+    sources = [{"path": "a"}]
+    assert load().with_overrides({"data.sources": sources, "data.sources.-1.path": "b"}).data.sources[0].path == "b"
+    assert sources == [{"path": "a"}]
+
+
 def test_one_form_of_a_setting_replaces_the_other(load):
     explicit = "extends: wan21-t2v-1.3b-lora\ndata: {buckets: [{frames: 5, height: 32, width: 32}]}"
     assert load(explicit).data.resolution is None
@@ -81,7 +89,7 @@ def test_defaults_fill_only_what_was_left_unset(load):
     assert (filled.lora, filled.train.steps, filled.seed) == (None, 5, 4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_a_recipe_saved_on_windows(load, encoding):
     text = MINIMAL + "  default_caption: a café by the sea\n"
     assert load(text.replace("\n", "\r\n"), encoding=encoding) == load(text)
@@ -116,12 +124,15 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         (MINIMAL + "version: 2", "upgrade"),
         (MINIMAL + "seed: 1\nseed: 2", "line 7: `seed` is already set on line 6"),
         (MINIMAL + "train:\n\tsteps: 1", "line 7"),
+        (f"```yaml\n{MINIMAL}```", "line 1: ``` is a Markdown code fence"),
+        (MINIMAL + "  inputs: {depth: aligned, face: Free}", "`data.inputs.face` is 'Free'.*'free'.*media"),
+        ("extends: wan21-t2v-1.3b-lora\nmodel: {files: {unet: a}}", "`model.files.unet`.*'transformer'"),
         ("output_dir: out", "`model` is required"),
         (MINIMAL.replace(" out", ""), "`output_dir` is empty"),
         ("", "holds no `key: value`"),
         ("extends: recipe.yaml", "extends itself"),
         ("extends: wan21-t2v-13b-lora", "Did you mean wan21-t2v-1.3b-lora"),
-        ("extends: wan21-t2v-1.3b-lora\nmodel: [a]", "list"),
+        ("extends: wan21-t2v-1.3b-lora\nmodel: [a]", "`model` is a list in one recipe"),
         ("a: " + "[" * 5000, "levels deep"),
         ("a: &a [*a]", "aliases"),
         (BOMB, "aliases"),
@@ -133,7 +144,10 @@ def test_a_wrong_recipe_says_what_is_wrong(load, text, message):
         load(text)
 
 
-@pytest.mark.parametrize("override", ["train.steps", "=3", "data.sources.5=x", "seed.x=1", "extends=x", "lora=[1"])
+@pytest.mark.parametrize(
+    "override",
+    ["train.steps", "=3", "data.sources.5=x", "data.sources.x=1", "model=[a]", "seed.x=1", "extends=x", "lora=[1"],
+)
 def test_a_wrong_override_is_a_user_error(load, override):
     with pytest.raises(UserError):
         load(MINIMAL, override)

@@ -15,7 +15,7 @@ from finetune.config.model import Component
 from tests.support.media import write_clip, write_still
 
 DOCS = Path(__file__).parents[2] / "docs"
-KEYS = set(dict(schema_keys(Recipe))) | {f"model.files.{name}" for name in Component.__args__}
+KEYS = set(dict(schema_keys(Recipe))) | {f"model.files.{name}" for name in Component.__args__} | {"method.beta"}
 
 
 def page(name):
@@ -36,7 +36,7 @@ def test_the_reference_is_up_to_date():
 def test_the_reference_has_every_key_with_its_facts():
     text = page("recipe.md")
     assert keys_named(text) >= {key for key, _ in schema_keys(Recipe) if "." in key}
-    assert "| `lora.rank` | integer ≥ 1 and ≤ 16384 | `32` | refused | Rank of the adapters. |" in text
+    assert "| `lora.rank` | integer ≥ 1 and ≤ 16384 | `32` | refused | The rank of the LoRA" in text
     assert "| `data.sources.N.buckets.N.frames` | integer ≥ 1 and ≤ 100000 | required | noticed |" in text
 
 
@@ -67,7 +67,7 @@ def test_other_trainers_layouts_are_read_as_the_page_says(new_recipe, tmp_path, 
     recipe = new_recipe({"data.sources": sources, "data.resolution": 32, "data.frames": 9})
     (tmp_path / "my.yaml").write_text(recipe.to_yaml(), encoding="utf-8")
     capsys.readouterr()
-    assert main(["plan", "--recipe", str(tmp_path / "my.yaml"), "--json"]) == 0
+    assert main(["plan", "--recipe", str(tmp_path / "my.yaml"), "--json", "--no-memory"]) == 0
     samples = json.loads(capsys.readouterr().out)["samples"]
     assert sorted((sample["caption"], sample["bucket"], sample["masked"]) for sample in samples) == [
         ("from a row", [9, 32, 32], False),
