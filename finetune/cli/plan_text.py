@@ -13,12 +13,12 @@ from finetune.cli.plan_start import PlannedStart
 from finetune.config.recipe import Recipe
 from finetune.core.words import counted
 from finetune.data import Sample, survey
-from finetune.data.concerns import checks
+from finetune.data.cache import estimate_size
 from finetune.data.media.facts import Probe
-from finetune.data.outlook import cache_space, cut_captions, footage
+from finetune.data.notices import caption_notices, frame_checks
 from finetune.data.preview import Previews, write_previews
 from finetune.data.sample import Attachment
-from finetune.data.surveying import remember_failures
+from finetune.data.scan import remember_failures
 from finetune.errors import UserError
 from finetune.families.downloads import Download, pending_download
 
@@ -40,8 +40,8 @@ class Plan:
             self.survey = self.survey.without(self._previews.failures)
         self._counts = Counter(sample.bucket for sample in self.survey.samples)
         self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
-        self._checks = checks(recipe.data, family.geometry)
-        self._space = cache_space(self.survey, family)
+        self._checks = frame_checks(recipe.data, family.geometry)
+        self._cache_size = estimate_size(self.survey, family)
         self._levels = level_spreads(recipe, family, self.survey.samples)
         self._download, self._download_problem = _look_at_download(recipe, family)
         self._memory: Estimate | None = None
@@ -111,8 +111,9 @@ class Plan:
         return _table(("source", "files", "samples", "share"), rows)
 
     def _facts(self) -> str:
-        used, offered = footage(self.survey)
+        used, offered = self.survey.seconds_used, self.survey.seconds_offered
         masked = sum(sample.mask is not None for sample in self.survey.samples)
+        needed, _, free = self._cache_size
         denoisers = self._family.denoisers
         more = "; `windows: all` takes more" if used < offered / 2 else ""
         shares = (f"{d.label or d.name} {d.share / sum(other.share for other in denoisers):.0%}" for d in denoisers)
@@ -124,7 +125,7 @@ class Plan:
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
             "Inputs": ", ".join(map(self._input_text, self._recipe.data.inputs)),
             "Download": self._download and _download_text(self._download),
-            "Cache": f"about {_size(self._space.needed)} in {self._recipe.cache_dir}; {_size(self._space.free)} free",
+            "Cache": f"about {_size(needed)} in {self._recipe.cache_dir}; {_size(free)} free",
             "Previews": self._preview_folder and self._preview_folder.absolute(),
         }
         return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
@@ -167,8 +168,9 @@ class Plan:
         )
 
     def _warnings(self) -> list[str]:
-        warnings = self._start.warnings + self.survey.warnings + cut_captions(self.survey, self._family)
-        needed, taken, free = self._space
+        warnings = self._start.warnings + self.survey.warnings
+        warnings += caption_notices(self.survey.distinct, self._family.tokens_cut)
+        needed, taken, free = self._cache_size
         if needed > taken + free:
             warnings.append(f"The cache needs about {_size(needed)}, but {_size(free)} is free; set `data.cache_dir`")
         if self._download_problem:
@@ -215,12 +217,14 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[int | str]]) -> str:
 
 def _listed(title: str, lines: Iterable[str]) -> str:
     body = "".join(f"\n  {line}" for line in lines)
-    return body and title + body
+    return title + body if body else ""
 
 
 def _time(seconds: float) -> str:
-    unit, name = next(pair for pair in ((3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * pair[0] or pair[0] == 1)
-    return f"{seconds / unit:,.1f} {name}"
+    for unit, name in ((3600, "h"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:,.1f} {name}"
+    return f"{seconds:,.1f} s"
 
 
 def _size(count: int) -> str:

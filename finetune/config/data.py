@@ -76,6 +76,7 @@ def _check_encoding(name: str) -> str:
 Resolution = Annotated[int | str, BeforeValidator(_read_resolution)]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 Windows = Literal["first", "all"] | Annotated[int, Field(ge=1, le=MAX_FRAMES)]
+AttachmentKind = Literal["mask", "aligned", "free"]
 Background = Literal["white", "grey", "black"]
 
 
@@ -171,6 +172,11 @@ class DataSettings(Shapes):
         ge=0,
         le=1024,
     )
+
+    @property
+    def attachments(self) -> dict[str, AttachmentKind]:
+        """All that may be attached to a sample, in the order in which it holds them."""
+        return {MASK: "mask", **dict(sorted(self.inputs.items()))}
 
     @field_validator("sources", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""From users' files to micro-batches: survey them, cache their encodings, and plan the epochs.
+"""From users' files to micro-batches: survey them, cache their encodings, and order the epochs.
 
 Importing this package loads no torch, so that decoding workers start quickly.
 """
@@ -7,7 +7,7 @@ from finetune.data.cache import Cache, CachedSample
 from finetune.data.encoding import build_cache
 from finetune.data.sample import Bucket, Sample, Skipped
 from finetune.data.sampler import BatchSampler, MicroBatch
-from finetune.data.surveying import Survey, survey
+from finetune.data.scan import Survey, survey
 
 __all__ = [
     "BatchSampler",

@@ -8,11 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from finetune.config.data import MASK
 from finetune.core.geometry import Geometry, Size
 from finetune.data.decoding import Request, decode
-from finetune.data.media.facts import NOISE_LEVEL, Probe
+from finetune.data.media.facts import NOISE_LEVEL, Cut, Media, Probe
+from finetune.data.probing import ProbeRequest
 from finetune.data.sample import Attachment, Sample
-from finetune.data.sources.record import Unusable, its, unreadable
+from finetune.data.sources.record import Record, Unusable, unreadable
 
 SAME_SHAPE = 0.03  # of the aspect ratio; tools round a size to a multiple of 8 or 16
 SAME_DURATION = 0.1  # seconds
@@ -21,9 +23,23 @@ Attached = tuple[Sample, Attachment]
 Lengths = dict[tuple[Size, str], int]  # for a bucket's size and the name of a free input: its frames
 
 
-def check_aligned(attachment: Attachment, clip: Probe) -> None:
-    """Raise Unusable unless a mask or an aligned input can follow its clip through the window that it is cut to."""
-    probe, cut, subject = attachment.media.probe, attachment.cut, its(attachment.name)
+def attached_files(record: Record) -> dict[str, ProbeRequest]:
+    """What to probe, by name. A black control is a control, but a black mask leaves nothing to train on."""
+    return {name: ProbeRequest(location, refuse_blank=name == MASK) for name, location in record.attachments}
+
+
+def align(name: str, media: Media, clip: Probe, cut: Cut, background: int) -> Attachment:
+    """A mask or an aligned input, under its clip's `cut`. Raises Unusable if it cannot follow the clip there."""
+    if name == MASK:
+        attachment = Attachment(name, "mask", media, cut._replace(background=0))  # transparent pixels do not count
+    else:
+        attachment = Attachment(name, "aligned", media, cut._replace(background=background))
+    _check_aligned(attachment, clip)
+    return attachment
+
+
+def _check_aligned(attachment: Attachment, clip: Probe) -> None:
+    probe, cut, subject = attachment.media.probe, attachment.cut, f"its {attachment.name}"
     if abs(probe.width * clip.height / (probe.height * clip.width) - 1) > SAME_SHAPE:
         raise Unusable(
             f"{subject} is {probe.width}x{probe.height}, but it is shown at {clip.width}x{clip.height}; "
@@ -93,7 +109,7 @@ def _request(sample: Sample, attachment: Attachment, source_frames: Callable[[Sa
     media = attachment.media._replace(probe=probe._replace(width=clip.width, height=clip.height))
     # Tools that work frame by frame rarely keep timestamps, so an equal count of frames outweighs their times.
     if probe.frames == clip.frames:
-        return Request(media, attachment.cut, source_frames(sample).tolist())
+        return Request(media, attachment.cut, tuple(source_frames(sample).tolist()))
     return Request(media, attachment.cut)
 
 

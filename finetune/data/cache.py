@@ -1,22 +1,27 @@
 """The cache folder: safetensors entries, each named after everything that went into it."""
 
 import json
+import os
+import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
 from finetune.config.data import MASK
 from finetune.core.files import atomic_file
+from finetune.core.geometry import Size
+from finetune.data.blobs import BlobStore, unwritable
 from finetune.data.extras import cut_extra
 from finetune.data.file_index import FileIndex, key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
 from finetune.data.sample import Attachment, Sample
-from finetune.data.store import Store, unwritable
-from finetune.data.surveying import Survey
+from finetune.data.scan import Survey
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -24,10 +29,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune.core.batch import Tensors
-    from finetune.families.base import EncoderIdentity
+    from finetune.families.base import EncoderIdentity, Family
 
 ENTRY_VERSION = 1
 SOURCE_FRAMES = "source_frames"  # in a media entry: the number of each pixel frame in its file
+_CAPTIONS_MEASURED = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +69,8 @@ class Cache:
         }
         mask = attached.pop(MASK)[MASK] if sample.mask else None
         inputs = {name: (tensors["mean"], tensors["std"]) for name, tensors in attached.items()}
-        store = Store(self.survey.cache_dir)
-        extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, store)) for extra in sample.extras}
+        blobs = BlobStore(self.survey.cache_dir)
+        extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, blobs)) for extra in sample.extras}
         return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras)
 
     def media(self, sample: Sample) -> "Tensors":
@@ -110,6 +116,32 @@ class Cache:
                 "encodes the entry anew and resumes."
             )
         return tensors
+
+
+class CacheSize(NamedTuple):
+    needed: int  # bytes, for the whole cache
+    taken: int  # by the entries in its folder now
+    free: int
+
+
+def estimate_size(survey: Survey, family: "Family") -> CacheSize:
+    """Of the cache that `survey` needs. It loads no weights."""
+    geometry, folder = survey.geometry, survey.cache_dir
+
+    def latent_bytes(sizes: Iterable[Size]) -> int:
+        return sum(prod(geometry.latent_size(size)) for size in sizes) * geometry.channels * 4  # in fp32
+
+    clips = {(sample.media.digest, sample.cut): sample.cut.size for sample in survey.distinct}
+    inputs = {sample.attachment_key(one): one.cut.size for sample in survey.distinct for one in sample.inputs}
+    # The posterior's mean and deviation; image-to-video keeps about one more latent as its condition.
+    media = latent_bytes(clips.values()) * (3 if family.task == "i2v" else 2) + latent_bytes(inputs.values()) * 2
+    captions = sorted({"", *(caption for sample in survey.distinct for caption in sample.captions)}, key=len)
+    measured = captions[:: max(1, len(captions) // _CAPTIONS_MEASURED)]
+    text = sum(map(family.text_bytes, measured)) * len(captions) // len(measured)
+    shards = [shard for kind in ("media", "inputs", "text") for shard in folder.glob(f"{kind}/??")]
+    taken = sum(entry.stat().st_size for shard in shards for entry in os.scandir(shard) if entry.name[0] != ".")
+    existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    return CacheSize(media + text, taken, shutil.disk_usage(existing).free)
 
 
 def write_entry(entry: Path, tensors: "Tensors") -> None:

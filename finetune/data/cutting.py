@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from finetune.config.data import MASK, DataSettings, SourceSettings
+from finetune.config.data import DataSettings, SourceSettings
 from finetune.core.geometry import Geometry, Size
-from finetune.data.attachments import check_aligned
+from finetune.data.attachments import align, attached_files
 from finetune.data.buckets import choose_bucket, window_offsets
-from finetune.data.examining import Findings
 from finetune.data.extras import RowShapes, check_extras
 from finetune.data.media.facts import Cut, Media, Probe
-from finetune.data.media.resample import frames_in
+from finetune.data.media.reading import frames_in
+from finetune.data.probing import Findings, ProbeRequest
 from finetune.data.sample import Attachment, Bucket, Sample
 from finetune.data.sources.record import Record, Unusable, unreadable
 from finetune.errors import UserError
@@ -31,6 +31,10 @@ class Item:
     seconds: float  # of footage on offer
     notices: tuple[str, ...] = ()
 
+    @property
+    def seconds_used(self) -> float:
+        return min(self.seconds, sum(sample.cut.frames / sample.cut.fps for sample in self.samples if sample.cut.fps))
+
 
 class Cutter:
     """Makes the samples of one source."""
@@ -45,7 +49,7 @@ class Cutter:
         """Raises Unusable with the reason, if the record is to be skipped."""
         if record.problem or record.location is None:
             raise Unusable(record.problem)
-        media = findings[record.location, False]
+        media = findings[ProbeRequest(record.location)]
         if isinstance(media, str):
             raise Unusable(media)
         probe, captions = media.probe, self._captions(record)
@@ -79,8 +83,8 @@ class Cutter:
 
     def _attached(self, record: Record, findings: Findings) -> dict[str, Media]:
         attached = {}
-        for name, location in record.attachments:
-            if isinstance(media := findings[location, name == MASK], str):
+        for name, request in attached_files(record).items():
+            if isinstance(media := findings[request], str):
                 raise Unusable(unreadable(name, media))
             attached[name] = media
         for name in self._data.inputs:
@@ -96,12 +100,7 @@ class Cutter:
         if self._data.inputs.get(name) == "free":
             frames = self._geometry.longest_length(min(frames_in(media.probe.duration, self._fps), cut.frames))
             return Attachment(name, "free", media, self._cut_of(media.probe, 0.0, (frames, cut.height, cut.width)))
-        if name == MASK:
-            attachment = Attachment(name, "mask", media, cut._replace(background=0))
-        else:
-            attachment = Attachment(name, "aligned", media, cut._replace(background=self._background(media.probe)))
-        check_aligned(attachment, clip)
-        return attachment
+        return align(name, media, clip, cut, self._background(media.probe))
 
     def _captions(self, record: Record) -> tuple[str, ...]:
         if not record.captions and self._data.default_caption is None:

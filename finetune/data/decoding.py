@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ _PIXELS_PER_SECOND = 1e8  # roughly what one core decodes
 class Request(NamedTuple):
     media: Media
     cut: Cut
-    source_frames: list[int] | None = None  # these frames by number, in place of the cut's times
+    source_frames: tuple[int, ...] | None = None  # these frames by number, in place of the cut's times
 
 
 class Frames(NamedTuple):
@@ -27,25 +28,27 @@ class Frames(NamedTuple):
 
 def decode(requests: Sequence[Request], workers: int | None) -> Iterator[tuple[int, Frames | str]]:
     """For each request, in any order: its index, and its frames or why they cannot be had."""
-    by_file: dict[tuple[Media, bool], list[int]] = {}
-    for index, request in enumerate(requests):
-        by_file.setdefault((request.media, request.source_frames is None), []).append(index)
-    files = [(media, indices) for (media, _), indices in by_file.items()]
-    jobs = [(media.location, media.probe, [requests[index][1:] for index in indices]) for media, indices in files]
+    # A pass holds all the cuts that are open, so those that many samples ask of one file are made once.
+    by_file: dict[tuple[Media, bool], dict[tuple[Cut, tuple[int, ...] | None], list[int]]] = {}
+    for index, (media, cut, numbers) in enumerate(requests):
+        by_file.setdefault((media, numbers is None), {}).setdefault((cut, numbers), []).append(index)
+    files = [(media, list(cuts.values())) for (media, _), cuts in by_file.items()]
+    jobs = [(media.location, media.probe, list(cuts)) for (media, _), cuts in by_file.items()]
     pixels = sum(probe.width * probe.height * probe.frames for _, probe, _ in jobs)
     done: set[int] = set()
     with closing(run_jobs("decode", jobs, worker_count(workers, len(jobs), pixels / _PIXELS_PER_SECOND))) as answers:
         for job, reply in answers:
-            media, indices = files[job]
+            media, askers = files[job]
             if reply is None:
                 continue
             if trouble := reply.trouble or _changed(media):
                 raise UserError(f"{media.location.file}: {trouble}. Run the same command again once it is in place.")
             if reply.pixels is not None:
-                done.add(index := indices[reply.value[0]])
-                yield index, Frames(reply.pixels, np.array(reply.value[1], np.int64))
+                at, taken = reply.value
+                done.update(askers[at])
+                yield from ((index, Frames(reply.pixels, np.array(taken, np.int64))) for index in askers[at])
             else:
-                yield from ((index, str(reply.damage)) for index in indices if index not in done)
+                yield from ((index, str(reply.damage)) for index in chain(*askers) if index not in done)
 
 
 def _changed(media: Media) -> str | None:

@@ -17,7 +17,7 @@ from finetune.data.decoding import Request, decode
 from finetune.data.file_index import FileIndex, key_of, stamp_of
 from finetune.data.progress import progress
 from finetune.data.sample import Attachment, Sample
-from finetune.data.surveying import ALONE, Survey, remember_failures
+from finetune.data.scan import ALONE, Survey, remember_failures
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from finetune.data.blobs import BlobStore
 from finetune.data.media.facts import Probe
 from finetune.data.sources.record import Extra, Record, Unusable
-from finetune.data.store import Store
 from finetune.errors import TrainingError
 
 RowShapes = Mapping[str, tuple[int, ...]]
@@ -27,13 +27,13 @@ def check_extras(extras: Iterable[Extra], probe: Probe, shapes: RowShapes) -> No
             raise Unusable(f"a row of its `{name}` has the shape {list(shape[1:])}; most have {list(shapes[name])}")
 
 
-def cut_extra(extra: Extra, source_frames: np.ndarray, store: Store) -> np.ndarray:
+def cut_extra(extra: Extra, source_frames: np.ndarray, blobs: BlobStore) -> np.ndarray:
     """fp32: [] for a scalar, or the rows of the very frames that the sample shows, [F,...]."""
     if not isinstance(extra.value, str):
         return np.array(extra.value, np.float32)
-    if (data := store.get(extra.value)) is None:
+    if (data := blobs.get(extra.value)) is None:
         raise TrainingError(
-            f"The cache's copy of a sample's `{extra.name}` is missing or damaged ({store.path(extra.value)}). Run the "
+            f"The cache's copy of a sample's `{extra.name}` is missing or damaged ({blobs.path(extra.value)}). Run the "
             "same command again: it makes a new copy and resumes."
         )
     return np.frombuffer(data, "<f4").reshape(extra.shape).take(source_frames, axis=0, mode="clip")

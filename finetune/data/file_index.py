@@ -11,9 +11,9 @@ from typing import Any, Self
 import xxhash
 
 from finetune.core.files import write_text
-from finetune.data.store import unwritable
+from finetune.data.blobs import unwritable
 
-LEDGER_VERSION = 1
+INDEX_VERSION = 1
 _MAX_PAGES = 64
 _SAVE_EVERY_SECONDS = 30
 
@@ -43,10 +43,14 @@ class FileIndex:
         self._new: dict[str, Any] = {}
         self._pages: list[Path] = []
         self._saved_at = time.monotonic()
-        for page in sorted(self._folder.glob("[0-9]*.json")) if load else ():
+        if load:
+            self._load()
+
+    def _load(self) -> None:
+        for page in sorted(self._folder.glob("[0-9]*.json")):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 stored = json.loads(page.read_bytes())
-                if stored["version"] == LEDGER_VERSION:
+                if stored["version"] == INDEX_VERSION:
                     self._known.update(stored["items"])
                     self._pages.append(page)
 
@@ -65,7 +69,7 @@ class FileIndex:
         if self._new or merge:
             page = self._folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.json"
             try:
-                write_text(page, json.dumps({"version": LEDGER_VERSION, "items": self._known if merge else self._new}))
+                write_text(page, json.dumps({"version": INDEX_VERSION, "items": self._known if merge else self._new}))
             except OSError as error:
                 raise unwritable(self._folder.parents[1], error) from None
         while merge and self._pages:

@@ -1,8 +1,9 @@
 """One thing to train on, and the shape that it trains at."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from finetune.config.data import AttachmentKind
 from finetune.core.geometry import Size
 from finetune.data.file_index import key_of
 from finetune.data.media.facts import Cut, Media
@@ -28,7 +29,7 @@ class Attachment(NamedTuple):
     """Further media of a sample: its loss mask, or one of `data.inputs`."""
 
     name: str
-    kind: Literal["mask", "aligned", "free"]
+    kind: AttachmentKind
     media: Media
     cut: Cut  # the clip's window and size, unless it is free
 

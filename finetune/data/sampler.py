@@ -33,7 +33,7 @@ class BatchSampler:
         for sample in content_order(samples):
             self._buckets.setdefault(sample.bucket, []).append(sample)
         if not self._buckets:
-            raise ValueError("A plan needs at least one sample.")
+            raise ValueError("A sampler needs at least one sample.")
         self.batches_per_epoch = sum(ceil(len(held) / bucket.batch_size) for bucket, held in self._buckets.items())
         self._epoch = lru_cache(maxsize=2)(self._arrange)
 

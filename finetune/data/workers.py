@@ -47,9 +47,9 @@ def run_jobs(task: str, jobs: Sequence[Any], workers: int) -> Generator[Answer, 
     for job in enumerate(jobs):
         pending.put(job)
     answers: queue.Queue[Answer | BaseException] = queue.Queue(maxsize=1)
-    comm = [_Worker(task, pending, answers) for _ in range(workers)]
+    pool = [_Worker(task, pending, answers) for _ in range(workers)]
     try:
-        for worker in comm:
+        for worker in pool:
             worker.start()
         left = len(jobs)
         while left:
@@ -57,10 +57,11 @@ def run_jobs(task: str, jobs: Sequence[Any], workers: int) -> Generator[Answer, 
                 answer = answers.get(timeout=1)
                 if isinstance(answer, BaseException):
                     raise answer
-                left -= answer[1] is None
+                if answer[1] is None:
+                    left -= 1
                 yield answer
     finally:
-        for worker in comm:
+        for worker in pool:
             worker.stop()
 
 

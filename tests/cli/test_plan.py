@@ -37,6 +37,11 @@ def plan(tmp_path, tiny_model, capsys, monkeypatch):
     return run
 
 
+def strip(pixels):
+    """The bytes of a picture that shows an encoder's input, frame beside frame."""
+    return ((torch.cat(list(pixels.permute(1, 2, 3, 0)), 1) + 1) * 127.5).round().byte().numpy().tobytes()
+
+
 def test_json_describes_the_sources_and_previews_are_the_vaes_input(tmp_path, plan):
     Path("clips/empty.mp4").touch()
     found = plan("--json", "--preview", "clips/previews")
@@ -50,11 +55,10 @@ def test_json_describes_the_sources_and_previews_are_the_vaes_input(tmp_path, pl
     ]
     family = PoolingFamily()
     fill(look(tmp_path, buckets=BUCKETS), family)
-    given = [(torch.cat(list(pixels.permute(1, 2, 3, 0)), 1).numpy() + 1) * 127.5 for pixels in family.pixels]
     for sample in found["samples"]:
         with Image.open(sample["preview"]) as preview:
             assert Path(sample["preview"]).is_absolute() and preview.format == "PNG"
-            assert any(np.array_equal(preview, strip.round()) for strip in given)
+            assert preview.tobytes() in map(strip, family.pixels)
     again = plan("--json")
     assert again["skipped"] == found["skipped"] and [sample["preview"] for sample in again["samples"]] == [None] * 3
     assert [path.name for path in Path("run").iterdir()] == ["cache"]
@@ -111,16 +115,20 @@ def test_it_states_the_download_beside_the_free_disk(plan, tiny_model, tmp_path,
     assert "models--lab--video; 1.0 kB free" in text and "Training would not start. `model.path`" in text
 
 
-def test_the_estimate_of_the_cache_is_near_its_size(tmp_path, tiny_model):
+@pytest.mark.parametrize("inputs", [{}, {"control": "aligned", "reference": "free"}], ids=["plain", "inputs"])
+def test_the_estimate_of_the_cache_is_near_its_size(tmp_path, tiny_model, inputs):
     from finetune.config.model import ModelSettings
-    from finetune.data.outlook import cache_space
+    from finetune.data.cache import estimate_size
     from finetune.families import load_family
 
     write_clip(tmp_path / "clips/a.mp4", caption="waves")
+    for name in inputs:
+        write_clip(tmp_path / f"clips/a.{name}.mp4", frames=9 if name == "control" else 5, seed=1)
+    buckets = [{"frames": 9, "height": 96, "width": 96}]
     family = load_family(ModelSettings(path=tiny_model()))
-    found = look(tmp_path, geometry=family.geometry, buckets=[{"frames": 9, "height": 96, "width": 96}])
+    found = look(tmp_path, geometry=family.geometry, buckets=buckets, inputs=inputs)
     fill(found, family)
-    space = cache_space(found, family)
+    space = estimate_size(found, family)
     assert space.needed == pytest.approx(space.taken, rel=0.15)
 
 
@@ -146,7 +154,27 @@ def test_masks_and_held_out_samples_are_shown(plan):
     assert (len(found["samples"]), len(found["holdout"])) == (2, 1)
 
 
-def test_memory_is_estimated_for_gpus_and_for_a_sharded_launch(plan):
+def test_inputs_are_described_and_their_previews_are_the_vaes_input(tmp_path, plan):
+    write_clip("clips/a.control.mp4", frames=30, height=32, width=48, fps=15, seed=2)
+    write_still("clips/c.control.png", height=32, width=48, seed=3)
+    write_clip("clips/a.reference.mp4", frames=5, height=48, width=48, seed=4)
+    write_still("clips/c.reference.png", height=32, width=48, seed=5)
+    inputs = {"control": "aligned", "reference": "free"}
+    found = plan("--json", "--preview", "clips", f"data.inputs={json.dumps(inputs)}")
+    control, reference = found["samples"][0]["inputs"].values()
+    assert [control[key] for key in ("kind", "frames", "fps", "size")] == ["aligned", 30, 15, [9, 32, 48]]
+    assert (reference["file"], reference["size"]) == (str(tmp_path / "clips/a.reference.mp4"), [5, 32, 48])
+    assert [len(sample["notes"]) for sample in found["samples"]] == [1, 0]
+    family = PoolingFamily()
+    fill(look(tmp_path, buckets=BUCKETS, inputs=inputs), family)
+    previews = [one["preview"] for sample in found["samples"] for one in (sample, *sample["inputs"].values())]
+    assert sorted(np.asarray(Image.open(path)).tobytes() for path in previews) == sorted(map(strip, family.pixels))
+    text = plan(f"data.inputs={json.dumps(inputs)}")
+    assert "control (aligned), reference (free, 1 to 5 frames, by bucket)" in text and "Skipped (1)" in text
+    assert "клип.mp4: it has no `control`" in text and "`reference` has another shape" in text
+
+
+def test_memory_is_estimated_for_gpus(plan):
     Path("clips/c.png").unlink()
     alone = plan("--json", "lora.rank=4", memory=True)["memory"]
     (bucket,) = alone["buckets"]
@@ -155,6 +183,11 @@ def test_memory_is_estimated_for_gpus_and_for_a_sharded_launch(plan):
     none, attention, full = (bucket["modes"][mode] for mode in ("none", "attention", "full"))
     assert none["device"] > attention["device"] > full["device"] == full["weights"] + full["state"] + full["step"]
 
+
+@pytest.mark.full
+def test_memory_is_estimated_for_a_sharded_launch(plan):
+    Path("clips/c.png").unlink()
+    none = plan("--json", "lora.rank=4", memory=True)["memory"]["buckets"][0]["modes"]["none"]
     text = plan("--processes", "4", "lora.rank=4", f"memory.device_gb={none['device'] * 0.8 / 1e9}", memory=True)
     assert "FSDP2 on 4 processes (shards 4), bf16, as `auto` is on a recent GPU" in text
     row = next(line for line in text.splitlines() if "MB" in line and line.split()[:3] == ["9", "32", "48"]).split()

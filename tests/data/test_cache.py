@@ -12,12 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from finetune import UserError
 from finetune.config.model import ModelSettings
-from finetune.data import build_cache, cache, encoding, survey
-from finetune.data import file_index as file_index
+from finetune.data import build_cache, cache, encoding, file_index, survey
 from finetune.errors import TrainingError
 from finetune.parallel.communicator import GlooCommunicator
 from tests.data.kit import CPU, GEOMETRY, PoolingFamily, counting, cut_short, fill, look, reasons, recipe_for
-from tests.support.media import write_clip, write_frames
+from tests.support.media import write_clip, write_frames, write_still
 from tests.support.ranks import run_ranks
 
 
@@ -67,7 +66,7 @@ def test_each_change_redoes_exactly_the_affected_entries(tmp_path, clips):
     check_invalidation(tmp_path, clips, lambda task: PoolingFamily([vae], [text], task), vae, text)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_same_holds_for_a_real_pipeline(tmp_path, clips, tiny_model):
     from finetune.families import load_family
 
@@ -96,9 +95,9 @@ def test_every_latent_stays_with_its_caption_and_the_vae_gets_minus_one_to_one(t
     assert len(filled.survey.samples) == 4 and sorted(family.captions) == sorted(["", "a prompt", *colours])
     assert all(pixels.dtype == torch.float32 and pixels.shape[0] == 3 for pixels in family.pixels)
     for sample in filled.survey.samples:
-        media, name = filled.media(sample), bytes(filled.text(sample.captions[0])["text"].tolist()).decode()
-        assert set(media) == {"mean", "std"} and name == Path(sample.path).stem
-        assert media["mean"].mean((1, 2, 3)).tolist() == pytest.approx(np.array(colours[name]) / 127.5 - 1, abs=0.03)
+        media, name = filled.read(sample), bytes(filled.text(sample.captions[0])["text"].tolist()).decode()
+        assert media.conditions == {} and name == Path(sample.path).stem
+        assert media.mean.mean((1, 2, 3)).tolist() == pytest.approx(np.array(colours[name]) / 127.5 - 1, abs=0.03)
 
 
 def test_a_full_cache_loads_no_encoder_and_reads_neither_weights_nor_entries(tmp_path, clips, monkeypatch):
@@ -124,7 +123,8 @@ def test_encoders_are_freed_in_turn_and_leave_the_global_generator_alone(tmp_pat
 
     family.media_encoder, family.text_encoder = loader(family.encode_pixels), loader(family.encode_caption)
     state = torch.get_rng_state()
-    fill(look(tmp_path), family)
+    rows = [{"video": clip, "control": clip, "text": "x"} for clip in clips]
+    fill(look(tmp_path, dataset=rows, inputs={"control": "aligned"}), family)
     assert [reference() for reference in alive] == [None, None] and torch.equal(state, torch.get_rng_state())
 
 
@@ -159,7 +159,7 @@ def test_a_full_disk_is_named_and_leaves_no_half_entry(tmp_path, clips, monkeypa
 def test_a_damaged_entry_is_redone(tmp_path, clips, damage, mid_run):
     filled = fill(look(tmp_path))
     sample, other = filled.survey.samples[:2]
-    entry, mean = filled.media_entry(sample), filled.media(sample)["mean"]
+    entry, mean = filled.media_entry(sample), filled.read(sample).mean
     data = entry.read_bytes()
     entry.unlink()
     if damage != "deleted":
@@ -167,9 +167,9 @@ def test_a_damaged_entry_is_redone(tmp_path, clips, damage, mid_run):
         entry.write_bytes({"cut": data[:-5], "flipped": flipped, "swapped": swapped, "emptied": b""}[damage])
     if mid_run:
         with pytest.raises(TrainingError, match=r"0\.mp4 is missing or damaged.*same command"):
-            filled.media(sample)
+            filled.read(sample)
     again = fill(look(tmp_path))
-    assert again.encoded == 1 and torch.equal(again.media(sample)["mean"], mean)
+    assert again.encoded == 1 and torch.equal(again.read(sample).mean, mean)
 
 
 def test_runs_share_a_folder_and_a_moved_folder_stays_valid(tmp_path, clips):
@@ -180,13 +180,13 @@ def test_runs_share_a_folder_and_a_moved_folder_stays_valid(tmp_path, clips):
         assert fill(look(tmp_path / "two", [tmp_path / "clips"], cache_dir=folder, holdout=1)).encoded == 0
 
 
-def test_the_ledger_merges_its_pages_and_loses_nothing(tmp_path):
+def test_the_file_index_merges_its_pages_and_loses_nothing(tmp_path):
     for number in range(100):
-        with file_index.FileIndex(tmp_path, "x") as book:
-            book.put(str(number % 90), number, "stamp")
-    book = file_index.FileIndex(tmp_path, "x")
-    assert [book.get(str(number), "stamp") for number in range(90)] == [*range(90, 100), *range(10, 90)]
-    assert book.get("0", "other") is None and len(list(tmp_path.rglob("*.json"))) <= 66
+        with file_index.FileIndex(tmp_path, "x") as index:
+            index.put(str(number % 90), number, "stamp")
+    index = file_index.FileIndex(tmp_path, "x")
+    assert [index.get(str(number), "stamp") for number in range(90)] == [*range(90, 100), *range(10, 90)]
+    assert index.get("0", "other") is None and len(list(tmp_path.rglob("*.json"))) <= 66
 
 
 def add_rotten_clip(folder):
@@ -214,23 +214,35 @@ def test_a_file_that_changes_during_the_build_is_not_cached_under_its_old_conten
         fill(found)
 
 
+INPUTS = {"control": "aligned", "reference": "free"}
+
+
+def latents(filled):
+    read = map(filled.read, filled.survey.samples)
+    return torch.stack([torch.cat([one.mean, *(mean for mean, _ in one.inputs.values())], 1) for one in read])
+
+
 def build_on_ranks(home):
     torch.distributed.init_process_group("gloo")
-    family, recipe = PoolingFamily(), recipe_for(home, [home / "clips"], windows="all", max_skipped=0.5)
-    comm = GlooCommunicator(torch.distributed.group.WORLD)
+    recipe = recipe_for(home, [home / "clips"], windows="all", max_skipped=0.5, inputs=INPUTS)
+    family, comm = PoolingFamily(), GlooCommunicator(torch.distributed.group.WORLD)
     filled = build_cache(survey(recipe, GEOMETRY, comm=comm), family, recipe.cache_dir, device=CPU, comm=comm)
-    means = [filled.media(sample)["mean"] for sample in filled.survey.samples]
-    return filled.survey.fingerprint, filled.survey.skipped, torch.stack(means), len(family.pixels), family.captions
+    assert family.loaded.count("media") == 1
+    return filled.survey.fingerprint, filled.survey.skipped, latents(filled), len(family.pixels), family.captions
 
 
 @pytest.mark.slow
 def test_ranks_share_the_work_and_agree_with_one_process(tmp_path, clips):
     add_rotten_clip(tmp_path / "clips")
+    for seed, stem in enumerate(["0", "1", "2", "rotten"], start=20):
+        write_clip(tmp_path / f"clips/{stem}.control.mp4", frames=40 if stem == "rotten" else 9, seed=seed)
+        write_still(tmp_path / f"clips/{stem}.reference.png", seed=seed % 2)
     results = run_ranks(build_on_ranks, 2, tmp_path)
     family = PoolingFamily()
-    alone = fill(look(tmp_path, windows="all", cache_dir=tmp_path / "alone"), family)
+    alone = fill(look(tmp_path, windows="all", inputs=INPUTS, cache_dir=tmp_path / "alone"), family)
+    assert list(reasons(alone.survey)) == ["rotten.mp4"]
     for fingerprint, skipped, means, encoded, _ in results:
         assert (fingerprint, skipped) == (alone.survey.fingerprint, alone.survey.skipped) and encoded
-        assert torch.equal(means, torch.stack([alone.media(sample)["mean"] for sample in alone.survey.samples]))
+        assert torch.equal(means, latents(alone))
     assert results[0][3] + results[1][3] == len(family.pixels)
     assert sorted(results[0][4] + results[1][4]) == sorted(family.captions)

@@ -15,7 +15,7 @@ from PIL import Image, ImageCms
 from finetune.data.media import reading
 from finetune.data.media.colour import tone_map
 from finetune.data.media.facts import Cut, Location, Probe
-from finetune.data.media.resample import frames_in, moments, shown_at
+from finetune.data.media.reading import frames_in, moments, shown_at
 from tests.data.kit import counting, fill, look, numbers_in, pixels_of, reasons, shown
 from tests.support.media import write_clip, write_frames
 

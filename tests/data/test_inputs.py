@@ -12,11 +12,14 @@ from PIL import Image
 from pydantic import ValidationError
 
 from finetune.config.data import DataSettings
-from finetune.data import BatchSampler
+from finetune.config.model import ModelSettings
+from finetune.data import BatchSampler, build_cache
+from finetune.families import load_family
 from finetune.families.cogvideox import PairedFrames
 from tests.data.kit import GEOMETRY, PoolingFamily, captions, counting, cut_short, fill, look, numbers_in, reasons
-from tests.data.test_layouts import write_tar
-from tests.support.media import write_clip, write_frames, write_still
+from tests.data.test_formats import write_tar
+from tests.support.media import pattern, write_clip, write_frames, write_still
+from tests.support.tiny import VARIANTS
 
 CONTROL, REFERENCE = {"control": "aligned"}, {"reference": "free"}
 BOTH = CONTROL | REFERENCE
@@ -184,12 +187,12 @@ def test_unusable_inputs_skip_their_samples_with_the_reason(tmp_path):
     folder = tmp_path / "clips"
     expected = {
         "missing.mp4": "it has no `control`",
-        "short.mp4": "its `control` is too short: it ends at 0.50 s",
-        "shape.mp4": "its `control` is 64x32, but it is shown at 32x32",
-        "broken.mp4": "its `control` cannot be used",
-        "garbled.mp4": "its `control` cannot be used",
-        "twice.mp4": "several files for `control`",
-        "still.png": "it is a still, but its `control` is a clip",
+        "short.mp4": "its control is too short: it ends at 0.50 s",
+        "shape.mp4": "its control is 64x32, but it is shown at 32x32",
+        "broken.mp4": "its control cannot be used",
+        "garbled.mp4": "its control cannot be used",
+        "twice.mp4": "several control files",
+        "still.png": "it is a still, but its control is a clip",
     }
     for seed, name in enumerate(["good.mp4", *expected]):
         (write_still if name == "still.png" else write_clip)(folder / name, seed=seed, caption="x")
@@ -202,7 +205,7 @@ def test_unusable_inputs_skip_their_samples_with_the_reason(tmp_path):
         write_clip(folder / name)
     assert "garbled.mp4" in captions(look(tmp_path, inputs=CONTROL))
     found = fill(look(tmp_path, inputs=CONTROL)).survey
-    for name, reason in (expected | {"orphan.control.mp4": "named as the input `control`"}).items():
+    for name, reason in (expected | {"orphan.control.mp4": "named as a control"}).items():
         assert reason in reasons(found)[name]
     assert list(captions(found)) == ["good.mp4"] and look(tmp_path, inputs=CONTROL).skipped == found.skipped
 
@@ -222,6 +225,43 @@ def test_a_free_input_plays_from_its_own_start_and_has_one_length_in_a_bucket(tm
     assert len(family.pixels) == 7 and seen(family)[4:6] == [list(range(0, 18, 2)), [0, 1, 2, 3, 4, 4, 4, 4, 4]]
     assert "a.mp4" in warning(found, "`reference` loses its end") and "a.mp4" in warning(found, "last frame is held")
     assert warning(found, "cropped about the centre").startswith("1 file: `reference`")
+
+
+def test_an_input_that_many_clips_share_reaches_each_of_them(tmp_path):
+    control = counted_clip(tmp_path / "control.mp4", 18, fps=32)
+    rows = [{"video": write_clip(tmp_path / f"{n}.mp4", seed=n), "control": control, "text": "x"} for n in range(3)]
+    fill(look(tmp_path, dataset=rows, inputs=CONTROL), family := PoolingFamily())
+    assert seen(family)[3:] == [list(range(0, 18, 2))] * 3
+
+
+def encode_with_real_vae(home, model, device):
+    """A clip whose inputs are the clip itself, and its first frame."""
+    family = load_family(ModelSettings(path=model))
+    geometry = family.geometry
+    frames = geometry.longest_length(max(9, geometry.min_frames))
+    height, width = geometry.fixed_size or [2 * step for step in geometry.multiple]
+    pixels = pattern(frames, height, width)
+    clip = write_frames(home / "a.mkv", pixels, codec="ffv1", pix_fmt="bgr0")
+    Image.fromarray(pixels[0]).save(home / "first.png")
+    rows = [{"video": clip, "control": clip, "reference": home / "first.png", "text": "x"}]
+    buckets = [{"frames": frames, "height": height, "width": width}]
+    found = look(home, geometry=geometry, dataset=rows, inputs=BOTH, buckets=buckets)
+    read = build_cache(found, family, found.cache_dir, device=torch.device(device)).read(found.samples[0])
+    torch.testing.assert_close(read.inputs["control"], (read.mean, read.std))
+    alone = family.media_encoder(torch.device(device))(torch.from_numpy(pixels[:1]).permute(3, 0, 1, 2) / 127.5 - 1)
+    torch.testing.assert_close(read.inputs["reference"], (alone["mean"], alone["std"]), rtol=1e-3, atol=1e-3)
+    assert read.inputs["reference"][0].shape[1:] == geometry.latent_size((1, height, width))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_encodes_inputs_as_it_encodes_clips(tmp_path, tiny_model, variant):
+    encode_with_real_vae(tmp_path, tiny_model(variant), "cpu")
+
+
+@pytest.mark.gpu
+def test_inputs_are_encoded_on_a_gpu(tmp_path, tiny_model):
+    encode_with_real_vae(tmp_path, tiny_model("wan21-i2v"), "cuda")
 
 
 @pytest.mark.parametrize("paired", [False, True])

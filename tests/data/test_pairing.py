@@ -6,7 +6,7 @@ import pytest
 
 from finetune import UserError
 from tests.data.kit import captions, look, reasons
-from tests.data.test_layouts import parquet, write
+from tests.data.test_formats import parquet, write
 from tests.support.media import write_clip, write_still
 
 REMEDY = 'columns: {start: "", end: ""}'
@@ -90,20 +90,20 @@ def test_a_picture_in_a_hub_repository_does_not_hide_its_subsets(tmp_path, monke
     rows = [{"video": write_clip(tmp_path / "a.mp4"), "text": "x"}]
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *a, **k: ["assets/teaser.png", "en/0.parquet"])
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: str(tmp_path))
-    monkeypatch.setattr("finetune.data.sources.hub._load", lambda source: rows)
+    monkeypatch.setattr("finetune.data.sources.loading._load", lambda source: rows)
     assert captions(look(tmp_path, [{"path": "someone/clips", "subset": "en"}])) == {"a.mp4": ("x",)}
 
 
-@pytest.mark.parametrize("layout", ["csv", "parquet", "json"])
-def test_a_captioned_file_is_not_inferred_to_be_a_mask(tmp_path, layout):
+@pytest.mark.parametrize("form", ["csv", "parquet", "json"])
+def test_a_captioned_file_is_not_inferred_to_be_a_mask(tmp_path, form):
     folder, names = tmp_path / "clips", ["face.png", "face_mask.png"]
     for seed, name in enumerate(names):
         write_still(folder / name, seed=seed)
-        if layout == "json":
+        if form == "json":
             write((folder / name).with_suffix(".json"), '{"caption": "x"}')
-    if layout == "csv":
+    if form == "csv":
         write(folder / "metadata.csv", "image,text\nface.png,x\nface_mask.png,y")
-    elif layout == "parquet":
+    elif form == "parquet":
         parquet(folder / "metadata.parquet", [{"image": name, "text": "x"} for name in names])
     assert [sample.mask for sample in look(tmp_path).samples] == [None, None]
     real = write_still(folder / "face.mask.png", seed=2)

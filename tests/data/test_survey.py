@@ -1,11 +1,14 @@
+import ast
 import shutil
 import subprocess
 import sys
 from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
+import finetune.data
 from finetune import UserError
 from finetune.data import BatchSampler, survey
 from finetune.data.media import tasks
@@ -138,3 +141,13 @@ def test_a_script_without_a_main_guard_gets_workers_and_needs_no_torch(tmp_path)
     )
     result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["3", "False"]
+
+
+def test_no_imports_of_the_package_go_round_even_for_types():
+    root = Path(finetune.data.__file__).parent
+    imports = {}
+    for path in root.rglob("*.py"):
+        name = ".".join(["finetune.data", *path.relative_to(root).with_suffix("").parts]).removesuffix(".__init__")
+        imports[name] = {node.module for node in ast.walk(ast.parse(path.read_bytes())) if type(node) is ast.ImportFrom}
+    order = list(TopologicalSorter(imports).static_order())  # which names a circle, if there is one
+    assert order.index("finetune.data.scan") < order.index("finetune.data.cache")

@@ -34,7 +34,7 @@ def test_a_little_work_starts_no_process(tmp_path, clips, monkeypatch):
 def test_workers_give_the_same_entries(tmp_path, clips):
     here, there = (fill(look(tmp_path, windows="all", workers=n, cache_dir=tmp_path / str(n))) for n in (0, 2))
     assert here.survey.samples == there.survey.samples and len(here.survey.samples) == 9
-    assert all(torch.equal(here.media(s)["mean"], there.media(s)["mean"]) for s in here.survey.samples)
+    assert all(torch.equal(here.read(s).mean, there.read(s).mean) for s in here.survey.samples)
 
 
 @pytest.mark.slow

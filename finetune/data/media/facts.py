@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_PIXELS = 1 << 27  # per frame: twice a 64-megapixel photo, four times 8K video
-NOISE_LEVEL = 5  # a mask this near to black or white is black or white; the rest is a codec's noise
+NOISE_LEVEL = 5  # a level this near to black or white may be just that, with a codec's noise
 
 # Draws a frame upright at a height and width, over a grey level: uint8 [H,W,3].
 Render = Callable[[int, int, int], np.ndarray]

@@ -22,10 +22,10 @@ class Reply(NamedTuple):
     pixels: np.ndarray | None = None
 
 
-def _examine(location: list[Any], is_mask: bool) -> Iterator[Reply]:
+def _probe(location: list[Any], refuse_blank: bool) -> Iterator[Reply]:
     place = Location(*location)
     probe = probe_media(place)
-    if is_mask and is_blank(place, probe):
+    if refuse_blank and is_blank(place, probe):
         raise BadMedia("it is empty: every pixel is black")
     yield Reply([digest_of(place), probe])
 
@@ -36,7 +36,7 @@ def _decode(location: list[Any], probe: list[Any], wanted: list[Any]) -> Iterato
         yield Reply([index, taken], pixels=pixels)
 
 
-_TASKS: dict[str, Callable[..., Iterator[Reply]]] = {"examine": _examine, "decode": _decode}
+_TASKS: dict[str, Callable[..., Iterator[Reply]]] = {"probe": _probe, "decode": _decode}
 
 
 def perform(task: str, arguments: Any) -> Iterator[Reply]:

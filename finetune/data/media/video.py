@@ -97,8 +97,9 @@ class VideoReader:
             return []  # a recording may begin between two keyframes
         self._has_started |= bool(frames)
         # AVI stores no presentation times, and those that FFmpeg makes up are out of order around B-frames.
-        for frame in frames if self._is_avi else ():
-            frame.pts = frame.dts
+        if self._is_avi:
+            for frame in frames:
+                frame.pts = frame.dts
         return frames
 
     def _render(

@@ -1,1 +1,1 @@
-"""The layouts that datasets come in, each read into records."""
+"""The formats that datasets come in, each read into records."""

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.sources.context import Context, clean_caption
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import MAX_CAPTION, Extra, Unusable
+from finetune.data.sources.source import Source, clean_caption
 
 _MAX_ARRAY_BYTES = 1 << 30
 
@@ -61,22 +61,22 @@ def read_seconds(value: Any, column: str) -> float | None:
     return seconds
 
 
-def read_extra(name: str, value: Any, base: str, context: Context) -> Extra:
+def read_extra(name: str, value: Any, base: str, source: Source) -> Extra:
     """A scalar; or an array, given as nested lists, as their JSON text, or as a `.npy` file's path or bytes."""
     if is_empty(value):
         raise Unusable(f"it has no `{name}`, which `data.extras` declares")
-    if context.data.extras[name] == "scalar" and not _is_npy(value):
+    if source.data.extras[name] == "scalar" and not _is_npy(value):
         return Extra(name, (), read_number(value, name))
     try:
-        array = _array(value, name, base, context)
+        array = _array(value, name, base, source)
     except (OSError, ValueError, TypeError, EOFError, OverflowError) as error:
         detail = getattr(error, "strerror", None) or str(error).splitlines()[0]
         raise Unusable(f"its `{name}` is not an array of numbers: {detail}") from None
-    if context.data.extras[name] == "scalar":
+    if source.data.extras[name] == "scalar":
         return Extra(name, (), read_number(array.squeeze().tolist(), name))
     if not array.ndim or not array.size or not np.isfinite(array).all():
         raise Unusable(f"its `{name}` must hold a row of finite numbers for each frame")
-    return Extra(name, array.shape, context.store.put(array.tobytes()))
+    return Extra(name, array.shape, source.blobs.put(array.tobytes()))
 
 
 def _literal(text: str) -> Any:
@@ -89,14 +89,14 @@ def _is_npy(value: Any) -> bool:
     return isinstance(value, bytes) or (isinstance(value, str | os.PathLike) and str(value).lower().endswith(".npy"))
 
 
-def _array(value: Any, name: str, base: str, context: Context) -> np.ndarray:
+def _array(value: Any, name: str, base: str, source: Source) -> np.ndarray:
     if isinstance(value, bytes):
         value = np.load(io.BytesIO(value), allow_pickle=False)
     elif _is_npy(value):
-        path, start = context.disk.resolve(str(value).strip(), base)
-        context.notice_if_outside(path, start, base)
+        path, start = source.disk.resolve(str(value).strip(), base)
+        source.notice_if_outside(path, start, base)
         if not os.path.isfile(path) or os.path.getsize(path) > _MAX_ARRAY_BYTES:
-            raise ValueError(f"{context.shown(path)} is missing, or over the limit of 1 GB")
+            raise ValueError(f"{source.shown(path)} is missing, or over the limit of 1 GB")
         value = np.array(np.load(path, mmap_mode="r", allow_pickle=False))
     elif isinstance(value, str):
         value = parse_json(value, name)[0][1]

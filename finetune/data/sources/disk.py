@@ -161,5 +161,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _ancestors(path: str) -> Iterator[str]:
     yield path
-    while (parent := os.path.dirname(path)) != path:
-        yield (path := parent)
+    while os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+        yield path

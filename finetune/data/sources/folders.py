@@ -1,4 +1,4 @@
-"""Telling which layout a file or a folder has."""
+"""Telling which format a file or a folder has."""
 
 import os
 import re
@@ -6,13 +6,13 @@ from contextlib import suppress
 from functools import partial
 
 from finetune.data.sources.arrow import choose_split, read_parquet, read_saved
-from finetune.data.sources.context import Context
 from finetune.data.sources.disk import MEDIA_SUFFIXES, Listing, split_suffix
-from finetune.data.sources.packed import remembered
 from finetune.data.sources.record import Record
+from finetune.data.sources.record_cache import cached_records
 from finetune.data.sources.rows import NotATable
 from finetune.data.sources.shards import SHARD_ENDINGS, read_shard
 from finetune.data.sources.sidecars import Sidecars
+from finetune.data.sources.source import Source
 from finetune.data.sources.tables import read_lists, read_table
 from finetune.errors import UserError
 
@@ -24,8 +24,8 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 class FolderReader:
-    def __init__(self, context: Context) -> None:
-        self._context, self._disk, self._sidecars = context, context.disk, Sidecars(context)
+    def __init__(self, source: Source) -> None:
+        self._source, self._disk, self._sidecars = source, source.disk, Sidecars(source)
         self._loose: list[Record] = []  # the clips and stills of the folders that have no manifest of a usual name
         self._open: list[Listing] = []  # those folders, each before its subfolders
 
@@ -36,23 +36,24 @@ class FolderReader:
 
     def _is_sample_too(self, record: Record) -> bool:
         """Of a file that is attached to another, as when one clip is the reference of the next."""
-        if any(name in self._context.data.inputs for name, _ in record.attachments):
+        if any(name in self._source.data.inputs for name, _ in record.attachments):
             return True
         return bool(record.location and record.captions and not self._sidecars.is_named_as_input(record.location.file))
 
     def _tree(self, root: str) -> list[Record]:
         records = self._folder(root)
-        if not any(record.captions for record in records + self._loose) and (
-            table := self._only_manifest(root, self._unusual_manifests(self._disk.listing(root)))
-        ):
-            return table
+        if not any(record.captions for record in records + self._loose):
+            table = self._only_manifest(root, self._unusual_manifests(self._disk.listing(root)))
+            if table:
+                return table
         taken = {place for record in records for place in record.locations}
         taken.update(place for record in self._loose for place in record.attached)
         captioned = [record for record in self._loose if record.captions]
         bare = {r.location.file: r for r in self._loose if r.location and not r.captions and r.location not in taken}
         records += captioned
         for listing in reversed(self._open):
-            records += self._captions_for(bare, listing, records) if bare else []
+            if bare:
+                records += self._captions_for(bare, listing, records)
         return records + list(bare.values())
 
     def _captions_for(self, bare: dict[str, Record], listing: Listing, known: list[Record]) -> list[Record]:
@@ -66,7 +67,7 @@ class FolderReader:
             return []
         for file in self._unlisted(listing.path, rows):
             if bare.pop(file, None):
-                self._context.notice(f"not listed in {next(iter(found))}, so not used", file)
+                self._source.notice(f"not listed in {next(iter(found))}, so not used", file)
         for place in (place for row in rows for place in row.locations):
             bare.pop(place.file, None)
         captioned = {record.location for record in known if record.captions}
@@ -76,9 +77,7 @@ class FolderReader:
         records = []
         for file in files:
             if self._sidecars.is_thumbnail(record := self._sidecars.record(file)):
-                self._context.notice(
-                    "taken for a clip's thumbnail, so not used; give it its own name to train it", file
-                )
+                self._source.notice("taken for a clip's thumbnail, so not used; give it its own name to train it", file)
             else:
                 records.append(record)
         return records
@@ -89,21 +88,21 @@ class FolderReader:
         if suffix in MEDIA_SUFFIXES:
             return [self._sidecars.record(path)]
         if name.lower().endswith(SHARD_ENDINGS):
-            return remembered([path], self._context, partial(read_shard, path, self._context))
+            return cached_records([path], self._source, partial(read_shard, path, self._source))
         if suffix in (*_SPREADSHEETS, ".zip"):
-            raise UserError(f"{self._context.shown(path)} cannot be read. Save a sheet as CSV, and unpack a zip.")
+            raise UserError(f"{self._source.shown(path)} cannot be read. Save a sheet as CSV, and unpack a zip.")
         if lists and name.lower() in _MEDIA_LISTS + _CAPTION_LISTS:
             pair = (path, lists[1]) if name.lower() in _MEDIA_LISTS else (lists[0], path)
-            return read_lists(*pair, self._context)
+            return read_lists(*pair, self._source)
         if _is_parquet(path):
-            return remembered([path], self._context, partial(read_parquet, path, self._context))
+            return cached_records([path], self._source, partial(read_parquet, path, self._source))
         try:
-            records, is_map = read_table(path, self._context)
+            records, is_map = read_table(path, self._source)
         except NotATable:
             if name.lower() not in _CAPTION_LISTS:
                 raise
             raise NotATable(
-                f"{self._context.shown(path)} does not say which file each caption is for. Put a videos.txt beside it "
+                f"{self._source.shown(path)} does not say which file each caption is for. Put a videos.txt beside it "
                 "that names one file for each line."
             ) from None
         return records + self._by_sidecars(self._unlisted(folder, records)) if is_map else records
@@ -111,17 +110,17 @@ class FolderReader:
     def _folder(self, folder: str) -> list[Record]:
         listing = self._disk.listing(folder)
         if listing.error:
-            return [Record(self._context.shown(folder), problem=f"the folder cannot be read: {listing.error}")]
+            return [Record(self._source.shown(folder), problem=f"the folder cannot be read: {listing.error}")]
         if listing.find("dataset_dict.json") or (listing.find("state.json") and listing.find("dataset_info.json")):
-            self._context.has_splits = True
+            self._source.has_splits = True
             folders = (folder, *self._disk.subfolders(folder))
             files = [os.path.join(place, name) for place in folders for name in self._disk.listing(place).files]
-            return remembered(files, self._context, partial(read_saved, folder, self._context))
-        if self._context.source.split and (split := listing.find(self._context.source.split)):
-            self._context.has_splits = True
+            return cached_records(files, self._source, partial(read_saved, folder, self._source))
+        if self._source.settings.split and (split := listing.find(self._source.settings.split)):
+            self._source.has_splits = True
             return self._folder(split)
         if "train" in listing.folders and {"test", "val", "validation"}.intersection(listing.folders):
-            self._context.notice("all subfolders are trained on; the source's `split: train` picks one", folder)
+            self._source.notice("all subfolders are trained on; the source's `split: train` picks one", folder)
         if records := self._only_manifest(folder, self._manifests(listing)):
             return records
         self._open.append(listing)
@@ -146,11 +145,12 @@ class FolderReader:
         found = {}
         for name, (stem, suffix) in zip(listing.files, map(split_suffix, listing.files), strict=True):
             if (suffix in _TABLE_SUFFIXES or name.lower() in _CAPTION_LISTS) and not listing.media(stem):
+                path = os.path.join(listing.path, name)
                 try:
-                    records = self._file(path := os.path.join(listing.path, name))
+                    records = self._file(path)
                 except UserError as error:
                     if suffix != ".json" or not isinstance(error, NotATable):  # most JSON is some tool's settings
-                        self._context.passed_over.setdefault(path, error)
+                        self._source.passed_over.setdefault(path, error)
                     continue
                 if any(record.location and os.path.isfile(record.location.file) for record in records):
                     found[name] = records
@@ -160,21 +160,23 @@ class FolderReader:
         """The records of the folder's manifest; none if it has none. Several must agree."""
         if len({frozenset(record[1:] for record in records) for records in found.values()}) > 1:
             raise UserError(
-                f"{self._context.shown(folder)} has manifests that differ: {', '.join(found)}. Name the one to use in "
+                f"{self._source.shown(folder)} has manifests that differ: {', '.join(found)}. Name the one to use in "
                 "`data.sources`, in place of the folder."
             )
         return next(iter(found.values()), [])
 
     def _only_manifest(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:
         records = self._agreed(folder, found)
-        for file in self._unlisted(folder, records) if records else ():
-            self._context.notice(f"not listed in {next(iter(found))}, so not used", file)
+        if not records:
+            return []
+        for file in self._unlisted(folder, records):
+            self._source.notice(f"not listed in {next(iter(found))}, so not used", file)
         return records
 
     def _unlisted(self, folder: str, records: list[Record]) -> list[str]:
         listed = {place.file for record in records for place in record.locations}
         named = {record.path for record in records}
-        return [f for f in self._disk.media_under(folder) if f not in listed and self._context.shown(f) not in named]
+        return [f for f in self._disk.media_under(folder) if f not in listed and self._source.shown(f) not in named]
 
     def _shards(self, listing: Listing) -> list[str]:
         """Tar and parquet files. Where all are named after splits, as on the Hub, those of one split."""
@@ -182,18 +184,18 @@ class FolderReader:
         splits = [re.match(r"(train|test|validation|valid|val|dev)[-_.]", name) for name in names]
         if not names or not all(splits):
             return names
-        self._context.has_splits = True
+        self._source.has_splits = True
         by_name = {name: match[1] for name, match in zip(names, splits, strict=True) if match}
-        split = choose_split(sorted(set(by_name.values())), self._context.shown(listing.path), self._context)
+        split = choose_split(sorted(set(by_name.values())), self._source.shown(listing.path), self._source)
         for name in (name for name in names if by_name[name] != split):
-            self._context.notice(f"not in the split `{split}`, so not used", os.path.join(listing.path, name))
+            self._source.notice(f"not in the split `{split}`, so not used", os.path.join(listing.path, name))
         return [name for name in names if by_name[name] == split]
 
     def _if_data(self, path: str) -> list[Record]:
         try:
             return self._file(path)
         except NotATable as error:
-            self._context.passed_over.setdefault(path, error)
+            self._source.passed_over.setdefault(path, error)
             return []
 
 

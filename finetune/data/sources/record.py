@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from finetune.config.data import MASK
 from finetune.data.media.facts import Location
 
 MAX_CAPTION = 100_000  # characters
@@ -13,7 +12,7 @@ class Unusable(Exception):
 
 
 class Extra(NamedTuple):
-    """A declared column of one record: a scalar, or the digest of an fp32 array [source frames, ...] in the store."""
+    """A declared column of one record: a scalar, or the digest of a blob, an fp32 array [source frames, ...]."""
 
     name: str
     shape: tuple[int, ...]
@@ -40,10 +39,5 @@ class Record(NamedTuple):
         return [self.location, *self.attached] if self.location else self.attached
 
 
-def its(name: str) -> str:
-    """An attachment, as the reason for skipping a record calls it."""
-    return "its mask" if name == MASK else f"its `{name}`"
-
-
 def unreadable(name: str, reason: str) -> str:
-    return f"{its(name)} cannot be used: {reason}"
+    return f"its {name} cannot be used: {reason}"

@@ -11,10 +11,10 @@ from PIL import Image
 from finetune.config.data import plain
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import is_empty, read_captions, read_extra, read_seconds
-from finetune.data.sources.context import Context
 from finetune.data.sources.disk import outer_starts
-from finetune.data.sources.record import Record, Unusable, its, unreadable
+from finetune.data.sources.record import Record, Unusable, unreadable
 from finetune.data.sources.sidecars import Sidecars
+from finetune.data.sources.source import Source
 from finetune.errors import UserError
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
@@ -30,10 +30,10 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def wanted_columns(available: Iterable[str], context: Context) -> list[str]:
+def wanted_columns(available: Iterable[str], source: Source) -> list[str]:
     """The columns worth reading from a wide table; all, if it has no media, for the message that says so."""
-    roles, names = context.columns, list(available)
-    wanted = {name for group in roles.values() for name in group} | set(map(plain, context.data.extras))
+    roles, names = source.columns, list(available)
+    wanted = {name for group in roles.values() for name in group} | set(map(plain, source.data.extras))
     has_media = any(plain(name) in roles["media"] for name in names)
     return [name for name in names if plain(name) in wanted or not has_media]
 
@@ -41,9 +41,9 @@ def wanted_columns(available: Iterable[str], context: Context) -> list[str]:
 class RowReader:
     """`origin` names the table in messages. Its paths start at the folder `base`."""
 
-    def __init__(self, origin: str, base: str, context: Context) -> None:
-        self._origin, self._base, self._context = origin, base, context
-        self._roles, self._sidecars = context.columns, Sidecars(context)
+    def __init__(self, origin: str, base: str, source: Source) -> None:
+        self._origin, self._base, self._source = origin, base, source
+        self._roles, self._sidecars = source.columns, Sidecars(source)
 
     def read(self, rows: Iterable[Row]) -> list[Record]:
         found: list[tuple[Record, str | None]] = []
@@ -55,9 +55,9 @@ class RowReader:
             columns.update(dict.fromkeys(row.cells))
             if not all(map(is_empty, row.cells.values())):
                 found.append(self._record(row, {plain(name): value for name, value in row.cells.items()}))
-        self._context.captioned.update(r.location.file for r, _ in found if r.location and r.captions)
+        self._source.captioned.update(r.location.file for r, _ in found if r.location and r.captions)
         used = {start for _, start in found}
-        shared = next((start for start in self._context.disk.starts(self._base) if start in used), None)
+        shared = next((start for start in self._source.disk.starts(self._base) if start in used), None)
         records = [self._settle(record, start, shared) for record, start in found]
         self._check_columns(list(map(str, columns)), records)
         return records
@@ -69,13 +69,13 @@ class RowReader:
         try:
             if start and shared and start != shared:
                 raise Unusable(
-                    f"the paths of {self._origin} start at {self._context.shown(shared)}, where it is missing; if "
+                    f"the paths of {self._origin} start at {self._source.shown(shared)}, where it is missing; if "
                     "this namesake is the one meant, give its full path"
                 )
-            self._context.notice_if_outside(record.location.file, start, self._base)
+            self._source.notice_if_outside(record.location.file, start, self._base)
             listed, file = dict(record.attachments), record.location.file
             found = {
-                name: listed.get(name) or self._sidecars.attachment(file, name) for name in self._context.attachments
+                name: listed.get(name) or self._sidecars.attachment(file, name) for name in self._source.attachments
             }
             return record._replace(attachments=tuple((name, place) for name, place in found.items() if place))
         except Unusable as reason:
@@ -108,14 +108,14 @@ class RowReader:
                 read_seconds(cell("end"), "end"),
                 tuple(
                     (name, self._attachment(name, cell(name), start))
-                    for name in self._context.attachments
+                    for name in self._source.attachments
                     if cell(name) is not None
                 ),
                 tuple(
-                    read_extra(name, cells[plain(name)], self._base, self._context)
+                    read_extra(name, cells[plain(name)], self._base, self._source)
                     if plain(name) in cells
                     else self._sidecars.extra(location.file, name)
-                    for name in self._context.data.extras
+                    for name in self._source.data.extras
                 ),
             )
             return record, start
@@ -128,8 +128,8 @@ class RowReader:
         except Unusable as reason:
             raise Unusable(unreadable(name, str(reason))) from None
         if media_start and start != media_start and start in outer_starts(self._base):
-            raise Unusable(f"{its(name)} is missing; if the namesake {shown} is the one meant, give its full path")
-        self._context.notice_if_outside(location.file, start, self._base)
+            raise Unusable(f"its {name} is missing; if the namesake {shown} is the one meant, give its full path")
+        self._source.notice_if_outside(location.file, start, self._base)
         return location
 
     def _locate(self, value: Any, place: str) -> tuple[str, Location, str | None]:
@@ -139,7 +139,7 @@ class RowReader:
             if isinstance(value, Mapping):
                 value = value["bytes"]
             data = _png(value) if isinstance(value, Image.Image) else value
-            return f"{place} ({name})" if name else place, self._context.unpack(data), None
+            return f"{place} ({name})" if name else place, self._source.unpack(data), None
         value = name or value
         if not isinstance(value, str | os.PathLike):
             raise Unusable(f"it holds a {type(value).__name__} where a path or a file's bytes belong")
@@ -148,14 +148,14 @@ class RowReader:
             raise Unusable(f"{typed[:200]} is a URL, and only local files are read; download it")
         if len(typed) > 4096 or "\0" in typed:
             raise Unusable(f"{typed[:60]!r} is not a path")
-        file, start = self._context.disk.resolve(typed, self._base)
-        return self._context.shown(file), Location(file), start
+        file, start = self._source.disk.resolve(typed, self._base)
+        return self._source.shown(file), Location(file), start
 
     def _check_columns(self, columns: list[str], records: list[Record]) -> None:
         have, listed = set(map(plain, columns)), ", ".join(name[:40] for name in columns[:20]) or "none"
-        for role, name in self._context.source.columns.chosen().items():
+        for role, name in self._source.settings.columns.chosen().items():
             if name and plain(name) not in have:
-                key = f"inputs.{role}" if role in self._context.data.inputs else role
+                key = f"inputs.{role}" if role in self._source.data.inputs else role
                 raise (NotATable if role == "media" else UserError)(
                     f"{self._origin} has no column `{name}`, which `columns.{key}` names. Its columns: {listed}."
                 )
@@ -164,12 +164,12 @@ class RowReader:
         if not have.intersection(self._roles["media"]):
             raise NotATable(no_media_column(self._origin, listed))
         if not have.intersection(self._roles["caption"]) and not any(record.captions for record in records):
-            if self._context.data.default_caption is None and self._roles["caption"]:
+            if self._source.data.default_caption is None and self._roles["caption"]:
                 raise UserError(
                     f"{self._origin} has no caption column, such as `caption` or `prompt`. Its columns: {listed}. Name "
                     "it in the source, as {path: ..., columns: {caption: NAME}}, or set `data.default_caption`."
                 )
-            self._context.notice("no caption column was found, so `data.default_caption` is used", self._origin)
+            self._source.notice("no caption column was found, so `data.default_caption` is used", self._origin)
 
 
 def no_media_column(origin: str, columns: str) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 from finetune.config.data import plain
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import read_captions, read_extra, read_seconds
-from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, check_size, clean_caption
 from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, is_leftover, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Record, Unusable
 from finetune.data.sources.sidecars import CAPTION_SUFFIXES, ending_of
+from finetune.data.sources.source import MAX_SIDECAR_BYTES, Source, check_size, clean_caption
 from finetune.errors import UserError
 
 SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
@@ -23,34 +23,34 @@ _MAX_PACKED_BYTES = 1 << 31  # of one member of a compressed shard
 Member = Location | bytes | UserError
 
 
-def read_shard(path: str, context: Context) -> list[Record]:
+def read_shard(path: str, source: Source) -> list[Record]:
     """Media in a plain tar is read where it lies. Nothing is extracted under a member's name."""
     groups: dict[str, dict[str, tuple[str, Member]]] = {}
     damage = []
     try:
-        for name, member in _members(path, context):
-            stem, role = _stem_and_role(name, context)
+        for name, member in _members(path, source):
+            stem, role = _stem_and_role(name, source)
             group = groups.setdefault(stem, {})
             twice = UserError(f"the shard holds {name} twice")
             group[role] = name, twice if role in group else member
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
-        damage = [Record(context.shown(path), problem=f"the shard is damaged, and the rest of it is lost: {error}")]
-    records = [_record(path, group, context) for group in groups.values() if MEDIA_SUFFIXES.intersection(group)]
+        damage = [Record(source.shown(path), problem=f"the shard is damaged, and the rest of it is lost: {error}")]
+    records = [_record(path, group, source) for group in groups.values() if MEDIA_SUFFIXES.intersection(group)]
     return records + damage
 
 
-def _stem_and_role(name: str, context: Context) -> tuple[str, str]:
+def _stem_and_role(name: str, source: Source) -> tuple[str, str]:
     """What a member shares with the rest of its sample, and what it is: `.mp4`, `.pose.npy` or an attachment's name."""
     stem, suffix = split_suffix(name)
     shorter, ending = split_suffix(stem)
     if suffix == ".npy":
         return shorter, ending + suffix
-    if suffix in MEDIA_SUFFIXES and (attachment := ending_of(name, context.attachments)):
+    if suffix in MEDIA_SUFFIXES and (attachment := ending_of(name, source.attachments)):
         return shorter, attachment
     return stem, suffix
 
 
-def _members(path: str, context: Context) -> Iterator[tuple[str, Member]]:
+def _members(path: str, source: Source) -> Iterator[tuple[str, Member]]:
     with open(path, "rb") as file:
         is_packed = file.read(2) == b"\x1f\x8b"
     with tarfile.open(path, "r:gz" if is_packed else "r:") as shard:
@@ -58,7 +58,7 @@ def _members(path: str, context: Context) -> Iterator[tuple[str, Member]]:
             name = posixpath.normpath(member.name)
             suffix = split_suffix(name)[1]
             is_media = suffix in MEDIA_SUFFIXES
-            is_wanted = is_media or suffix in (*CAPTION_SUFFIXES, ".json") or (suffix == ".npy" and context.data.extras)
+            is_wanted = is_media or suffix in (*CAPTION_SUFFIXES, ".json") or (suffix == ".npy" and source.data.extras)
             if member.isdir() or not is_wanted or any(is_leftover(part) for part in name.split("/") if part != ".."):
                 continue
             try:
@@ -74,14 +74,14 @@ def _members(path: str, context: Context) -> Iterator[tuple[str, Member]]:
                 yield name, error
                 continue
             data = shard.extractfile(member).read()  # type: ignore[union-attr]
-            yield name, context.unpack(data) if is_media else data
+            yield name, source.unpack(data) if is_media else data
         # tarfile takes a cut or garbled header for the end of the archive.
         shard.fileobj.seek(shard.offset)
         if shard.fileobj.read(tarfile.BLOCKSIZE).strip(b"\0"):
             raise tarfile.ReadError("a member's header is broken")
 
 
-def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) -> Record:
+def _record(shard: str, group: dict[str, tuple[str, Member]], source: Source) -> Record:
     def part(role: str) -> Any:
         member = group[role][1] if role in group else None
         if isinstance(member, UserError):
@@ -89,28 +89,28 @@ def _record(shard: str, group: dict[str, tuple[str, Member]], context: Context) 
         return member
 
     def text(suffix: str) -> str:
-        return context.decode(part(suffix), f"{shard}/{group[suffix][0]}") if suffix in group else ""
+        return source.decode(part(suffix), f"{shard}/{group[suffix][0]}") if suffix in group else ""
 
     def cell(role: str) -> Any:
-        return next((cells[name] for name in context.columns[role] if name in cells), None) if cells else None
+        return next((cells[name] for name in source.columns[role] if name in cells), None) if cells else None
 
     # A still beside a clip is its thumbnail.
     media = min(MEDIA_SUFFIXES.intersection(group), key=lambda suffix: (suffix not in CLIP_SUFFIXES, suffix))
-    path = context.shown(f"{shard}/{group[media][0]}")
+    path = source.shown(f"{shard}/{group[media][0]}")
     try:
         values = [value for _, value in parse_json(text(".json"), f"{path}'s JSON") if isinstance(value, dict)]
         cells = {plain(name): value for name, value in values[0].items()} if values else {}
         caption = next(filter(None, (text(suffix).strip() for suffix in CAPTION_SUFFIXES)), None)
         extras = tuple(
-            read_extra(name, part(f".{name.lower()}.npy") or cells.get(plain(name)), os.path.dirname(shard), context)
-            for name in context.data.extras
+            read_extra(name, part(f".{name.lower()}.npy") or cells.get(plain(name)), os.path.dirname(shard), source)
+            for name in source.data.extras
         )
         captions = (clean_caption(caption),) if caption else read_captions(cell("caption"))
         # In shards, such times usually tell where a clip was cut from, so they count only when asked for.
-        columns = context.source.columns
+        columns = source.settings.columns
         start = read_seconds(cell("start"), "start") if columns.start else None
         end = read_seconds(cell("end"), "end") if columns.end else None
-        attachments = tuple((name, part(name)) for name in context.attachments if name in group)
+        attachments = tuple((name, part(name)) for name in source.attachments if name in group)
         return Record(path, part(media), captions, start, end, attachments, extras)
     except (Unusable, UserError) as reason:
         return Record(path, problem=str(reason))

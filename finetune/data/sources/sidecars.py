@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from finetune.config.data import MASK, MEDIA_FOLDERS, attachment_folders, plain
+from finetune.config.data import MEDIA_FOLDERS, attachment_folders, plain
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import is_empty, read_captions, read_extra
-from finetune.data.sources.context import MAX_SIDECAR_BYTES, Context, clean_caption
 from finetune.data.sources.disk import CLIP_SUFFIXES, Listing, fold, is_within, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Extra, Record, Unusable
+from finetune.data.sources.source import MAX_SIDECAR_BYTES, Source, clean_caption
 from finetune.errors import UserError
 
 CAPTION_SUFFIXES = (".txt", ".caption")
@@ -19,21 +19,20 @@ _CAPTION_FOLDERS = ("captions", "metas", "prompts")
 
 
 class Sidecars:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._caption_keys = context.columns["caption"]
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._caption_keys = source.columns["caption"]
         self._companions = cache(self._find_companions)
 
     def record(self, path: str) -> Record:
-        record = Record(self._context.shown(path), Location(path))
+        record = Record(self._source.shown(path), Location(path))
         try:
-            for name in self._context.attachments:
+            for name in self._source.attachments:
                 if location := self.attachment(path, name):
                     record = record._replace(attachments=(*record.attachments, (name, location)))
-            if name_in_ending := ending_of(path, self._context.attachments):
-                what = "a mask" if name_in_ending == MASK else f"the input `{name_in_ending}`"
-                raise Unusable(f"it is named as {what}, but no clip or still has its name")
-            extras = tuple(self.extra(path, name) for name in self._context.data.extras)
+            if role := ending_of(path, self._source.attachments):
+                raise Unusable(f"it is named as a {role}, but no clip or still has its name")
+            extras = tuple(self.extra(path, name) for name in self._source.data.extras)
             return record._replace(captions=self.captions(path), extras=extras)
         except Unusable as reason:
             return record._replace(problem=str(reason))
@@ -51,7 +50,7 @@ class Sidecars:
         """Whether it is a still that has a clip's stem, and no caption other than the clip's."""
         if record.location is None or _is_clip(path := record.location.file):
             return False
-        listing, (folder, name) = self._context.disk.listing, os.path.split(path)
+        listing, (folder, name) = self._source.disk.listing, os.path.split(path)
         stem = split_suffix(name)[0]
         if clips := list(filter(_is_clip, listing(folder).media(stem))):
             return not record.captions or any(self.record(clip).captions == record.captions for clip in clips)
@@ -63,47 +62,46 @@ class Sidecars:
     def attachment(self, path: str, name: str) -> Location | None:
         """From `clip.NAME.png`, `clip_NAME.png`, `clip-NAME.png` or `NAMEs/clip.png`, in any format."""
         folder, file = os.path.split(path)
-        stem, beside = split_suffix(file)[0], self._context.disk.listing(folder)
+        stem, beside = split_suffix(file)[0], self._source.disk.listing(folder)
         found = [other for joint in "._-" for other in beside.media(stem + joint + name)]
         found += [other for twin in self._companions(folder, attachment_folders(name)) for other in twin.media(stem)]
-        # With a caption of its own, `face_mask.png` is a picture of a face mask.
+        # With a caption of its own, `remote_control.png` is a picture of a remote control.
         found = [other for other in found if self.is_named_as_input(other) or not self._is_captioned(other)]
         if len(found) > 1:
-            what = "masks" if name == MASK else f"files for `{name}`"
-            raise Unusable(f"it has several {what} ({', '.join(map(self._context.shown, found))}); keep one")
+            raise Unusable(f"it has several {name} files ({', '.join(map(self._source.shown, found))}); keep one")
         return Location(found[0]) if found else None
 
     def is_named_as_input(self, path: str) -> bool:
         """`a.control.mp4` and `control/a.mp4` are inputs even if a captioning tool has been over them."""
-        inputs = self._context.data.inputs
+        inputs = self._source.data.inputs
         folders = [folder for name in inputs for folder in attachment_folders(name)]
-        return is_within(path, folders, self._context.root) or ending_of(path, inputs) is not None
+        return is_within(path, folders, self._source.root) or ending_of(path, inputs) is not None
 
     def extra(self, path: str, name: str) -> Extra:
         """From `clip.NAME.npy`, or from the key NAME of `clip.json`."""
         value = self._find(path, (f".{name}.npy",)) or self._json(path).get(name)
-        return read_extra(name, value, os.path.dirname(path), self._context)
+        return read_extra(name, value, os.path.dirname(path), self._source)
 
     def _is_captioned(self, path: str) -> bool:
-        return bool(path in self._context.captioned or self._find(path, CAPTION_SUFFIXES) or self.captions(path))
+        return bool(path in self._source.captioned or self._find(path, CAPTION_SUFFIXES) or self.captions(path))
 
     def _json(self, path: str) -> dict[str, Any]:
         sidecar = self._find(path, (".json",))
         try:
-            values = parse_json(self._text(sidecar), self._context.shown(sidecar)) if sidecar else []
+            values = parse_json(self._text(sidecar), self._source.shown(sidecar)) if sidecar else []
         except UserError as error:
             raise Unusable(str(error)) from None
         return values[0][1] if values and isinstance(values[0][1], dict) else {}
 
     def _text(self, sidecar: str) -> str:
         try:
-            return self._context.text(sidecar, MAX_SIDECAR_BYTES)
+            return self._source.text(sidecar, MAX_SIDECAR_BYTES)
         except UserError as error:
             raise Unusable(str(error)) from None
 
     def _find(self, path: str, suffixes: tuple[str, ...]) -> str | None:
         folder, name = os.path.split(path)
-        for listing in (self._context.disk.listing(folder), *self._companions(folder, _CAPTION_FOLDERS)):
+        for listing in (self._source.disk.listing(folder), *self._companions(folder, _CAPTION_FOLDERS)):
             for start in (name, split_suffix(name)[0]):
                 for suffix in suffixes:
                     if found := listing.find(start + suffix):
@@ -112,10 +110,10 @@ class Sidecars:
 
     def _find_companions(self, folder: str, names: tuple[str, ...]) -> list[Listing]:
         """For `videos/day1`: `videos/day1/NAME` and `NAME/day1`."""
-        listing = self._context.disk.listing
+        listing = self._source.disk.listing
         found = [listing(folder).find(name) for name in names]
         above, below = folder, ""
-        while os.path.dirname(above) != above and len(above) >= len(self._context.root):
+        while os.path.dirname(above) != above and len(above) >= len(self._source.root):
             above, part = os.path.split(above)
             if fold(part) in MEDIA_FOLDERS:
                 found += [os.path.join(twin, below) for name in names if (twin := listing(above).find(name))]

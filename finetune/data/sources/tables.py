@@ -10,11 +10,11 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from finetune.config.data import plain
-from finetune.data.sources.context import Context
 from finetune.data.sources.disk import MEDIA_SUFFIXES, split_suffix
 from finetune.data.sources.json_text import MAX_LINE, check_line, parse_json
 from finetune.data.sources.record import Record
 from finetune.data.sources.rows import NotATable, Row, RowReader, no_media_column, wanted_columns
+from finetune.data.sources.source import Source
 from finetune.errors import UserError
 
 _SEPARATORS = ",;\t|"
@@ -22,22 +22,22 @@ _HEADER_WITHIN = 50  # rows
 _MEDIA_NAME = f"(?:{'|'.join(re.escape(suffix) for suffix in sorted(MEDIA_SUFFIXES))})"
 
 
-def read_table(path: str, context: Context) -> tuple[list[Record], bool]:
+def read_table(path: str, source: Source) -> tuple[list[Record], bool]:
     """The records, and whether the file is a caption map: one that captions a folder's files and does not pick them."""
-    origin, text = context.shown(path), context.text(path)
+    origin, text = source.shown(path), source.text(path)
     if not text.strip():
         raise NotATable(f"{origin} is empty. Export it again.")
     is_json = re.match(r"\s*(\{|\[\s*[\[\]{\"])", text) or "json" in split_suffix(path)[1]
-    rows, is_map = _json_rows(text, path, context) if is_json else (_csv_rows(text, origin, context), False)
-    return RowReader(origin, os.path.dirname(path), context).read(rows), is_map
+    rows, is_map = _json_rows(text, path, source) if is_json else (_csv_rows(text, origin, source), False)
+    return RowReader(origin, os.path.dirname(path), source).read(rows), is_map
 
 
-def read_lists(media_list: str, caption_list: str, context: Context) -> list[Record]:
+def read_lists(media_list: str, caption_list: str, source: Source) -> list[Record]:
     """A missing line would move every later caption to the wrong clip, so nothing here is guessed."""
-    media, captions = _lines(media_list, context), _lines(caption_list, context)
+    media, captions = _lines(media_list, source), _lines(caption_list, source)
     if all(line for _, line in captions):
         media = [(number, line) for number, line in media if line]
-    names, roles = (context.shown(media_list), context.shown(caption_list)), context.columns
+    names, roles = (source.shown(media_list), source.shown(caption_list)), source.columns
     rows = []
     for (number, file), (caption_number, caption) in zip_longest(media, captions, fillvalue=(0, "")):
         if not (number and caption_number) or (caption and not file):
@@ -48,20 +48,20 @@ def read_lists(media_list: str, caption_list: str, context: Context) -> list[Rec
                 f"{blank} Give each file exactly one line in both."
             )
         rows.append(Row(f"line {number}", {roles["media"][0]: file, **dict.fromkeys(roles["caption"][:1], caption)}))
-    return RowReader(names[0], os.path.dirname(media_list), context).read(rows)
+    return RowReader(names[0], os.path.dirname(media_list), source).read(rows)
 
 
-def _lines(path: str, context: Context) -> list[tuple[int, str]]:
+def _lines(path: str, source: Source) -> list[tuple[int, str]]:
     # Not `splitlines`, which also breaks at characters that a caption may hold.
-    text = context.text(path).rstrip()
+    text = source.text(path).rstrip()
     lines = list(enumerate(map(str.strip, text.split("\n")), start=1)) if text else []
     for number, line in lines:
-        check_line(len(line), context.shown(path), number)
+        check_line(len(line), source.shown(path), number)
     return lines
 
 
-def _json_rows(text: str, path: str, context: Context) -> tuple[list[Row], bool]:
-    values, roles = parse_json(text, context.shown(path)), context.columns
+def _json_rows(text: str, path: str, source: Source) -> tuple[list[Row], bool]:
+    values, roles = parse_json(text, source.shown(path)), source.columns
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict):
         tables = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -70,31 +70,32 @@ def _json_rows(text: str, path: str, context: Context) -> tuple[list[Row], bool]
         elif isinstance(whole.get("data"), list) or len(tables) == 1:
             whole = whole["data"] if isinstance(whole.get("data"), list) else tables[0]
         else:
-            return _map_rows(whole, path, context), True
+            return _map_rows(whole, path, source), True
     if isinstance(whole, list):
         return [Row(f"item {number}", cells) for number, cells in enumerate(whole, start=1)], False
     return [Row(f"line {number}", cells) for number, cells in values], False
 
 
-def _map_rows(captions: dict[str, Any], path: str, context: Context) -> list[Row]:
+def _map_rows(captions: dict[str, Any], path: str, source: Source) -> list[Row]:
     """A key is a path, or the name or stem of a file in any subfolder. A value may be a row of its own."""
-    roles, (folder, own_name) = context.columns, os.path.split(path)
+    roles, (folder, own_name) = source.columns, os.path.split(path)
     is_named = split_suffix(own_name)[0].lower() in ("captions", "prompts")
     if not is_named and not any(split_suffix(name.strip())[1] in MEDIA_SUFFIXES for name in captions):
-        raise NotATable(no_media_column(context.shown(path), ", ".join(name[:40] for name in islice(captions, 20))))
+        raise NotATable(no_media_column(source.shown(path), ", ".join(name[:40] for name in islice(captions, 20))))
     rows = []
     for name, value in captions.items():
         cells = value if isinstance(value, dict) else dict.fromkeys(roles["caption"][:1], value)
-        rows.append(Row(f"key {name[:80]!r}", cells | {roles["media"][0]: context.disk.search(name, folder) or name}))
+        rows.append(Row(f"key {name[:80]!r}", cells | {roles["media"][0]: source.disk.search(name, folder) or name}))
     return rows
 
 
-def _csv_rows(text: str, origin: str, context: Context) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n") if len(text) > MAX_LINE else (), start=1):
-        check_line(len(line), origin, number)
+def _csv_rows(text: str, origin: str, source: Source) -> Iterator[Row]:
+    if len(text) > MAX_LINE:
+        for number, line in enumerate(text.split("\n"), start=1):
+            check_line(len(line), origin, number)
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
-    separator, skip, header = _find_header(text, origin, context)
-    used = [plain(name) for name in wanted_columns(header, context)]
+    separator, skip, header = _find_header(text, origin, source)
+    used = [plain(name) for name in wanted_columns(header, source)]
     if repeated := next((name for name in header if used.count(plain(name)) > 1), None):
         raise UserError(f"{origin}, line {skip + 1}: two columns are called `{repeated}`. Rename one.")
     width = max(index for index, name in enumerate(header, start=1) if name)
@@ -105,9 +106,9 @@ def _csv_rows(text: str, origin: str, context: Context) -> Iterator[Row]:
             yield Row(f"line {number}", row, spills if any(cells[width:]) else None)
 
 
-def _find_header(text: str, origin: str, context: Context) -> tuple[str, int, list[str]]:
+def _find_header(text: str, origin: str, source: Source) -> tuple[str, int, list[str]]:
     """The separator, the number of title lines above the header, and its cells."""
-    roles, best = context.columns, None
+    roles, best = source.columns, None
     lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
     for index, line in enumerate(lines):
         for separator in _SEPARATORS:

@@ -1,14 +1,14 @@
-"""What the readers of all layouts share while they read one source."""
+"""One entry of `data.sources` while it is read: what the readers of all formats share."""
 
 import os
+from pathlib import Path
 
-from finetune.config.data import MASK, SourceSettings, attachment_folders
-from finetune.config.recipe import Recipe
-from finetune.config.text import decode_text
+from finetune.config.data import DataSettings, SourceSettings, attachment_folders
+from finetune.config.text import decode
+from finetune.data.blobs import BlobStore
 from finetune.data.media.facts import Location
 from finetune.data.sources.disk import Disk, outer_starts
 from finetune.data.sources.record import MAX_CAPTION, Unusable
-from finetune.data.store import Store
 from finetune.errors import UserError
 
 MAX_MANIFEST_BYTES = 1 << 31
@@ -16,22 +16,24 @@ MAX_SIDECAR_BYTES = 1 << 24
 _ENCODING_REMEDY = "Save it as UTF-8, or set `data.encoding`, such as cp1251 or shift_jis."
 
 
-class Context:
-    """`root` is where the source lies on this machine; users know it as `source.path`."""
+class Source:
+    """`root` is where the source lies on this machine; users know it as `settings.path`."""
 
-    def __init__(self, source: SourceSettings, recipe: Recipe, root: str) -> None:
-        self.source, self.data, self.cache_dir, self.root = source, recipe.data, recipe.cache_dir, root
-        self.encoding = source.encoding or recipe.data.encoding
-        self.attachments = (MASK, *sorted(recipe.data.inputs))  # the names of those that a record may have
-        self.columns = source.columns.names(recipe.data.inputs)  # for each role, the plain names of its column
+    def __init__(
+        self, settings: SourceSettings, data: DataSettings, root: str, cache_dir: Path, output_dir: Path
+    ) -> None:
+        self.settings, self.data, self.root, self.cache_dir = settings, data, root, cache_dir
+        self.encoding = settings.encoding or data.encoding
+        self.attachments = list(data.attachments)
+        self.columns = settings.columns.names(data.inputs)  # for each role, the plain names of its column
         folders = [folder for name in self.attachments for folder in attachment_folders(name)]
-        self.disk = Disk(excluded=[str(recipe.output_dir), str(recipe.cache_dir)], unsearched=folders)
-        self.store = Store(recipe.cache_dir)
+        self.disk = Disk(excluded=[str(output_dir), str(cache_dir)], unsearched=folders)
+        self.blobs = BlobStore(cache_dir)
         self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
         self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
         self.captioned: set[str] = set()  # files that a table captions, which are then samples themselves
         self.has_splits = False
-        typed = os.path.normpath(source.path)
+        typed = os.path.normpath(settings.path)
         if os.path.isfile(root):
             self.root, typed = os.path.dirname(root), os.path.dirname(typed)
         self._prefix, self._typed = os.path.join(self.root, ""), "" if typed == "." else typed
@@ -50,7 +52,7 @@ class Context:
             self.notice(f"not in {self.shown(base)}, so taken from {start}; check that these are the ones meant", path)
 
     def unpack(self, data: bytes) -> Location:
-        return Location(self.store.path(self.store.put(data)))
+        return Location(self.blobs.path(self.blobs.put(data)))
 
     def text(self, path: str, limit: int = MAX_MANIFEST_BYTES) -> str:
         try:
@@ -63,10 +65,10 @@ class Context:
             raise UserError(f"{self.shown(path)} cannot be read: {error.strerror}.") from None
 
     def decode(self, data: bytes, path: str) -> str:
-        def on_guess(_: str) -> None:
-            self.notice("not UTF-8, and read as Western text (cp1252); `data.encoding` sets another", path)
-
-        return decode_text(data, self.shown(path), encoding=self.encoding, remedy=_ENCODING_REMEDY, on_guess=on_guess)
+        text, notice = decode(data, self.shown(path), encoding=self.encoding, remedy=_ENCODING_REMEDY)
+        if notice:
+            self.notice(notice if self.encoding else f"{notice}; `data.encoding` sets another", path)
+        return text
 
 
 def check_size(name: str, size: int, limit: int) -> None:

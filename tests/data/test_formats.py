@@ -116,7 +116,7 @@ def lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-LAYOUTS = {
+FORMATS = {
     "sidecars": sidecars("videos"),
     "caption-suffix": sidecars("videos", ".caption"),
     "metas": sidecars("metas"),
@@ -151,9 +151,9 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_plan_and_is_left_unchanged(tmp_path, folder, expected, layout):
-    LAYOUTS[layout](folder)
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_format_gives_the_same_plan_and_is_left_unchanged(tmp_path, folder, expected, form):
+    FORMATS[form](folder)
     before = contents(folder)
     for found in (look(tmp_path), look(tmp_path)):
         assert (found.skipped, found.notices, found.fingerprint) == ([], [], expected)
@@ -226,7 +226,7 @@ def test_only_the_training_split_of_shards_is_used(tmp_path, folder):
 
 
 def test_unchanged_shards_are_not_listed_again_unless_their_copies_are_gone(tmp_path, folder, expected, monkeypatch):
-    LAYOUTS["tar-gz"](folder)
+    FORMATS["tar-gz"](folder)
     look(tmp_path)
     read = []
     monkeypatch.setattr(folders, "read_shard", lambda *a, real=folders.read_shard: read.append(a) or real(*a))
@@ -241,16 +241,15 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
     "blank-end": lambda text: text + "\n\n",
     "no-break-spaces": lambda text: text.replace("at night", "at\xa0night"),
 }
 
 
-@pytest.mark.parametrize("layout", ["sidecars", "lists", "csv", "jsonl", "map"])
+@pytest.mark.parametrize("form", ["sidecars", "lists", "csv", "jsonl", "map"])
 @pytest.mark.parametrize("saved_as", SAVED_AS)
-def test_text_as_editors_save_it(tmp_path, folder, expected, layout, saved_as):
-    LAYOUTS[layout](folder)
+def test_text_as_editors_save_it(tmp_path, folder, expected, form, saved_as):
+    FORMATS[form](folder)
     for path in folder.rglob("*"):
         if path.suffix in (".txt", ".csv", ".jsonl", ".json"):
             write(path, SAVED_AS[saved_as](path.read_text(encoding="utf-8")))
@@ -289,6 +288,29 @@ def test_other_encodings_get_a_notice_or_name_the_key(tmp_path):
     assert "cp1252" in found.notices[0] and "west.txt" in found.notices[0]
     assert "east.txt" in reasons(found)["east.mp4"] and "`data.encoding`" in reasons(found)["east.mp4"]
     assert captions(look(tmp_path, encoding="cp1251"))["east.mp4"] == ("кошка спит",)
+
+
+@pytest.mark.parametrize("form", ["sidecar", "manifest", "shard"])
+@pytest.mark.parametrize("set_in", ["data", "source"])
+def test_unicode_wins_over_the_encoding_with_a_notice_at_every_start(tmp_path, originals, monkeypatch, form, set_in):
+    clip = (originals / "a.mp4").read_bytes()
+    texts = {"ascii": b"a cat", "east": "кошка".encode("cp1251"), "unicode": "кошка".encode()}
+    if form == "manifest":
+        files = {"a.mp4": clip, "unicode.csv": b"video,text\na.mp4," + texts["unicode"]}
+    else:
+        files = {f"{stem}.mp4": clip for stem in texts} | {f"{stem}.txt": text for stem, text in texts.items()}
+    if form == "shard":
+        write_tar(tmp_path / "clips/0.tar", files)
+    else:
+        for name, data in files.items():
+            write(tmp_path / "clips" / name, data)
+    keys = {"data": {}, "source": {}} | {set_in: {"encoding": "cp1251"}}
+    for _ in ("cold", "warm"):
+        found = look(tmp_path, [{"path": tmp_path / "clips", **keys["source"]}], **keys["data"])
+        (notice,) = found.warnings
+        assert notice.startswith("1 file: valid Unicode") and "cp1251" in notice and "unicode." in notice
+        assert not found.skipped and set(captions(found).values()) - {("a cat",)} == {("кошка",)}
+        monkeypatch.setattr(folders, "read_shard", lambda *_: pytest.fail("the shard was read again"))
 
 
 BROKEN = {

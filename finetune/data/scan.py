@@ -1,29 +1,29 @@
-"""What a recipe would train on. It loads no weights."""
+"""Scanning the sources for what a recipe would train on. It loads no weights."""
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from finetune.config.data import MASK, DataSettings, SourceSettings
+from finetune.config.data import DataSettings, SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
 from finetune.core.geometry import Geometry
-from finetune.data.attachments import free_lengths, with_lengths
+from finetune.data.attachments import attached_files, free_lengths, with_lengths
 from finetune.data.buckets import source_buckets
-from finetune.data.concerns import concerns, naming
 from finetune.data.cutting import Cutter, Item
-from finetune.data.examining import Subject, examine
 from finetune.data.extras import usual_row_shapes
 from finetune.data.file_index import FileIndex, key_of
+from finetune.data.notices import about_files, frame_notices
+from finetune.data.probing import ProbeRequest, probe_files
 from finetune.data.sample import Sample, Skipped
 from finetune.data.sampler import content_order
-from finetune.data.sources.detect import read_source
+from finetune.data.sources.loading import read_source
 from finetune.data.sources.record import Record, Unusable
 from finetune.errors import UserError
 
@@ -61,7 +61,7 @@ class Survey:
 
     @cached_property
     def warnings(self) -> list[str]:
-        return self.notices + self._holdout_changes() + concerns(self.distinct, self.settings, self.geometry)
+        return self.notices + self._holdout_changes() + frame_notices(self.distinct, self.settings, self.geometry)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -70,6 +70,14 @@ class Survey:
         for sample in content_order(self.samples):
             digest.update(sample.fingerprint.encode())
         return digest.hexdigest()
+
+    @property
+    def seconds_used(self) -> float:
+        return sum(item.seconds_used for item in self.items)
+
+    @property
+    def seconds_offered(self) -> float:
+        return sum(item.seconds for item in self.items)
 
     def without(self, failures: Mapping[str, str]) -> "Survey":
         """The survey with the records skipped whose samples have one of their `keys` among `failures`."""
@@ -117,13 +125,15 @@ class Survey:
         gone = (path for digest, path in self.held_out.items() if digest not in present)
         added = (path for digest, path in self.held_out.items() if digest not in self.held_so_far)
         return [
-            *naming(gone, "held out by this run, but gone or changed, so the held-out loss no longer compares"),
-            *naming(added, "held out from now on, but perhaps trained on already, which flatters the held-out loss"),
+            *about_files(gone, "held out by this run, but gone or changed, so the held-out loss no longer compares"),
+            *about_files(
+                added, "held out from now on, but perhaps trained on already, which flatters the held-out loss"
+            ),
         ]
 
 
 @contextmanager
-def _collecting_seldom() -> Iterator[None]:
+def _rare_garbage_collection() -> Iterator[None]:
     """Records live on, so the garbage collector would only walk them again and again, at a cost above linear."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000, *usual[1:])
@@ -133,7 +143,7 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-@_collecting_seldom()
+@_rare_garbage_collection()
 def survey(
     recipe: Recipe,
     geometry: Geometry,
@@ -156,13 +166,15 @@ def survey(
         Cutter(source, data, geometry, source_buckets(source, data, geometry, f"data.sources.{index}"))
         for index, source in enumerate(sources)
     ]
-    listings = comm.first(lambda: [read_source(source, recipe, dataset) for source in sources])
-    findings = examine((s for records, _ in listings for s in _subjects(records)), folder, data.workers, comm)
-    shapes = usual_row_shapes(record for records, _ in listings for record in records)
+    read = partial(read_source, data=data, dataset=dataset, cache_dir=folder, output_dir=recipe.output_dir)
+    contents = comm.first(lambda: [read(source) for source in sources])
+    records = [record for content in contents for record in content.records]
+    findings = probe_files(_files_of(records), folder, data.workers, comm)
+    shapes = usual_row_shapes(records)
     items, skipped = [], []
     of_items: dict[str, list[str]] = {}
-    for cutter, (records, _) in zip(cutters, listings, strict=True):
-        for record in records:
+    for cutter, content in zip(cutters, contents, strict=True):
+        for record in content.records:
             try:
                 items.append(cutter.cut(record, findings, shapes))
             except Unusable as reason:
@@ -170,8 +182,8 @@ def survey(
                 continue
             for what in items[-1].notices:
                 of_items.setdefault(what, []).append(record.path)
-    noticings = [*(noticed for _, noticed in listings), of_items]
-    notices = [line for noticed in noticings for what, paths in noticed.items() for line in naming(paths, what)]
+    groups = [*(content.notices for content in contents), of_items]
+    notices = [line for group in groups for what, paths in group.items() for line in about_files(paths, what)]
     if lengths := free_lengths(sample for item in items for sample in item.samples):
         items = [replace(item, samples=tuple(with_lengths(s, lengths) for s in item.samples)) for item in items]
     found = Survey(data, recipe.seed, folder, geometry, items, skipped, notices, held_so_far)
@@ -188,11 +200,11 @@ def remember_failures(cache_dir: Path, failures: Mapping[str, str]) -> None:
             file_index.put(key, reason)
 
 
-def _subjects(records: Sequence[Record]) -> Iterator[Subject]:
+def _files_of(records: Sequence[Record]) -> Iterator[ProbeRequest]:
     for record in records:
         if record.location and not record.problem:
-            yield record.location, False
-            yield from ((location, name == MASK) for name, location in record.attachments)
+            yield ProbeRequest(record.location)
+            yield from attached_files(record).values()
 
 
 def _keys(item: Item) -> Iterator[str]:
@@ -200,5 +212,7 @@ def _keys(item: Item) -> Iterator[str]:
 
 
 def _remembered(items: Sequence[Item], failures: FileIndex) -> dict[str, str]:
-    keys = (key for item in items for key in _keys(item)) if len(failures) else ()
+    if len(failures) == 0:  # as is usual, and then no key need be hashed
+        return {}
+    keys = (key for item in items for key in _keys(item))
     return {key: reason for key in keys if (reason := failures.get(key))}

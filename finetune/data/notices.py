@@ -1,4 +1,4 @@
-"""What users should know about how their files will be treated."""
+"""Notices: what users should know about how their files will be treated."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from finetune.core.geometry import Geometry
 from finetune.core.words import counted
 from finetune.data.attachments import SAME_DURATION, SAME_SHAPE
 from finetune.data.media.facts import Cut, Probe
-from finetune.data.media.resample import frames_in
+from finetune.data.media.reading import frames_in
 from finetune.data.sample import Sample
 
 _UPSCALE, _HEAVY_CROP, _SLOW = 1.1, 0.75, 0.97
@@ -17,7 +17,7 @@ _FREE_REMEDIES = "lower the resolution", "add a bucket of that shape"
 _InputCheck = Callable[[Probe, Cut, Probe], object]  # of an input's file, its cut, and its clip
 
 
-def naming(paths: Iterable[str], what: str) -> list[str]:
+def about_files(paths: Iterable[str], what: str) -> list[str]:
     """One line about some files, naming the first few; none if there are no files."""
     names = list(dict.fromkeys(paths))
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
@@ -25,12 +25,20 @@ def naming(paths: Iterable[str], what: str) -> list[str]:
     return [f"{count}: {what} ({', '.join(names[:3])}{more})"] if names else []
 
 
-def concerns(samples: Sequence[Sample], data: DataSettings, geometry: Geometry) -> list[str]:
-    found = checks(data, geometry).items()
-    return [line for what, holds in found for line in naming((s.path for s in samples if holds(s)), what)]
+def frame_notices(samples: Sequence[Sample], data: DataSettings, geometry: Geometry) -> list[str]:
+    found = frame_checks(data, geometry).items()
+    return [line for what, holds in found for line in about_files((s.path for s in samples if holds(s)), what)]
 
 
-def checks(data: DataSettings, geometry: Geometry) -> dict[str, Callable[[Sample], object]]:
+def caption_notices(samples: Sequence[Sample], tokens_cut: Callable[[str], int]) -> list[str]:
+    """A line about the captions whose end the text encoder never sees, if there are any."""
+    captions = {caption for sample in samples for caption in sample.captions}
+    lost = {caption: count for caption in captions if (count := tokens_cut(caption))}
+    paths = (sample.path for sample in samples if any(caption in lost for caption in sample.captions))
+    return about_files(paths, f"the tokenizer cuts the caption, by up to {max(lost.values(), default=0):,} tokens")
+
+
+def frame_checks(data: DataSettings, geometry: Geometry) -> dict[str, Callable[[Sample], object]]:
     """Each thing to know, and whether it is true of a sample."""
     fps = data.fps or geometry.fps
     native = geometry.native

@@ -10,7 +10,7 @@ from finetune.core.files import atomic_file
 from finetune.errors import UserError
 
 
-class Store:
+class BlobStore:
     """Files are named by their content. No name from a dataset ever becomes a path here."""
 
     def __init__(self, cache_dir: Path) -> None:
