@@ -1,12 +1,12 @@
 """Recipe keys of the loop: `optimizer`, `train`, `parallel` and `checkpoint`."""
 
-from contextlib import suppress
-from math import isfinite
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from finetune.config.section import MAX_COUNT, MAX_NUMBER, Section, key
+from finetune.config.yaml_text import typed
 
 Schedule = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "multistep"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -62,7 +62,15 @@ class OptimizerSettings(Section):
     @field_validator("args")
     @classmethod
     def _read_args(cls, args: dict[str, Any]) -> dict[str, Any]:
-        return {name: _argument(value) for name, value in args.items()}
+        args = typed(args)
+        for name, value in args.items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"`{name}: {value}` cannot be kept in a recipe; use finite numbers, true, false, text or lists"
+                ) from None
+        return args
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -78,26 +86,6 @@ class OptimizerSettings(Section):
                 "parameters still with a last group {match: '*', lr: 0}"
             )
         return self
-
-
-def _argument(value: Any) -> Any:
-    """A recipe's values arrive as text, and no schema says what an optimizer's arguments are."""
-    if isinstance(value, dict):
-        return {name: _argument(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_argument(item) for item in value]
-    if isinstance(value, str):
-        value = _from_text(value)
-    if not isinstance(value, bool | int | float | str | None) or (isinstance(value, float) and not isfinite(value)):
-        raise ValueError(f"{value!r} cannot be kept in a recipe; use finite numbers, true, false, text, null or lists")
-    return value
-
-
-def _from_text(text: str) -> bool | int | float | str | None:
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(text)
-    return {"true": True, "True": True, "false": False, "False": False, "None": None}.get(text, text)
 
 
 class TrainSettings(Section):

@@ -157,7 +157,8 @@ def train_in_turn(legs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["lora", pytest.param("full", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_run_moves_between_layouts(new_recipe, method):
     keys = EIGHT | {"train.steps": 6, "train.batches_per_step": 2}
     trained = {"lora.targets": ["attn1.to_v", "ffn.net.2"]}

@@ -1,15 +1,18 @@
 """Every kind steps as its own class does and resumes exactly, or is refused before any weights load."""
 
+import re
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 from torch.distributed.device_mesh import init_device_mesh
 
 from finetune import Recipe, UserError
-from finetune.optim.kinds import ELEMENTWISE, default_lr, state_bytes
+from finetune.optim.kinds import ELEMENTWISE, check_optimizer, default_lr, state_bytes
 from finetune.parallel.layout import Layout
 from finetune.parallel.storage import StoredTensors
 from tests.optim import optimizers as own
@@ -110,7 +113,7 @@ def test_arguments_are_read_as_typed_and_survive_the_stored_recipe(tmp_path):
     expected = {"a": 1e-6, "b": 2, "c": False, "d": [None, 0.5], "e": "match_rms_adamw", "f": True}
     (tmp_path / "stored.yaml").write_text(recipe.to_yaml())
     assert repr(recipe.optimizer.args) == repr(Recipe.load(tmp_path / "stored.yaml").optimizer.args) == repr(expected)
-    with pytest.raises(UserError, match=r"`optimizer\.args`: inf cannot be kept"):
+    with pytest.raises(UserError, match=r"`optimizer\.args`: `a: inf` cannot be kept"):
         recipe.with_overrides(["optimizer.args.a=inf"])
 
 
@@ -170,6 +173,17 @@ def test_defaults_that_an_outside_class_does_not_expect_are_noticed(caplog):
     check("torch.optim:Adadelta", lr=1e-4)
     assert "`optimizer.weight_decay` of 0.01, not its own of 0" in caplog.text
     assert "expects a rate near 1" in caplog.text
+
+
+def test_the_guide_s_recipes_and_class_work(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs/optimizers.md").read_text(encoding="utf-8")
+    fragments = [yaml.safe_load(text)["optimizer"] for text in re.findall(r"```yaml\n(.*?)```", guide, re.DOTALL)]
+    assert len(fragments) > 5
+    for keys in fragments:
+        check_optimizer(settings_of(**keys), Layout(), [*NAMES, "transformer/norm_out.weight"])
+    (tmp_path / "my_optimizer.py").write_text(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    check("my_optimizer:SignMomentum", SHARDED, args={"momentum": 0.8})
 
 
 def test_a_missing_package_is_named_and_a_finished_run_needs_none(monkeypatch):

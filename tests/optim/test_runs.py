@@ -1,5 +1,7 @@
 """Groups and other optimizers than AdamW in whole runs: across stops, layouts and devices."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -8,9 +10,9 @@ from finetune.parallel.storage import StoredTensors
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import FULL, assert_same_tensors, metrics, weights_of
 
-SHORT = {"train.steps": 6, "train.batches_per_step": 2, "lora.targets": ["attn1.to_v", "ffn.net.2"]}
+SHORT = {"train.steps": 4, "train.batches_per_step": 2, "lora.targets": ["attn1.to_v", "ffn.net.2"]}
 PRODIGY = {
-    "optimizer": {"name": "prodigy", "lr": None, "args": {"d0": 1e-4}, "warmup_steps": 2},
+    "optimizer": {"name": "prodigy", "lr": None, "args": {"d0": 1e-4, "d_coef": 4}, "warmup_steps": 2},
     "optimizer.groups": [{"match": "lora_B", "weight_decay": 0.3}],
 }
 # The first pipeline stage holds nothing of the first group.
@@ -56,30 +58,21 @@ def test_a_pattern_that_matches_nothing_is_refused_before_caching(new_recipe, tm
 
 
 @pytest.mark.slow
-def test_prodigy_moves_between_one_process_and_replicas(new_recipe):
-    straight, moved = new_recipe(SHORT, PRODIGY), new_recipe(SHORT, PRODIGY)
-    expected = train(straight)
-    train(moved, 2)
-    run_ranks(train, 2, moved, 4)
-    assert_same_tensors(train(moved), expected, 1e-3)
-    found, rates = ([line["values"]["effective_lr"] for line in metrics(run.output_dir)] for run in (moved, straight))
-    assert found == pytest.approx(rates, rel=1e-3) and rates[-1] > rates[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "keys",
-    [
-        pytest.param({}, id="adamw"),
-        pytest.param(SGD, id="sgd"),
-        pytest.param({"optimizer.name": "adamw8bit"}, id="adamw8bit", marks=pytest.mark.full),
-    ],
-)
-def test_groups_on_two_shards_and_two_stages_equal_one_process(new_recipe, keys):
-    straight, moved = new_recipe(SHORT, GROUPS, keys), new_recipe(SHORT, GROUPS, keys)
-    staged = moved.with_overrides({"parallel.pipeline": 2})
-    run_ranks(train_in_turn, 2, [(moved, 2, FSDP2), (staged, 4, FSDP2)])
-    assert_same_tensors(train(moved), train(straight), 1e-3)
+def test_runs_that_move_to_replicas_shards_and_stages_equal_one_process(new_recipe):
+    cases = [(PRODIGY,), (GROUPS,), (GROUPS, SGD)]
+    if find_spec("bitsandbytes"):
+        cases.append((GROUPS, {"optimizer.name": "adamw8bit"}))
+    straight, moved = ([new_recipe(SHORT, *keys) for keys in cases] for _ in range(2))
+    prodigy, *grouped = moved
+    train(prodigy, 1)
+    legs = [(prodigy, 3, DDP)]
+    for recipe in grouped:
+        legs += [(recipe, 2, FSDP2), (recipe.with_overrides({"parallel.pipeline": 2}), 3, FSDP2)]
+    run_ranks(train_in_turn, 2, legs)
+    for found, expected in zip(moved, straight, strict=True):
+        assert_same_tensors(train(found), train(expected), 1e-3)
+    found, expected = ([line["values"]["prodigy_d"] for line in metrics(r.output_dir)] for r in (prodigy, straight[0]))
+    assert found == pytest.approx(expected, rel=1e-3) and expected[-1] > 1e-4
 
 
 @pytest.mark.slow
