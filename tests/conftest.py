@@ -21,6 +21,17 @@ from tests.support import simulator  # noqa: E402
 simulator.install()
 
 
+def pytest_configure(config):
+    # xdist would begin with the files that have most tests, and end with one worker on a file of a few long ones.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(items):
+    """The files that start processes come first, so that the workers end together."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -68,20 +79,29 @@ def mixed_clips(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def new_recipe(tiny_model, mixed_clips, tmp_path_factory):
-    """`new_recipe(overrides)` is a small Wan recipe on `mixed_clips`, with a folder of its own and a shared cache."""
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def new_recipe(tiny_model, mixed_clips, shared_cache, tmp_path_factory, request):
+    """`new_recipe(overrides)` is a small Wan recipe on `mixed_clips`, with a folder of its own and a shared cache.
+
+    Its model has four blocks, or two in a module that is marked `shallow`.
+    """
     from tests.support.runs import small_recipe
+    from tests.support.tiny import SHALLOW
 
-    cache = tmp_path_factory.mktemp("cache")
+    usual = SHALLOW if request.node.get_closest_marker("shallow") else "wan21-t2v"
 
-    def recipe(*overrides, variant="wan21-t2v"):
-        merged = {"data.cache_dir": cache} | {key: value for layer in overrides for key, value in layer.items()}
+    def recipe(*overrides, variant=usual):
+        merged = {"data.cache_dir": shared_cache} | {key: value for layer in overrides for key, value in layer.items()}
         return small_recipe(tiny_model(variant), mixed_clips, tmp_path_factory.mktemp("run"), merged)
 
     return recipe
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def quick_collections():
     """A Trainer collects garbage several times. Sparing it what is already alive keeps tiny runs short."""
     gc.collect()

@@ -16,8 +16,9 @@ from tests.support.media import write_clip
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import FULL, LORA, assert_same_reports, assert_same_tensors, weights_of
 
+pytestmark = pytest.mark.shallow
+
 ADDED = "transformer/action_encoder."
-METHODS = {"lora": LORA, "full": FULL}
 # One step on each, after one on a single process. Every start resumes what another layout saved.
 LAYOUTS = [(FSDP2, {}), (FSDP2, {"parallel.pipeline": 2}), (DDP, {}), (FSDP2, {"parallel.context": 2})]
 STEPS = len(LAYOUTS) + 2
@@ -43,16 +44,16 @@ def added(weights):
     return {name.removeprefix(ADDED): value for name, value in weights.items() if name.startswith(ADDED)}
 
 
-def on_each_layout(recipes):
-    reports, shares = {name: [] for name in recipes}, []
-    for name, recipe in recipes.items():
-        for launch, keys in LAYOUTS:
-            with config(launch), Trainer(recipe.with_overrides(keys)) as trainer:
-                if (launch, keys) == (FSDP2, {}):
-                    weight = trainer.model.action_encoder.hidden.weight
-                    shares.append(isinstance(weight, DTensor) and weight.to_local().numel() / weight.numel())
-                reports[name].append(trainer.step())
-    return reports, shares
+def on_each_layout(recipe):
+    """The reports, and the share of an added weight that this rank holds under plain FSDP2."""
+    reports, share = [], None
+    for launch, keys in LAYOUTS:
+        with config(launch), Trainer(recipe.with_overrides(keys)) as trainer:
+            if (launch, keys) == (FSDP2, {}):
+                weight = trainer.model.action_encoder.hidden.weight
+                share = isinstance(weight, DTensor) and weight.to_local().numel() / weight.numel()
+            reports.append(trainer.step())
+    return reports, share
 
 
 def predict(model, actions):
@@ -79,28 +80,27 @@ def reloaded(recipe):
 
 
 @pytest.mark.slow
-def test_added_modules_are_sharded_resumed_on_any_layout_and_exported(action_recipe):
-    recipes, first = {name: action_recipe(keys) for name, keys in METHODS.items()}, {}
-    for name, recipe in recipes.items():
-        with Trainer(recipe) as trainer:
-            first[name] = trainer.step()
-    (reports, shares), (_, other_shares) = run_ranks(on_each_layout, 2, recipes)
-    assert shares == other_shares == [0.5, 0.5]
+@pytest.mark.parametrize("keys", [LORA, pytest.param(FULL, marks=pytest.mark.full)], ids=["lora", "full"])
+def test_added_modules_are_sharded_resumed_on_any_layout_and_exported(action_recipe, keys):
+    recipe = action_recipe(keys)
+    with Trainer(recipe) as trainer:
+        first = trainer.step()
+    (reports, share), (_, other_share) = run_ranks(on_each_layout, 2, recipe)
+    assert share == other_share == 0.5
 
-    for name, recipe in recipes.items():
-        with Trainer(action_recipe(METHODS[name])) as straight:
-            start = added(weights_of(straight))
-            expected, weights = [straight.step() for _ in range(STEPS)], added(weights_of(straight))
-        assert len(weights) == 3
-        assert all((weights[key] - start[key]).abs().max() > 1e-3 for key in start)
-        with Trainer(recipe) as trainer:
-            assert_same_reports([first[name], *reports[name], trainer.step()], expected)
-            assert_same_tensors(added(weights_of(trainer)), weights)
-            trainer.fit()
-            model = reloaded(recipe)
-            assert_close(model.action_encoder.state_dict(), added(weights_of(trainer)), rtol=0, atol=0)
-            assert_close(predict(model, 1.0), predict(trainer.model, 1.0))
-            assert not predict(model, 1.0).equal(predict(model, -1.0))
+    with Trainer(action_recipe(keys)) as straight:
+        start = added(weights_of(straight))
+        expected, weights = [straight.step() for _ in range(STEPS)], added(weights_of(straight))
+    assert len(weights) == 3
+    assert all((weights[key] - start[key]).abs().max() > 1e-3 for key in start)
+    with Trainer(recipe) as trainer:
+        assert_same_reports([first, *reports, trainer.step()], expected)
+        assert_same_tensors(added(weights_of(trainer)), weights)
+        trainer.fit()
+        model = reloaded(recipe)
+        assert_close(model.action_encoder.state_dict(), added(weights_of(trainer)), rtol=0, atol=0)
+        assert_close(predict(model, 1.0), predict(trainer.model, 1.0))
+        assert not predict(model, 1.0).equal(predict(model, -1.0))
 
 
 @pytest.mark.slow

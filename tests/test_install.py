@@ -12,7 +12,7 @@ import pytest
 from tests.support.launches import ROOT, recipe_file
 from tests.support.runs import status
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shallow]
 
 
 def run(*command, cwd):

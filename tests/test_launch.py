@@ -17,9 +17,10 @@ from tests.support.launches import ROOT, finish, recipe_file, start, steps_logge
 from tests.support.ranks import free_port
 from tests.support.runs import FULL, LORA, metrics, status
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shallow]
 full = pytest.mark.full
 SHORT = {"train.steps": 3}
+AS_MODULE = {"entry": ["-m", "finetune.train"]}
 
 
 def assert_same_as_one_process(recipe, tmp_path):
@@ -67,18 +68,18 @@ def test_two_fsdp2_ranks_cache_train_and_export_for_stock_diffusers(new_recipe, 
 
 
 @pytest.mark.parametrize(
-    ("config", "flags", "entry", "layout"),
+    ("config", "flags", "options", "layout"),
     [
-        pytest.param("ddp", ["--num_processes", 3], ["-m", "finetune.train"], "DDP on 3 processes", marks=full),
-        ("hsdp", [], ["finetune/train.py"], "HSDP on 4 processes (replicas 2, shards 2)"),
-        pytest.param("hsdp", ["--num_processes", 6], ["finetune/train.py"], "(replicas 3, shards 2)", marks=full),
-        pytest.param("single", [], ["finetune/train.py"], "one process", marks=full),
-        (None, [], ["-m", "finetune.train"], "one process"),
+        pytest.param("ddp", ["--num_processes", 3], AS_MODULE, "DDP on 3 processes", marks=full),
+        ("hsdp", [], {"warm": True}, "HSDP on 4 processes (replicas 2, shards 2)"),
+        pytest.param("hsdp", ["--num_processes", 6], {}, "(replicas 3, shards 2)", marks=full),
+        pytest.param("single", [], {}, "one process", marks=full),
+        (None, [], AS_MODULE, "one process"),
     ],
 )
-def test_each_config_gives_its_layout_and_the_same_run(new_recipe, config, flags, entry, layout, tmp_path):
+def test_each_config_gives_its_layout_and_the_same_run(new_recipe, config, flags, options, layout, tmp_path):
     recipe = new_recipe(SHORT)
-    code, output = finish(start(config, recipe, *flags, entry=entry))
+    code, output = finish(start(config, recipe, *flags, **options))
     assert code == 0, output
     assert layout in output
     assert_same_as_one_process(recipe, tmp_path)
@@ -98,7 +99,7 @@ def test_torchrun_gives_ddp(new_recipe, tmp_path):
 def test_two_launchers_as_two_nodes_give_the_same_run(new_recipe, tmp_path):
     recipe, port = new_recipe(SHORT), free_port()
     flags = ["--num_processes", 2, "--main_process_ip", "127.0.0.1", "--parallelism_config_dp_shard_size", 2]
-    nodes = [start("multi_node", recipe, *flags, "--machine_rank", node, port=port) for node in (0, 1)]
+    nodes = [start("multi_node", recipe, *flags, "--machine_rank", node, port=port, warm=True) for node in (0, 1)]
     for code, output in map(finish, nodes):
         assert code == 0, output
     assert "FSDP2 on 2 processes" in nodes[0].log.read_text()
@@ -107,7 +108,7 @@ def test_two_launchers_as_two_nodes_give_the_same_run(new_recipe, tmp_path):
 
 def test_an_error_is_told_once_and_recorded(new_recipe):
     recipe = new_recipe({"data.sources": ["no such folder"]})
-    code, output = finish(start("ddp", recipe))
+    code, output = finish(start("ddp", recipe, warm=True))
     assert code != 0
     assert output.count("no such folder") == 1
     assert "finetune.errors" not in output
@@ -121,18 +122,19 @@ def test_a_launch_that_would_lose_processes_is_refused(new_recipe):
 
 
 @pytest.mark.parametrize(
-    ("config", "number"),
+    ("config", "number", "warm"),
     [
-        ("fsdp2", signal.SIGTERM),
-        pytest.param("ddp", signal.SIGUSR1, marks=full),
-        pytest.param("fsdp2", signal.SIGINT, marks=full),
-        pytest.param("single", signal.SIGTERM, marks=full),
-        pytest.param("single", signal.SIGINT, marks=full),
+        ("fsdp2", signal.SIGTERM, True),
+        pytest.param("fsdp2", signal.SIGTERM, False, marks=full),
+        pytest.param("ddp", signal.SIGUSR1, False, marks=full),
+        pytest.param("fsdp2", signal.SIGINT, False, marks=full),
+        pytest.param("single", signal.SIGTERM, False, marks=full),
+        pytest.param("single", signal.SIGINT, False, marks=full),
     ],
 )
-def test_a_signal_to_the_launcher_saves_and_stops(new_recipe, config, number):
+def test_a_signal_to_the_launcher_saves_and_stops(new_recipe, config, number, warm):
     recipe = new_recipe({"train.steps": 10_000})
-    launcher = start(config, recipe)
+    launcher = start(config, recipe, warm=warm)
     wait_until(lambda: steps_logged(recipe.output_dir) >= 2 or launcher.poll() is not None)
     # A terminal sends Ctrl-C to the whole group.
     (os.killpg if number == signal.SIGINT else os.kill)(launcher.pid, number)

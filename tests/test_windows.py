@@ -11,8 +11,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import metrics, observe, small_recipe, status
+from tests.support.tiny import SHALLOW
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the rules are checked in /proc")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.shallow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the rules are checked in /proc"),
+]
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = """
@@ -44,7 +49,8 @@ def home(tmp_path_factory, tiny_model, mixed_clips):
     """A user's folder, after every command has run in it."""
     drive = tmp_path_factory.mktemp("drive")
     home = drive / "Мои видео 動画 (2)"
-    model, clips = shutil.copytree(tiny_model(), home / "модель"), shutil.copytree(mixed_clips, home / "клипы и фото")
+    model = shutil.copytree(tiny_model(SHALLOW), home / "модель")
+    clips = shutil.copytree(mixed_clips, home / "клипы и фото")
     for suffix in (".mp4", ".txt"):
         (clips / f"wide0{suffix}").rename(clips / f"波 0{suffix}")
     keys = {

@@ -16,6 +16,7 @@ from tests.support.hub import stand_in_hub
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import small_recipe, weights_of
+from tests.support.tiny import SHALLOW
 
 FILE = "pytorch_lora_weights.safetensors"
 SMALL = {"data.buckets": [{"frames": 5, "height": 32, "width": 32}], "data.workers": 0, "train.batches_per_step": 2}
@@ -40,7 +41,7 @@ def clips(tmp_path_factory):
 def trained(tiny_model, clips, tmp_path_factory):
     """Three steps at rank 4 and alpha 16, of which only the last keeps its checkpoint; and the output after each."""
     keys = {"lora.alpha": 16, "optimizer.lr": 1e-2, "train.ema": 0.5, "checkpoint": {"every": 1, "keep": 1}}
-    recipe = small_recipe(tiny_model(), clips, tmp_path_factory.mktemp("run"), SMALL | keys)
+    recipe = small_recipe(tiny_model(SHALLOW), clips, tmp_path_factory.mktemp("run"), SMALL | keys)
     with Trainer(recipe) as trainer:
         outputs = {trainer.step().step: output_of(trainer.model) for _ in range(3)}
         weights = {name.removeprefix("transformer/"): tensor for name, tensor in weights_of(trainer).items()}
@@ -63,7 +64,7 @@ def export(run, *arguments):
 def test_every_format_of_any_step_gives_the_trainer_s_output(trained, run, tiny_model, format, step):
     assert [path.name for path in (run / "checkpoints").glob("step-*")] == ["step-000003"]
     assert export(run, "--format", format, *(["--step", step] if step else [])) == 0
-    pipe = WanPipeline.from_pretrained(run / "export" if format == "merged" else tiny_model())
+    pipe = WanPipeline.from_pretrained(run / "export" if format == "merged" else tiny_model(SHALLOW))
     if format != "merged":
         pipe.load_lora_weights(load_file(run / "export" / FILE))  # a dict has no metadata
     torch.testing.assert_close(output_of(pipe.transformer), trained[1][step or 3])
@@ -119,7 +120,7 @@ def test_nothing_reaches_the_hub_without_push(run, tmp_path, monkeypatch, capsys
 def test_a_run_continues_from_an_export_at_another_rank_and_alpha(trained, run, tiny_model, clips, tmp_path):
     assert export(run, "--format", "comfyui") == 0
     lora = {"rank": 8, "alpha": 2, "init_from": run / "export"}
-    with Trainer(small_recipe(tiny_model(), clips, tmp_path / "next", SMALL | {"lora": lora})) as trainer:
+    with Trainer(small_recipe(tiny_model(SHALLOW), clips, tmp_path / "next", SMALL | {"lora": lora})) as trainer:
         assert_same(loaded_deltas(trainer.model), true_deltas(trained[2]))
 
 
@@ -131,7 +132,7 @@ def train_sharded(recipe):
 
 @pytest.mark.slow
 def test_a_full_finetune_on_two_ranks_loads_with_from_pretrained(tiny_model, clips, tmp_path):
-    recipe = small_recipe(tiny_model(), clips, tmp_path, SMALL | {"lora": None, "optimizer.lr": 1e-6})
+    recipe = small_recipe(tiny_model(SHALLOW), clips, tmp_path, SMALL | {"lora": None, "optimizer.lr": 1e-6})
     weights, output = run_ranks(train_sharded, 2, recipe, env=FSDP2)[0]
     assert export(tmp_path) == 0
     config = json.loads((tmp_path / "export/transformer/config.json").read_text())
@@ -141,4 +142,6 @@ def test_a_full_finetune_on_two_ranks_loads_with_from_pretrained(tiny_model, cli
     torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
     # Copied, because kernels round differently on the unaligned memory of a mapped file.
     assert torch.equal(output_of(copy.deepcopy(model)), output)
-    assert not torch.allclose(output_of(WanPipeline.from_pretrained(tiny_model()).transformer), output, atol=1e-5)
+    assert not torch.allclose(
+        output_of(WanPipeline.from_pretrained(tiny_model(SHALLOW)).transformer), output, atol=1e-5
+    )

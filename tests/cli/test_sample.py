@@ -19,9 +19,11 @@ from finetune.sampling import compare
 from finetune.sampling.grid import Grid
 from tests.support.media import write_still
 from tests.support.runs import FULL
-from tests.support.tiny import VARIANTS
-from tests.support.variants import Variant
+from tests.support.tiny import SHALLOW
+from tests.support.variants import Variant, matrix
 from tests.support.videos import difference, exact_frames, read_video, stock_frames
+
+pytestmark = pytest.mark.shallow
 
 SIZE = (5, 32, 32)
 KEYS = {
@@ -54,7 +56,7 @@ def lora_run(new_recipe):
 def test_steps_by_strengths_are_the_stock_loaders(lora_run, tiny_model, tmp_path, capsys):
     run = shutil.copytree(lora_run[0], tmp_path / "moved")
     videos = sample(run, "--step", 1, 2, "--strength", 0, "--strength", 0.5, "--seed", 3, "--guidance", 2)
-    stock = WanPipeline.from_pretrained(tiny_model())
+    stock = WanPipeline.from_pretrained(tiny_model(SHALLOW))
     for step in ("step-000001", "step-000002"):
         stock.load_lora_weights(
             run / "snapshots" / step, weight_name="pytorch_lora_weights.safetensors", adapter_name=step
@@ -98,7 +100,7 @@ def test_the_average_repeats_the_runs_own_sample_without_the_text_encoder(lora_r
 def test_a_full_finetune_blends_its_weights(new_recipe, tiny_model):
     run, _ = train(new_recipe(KEYS, FULL, {"optimizer.lr": 0.01}))
     videos = sample(run, "--strength", 0.25, 1, 0)
-    base, trained = (WanPipeline.from_pretrained(folder) for folder in (tiny_model(), run / "export"))
+    base, trained = (WanPipeline.from_pretrained(folder) for folder in (tiny_model(SHALLOW), run / "export"))
     assert difference(videos["step-000002-strength-0"], stock_frames(base, "a fox", SIZE)) <= 1
     assert difference(videos["step-000002-strength-1"], stock_frames(trained, "a fox", SIZE)) <= 1
     with torch.no_grad():
@@ -112,7 +114,7 @@ USUAL = ("wan22-a14b-t2v", "cosmos2-i2v", "skyreels-df")  # two experts; no LoRA
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n if n in USUAL else pytest.param(n, marks=pytest.mark.full) for n in VARIANTS])
+@pytest.mark.parametrize("name", matrix(USUAL))
 def test_every_variant_samples_as_it_did_in_training(name, tiny_model, tmp_path):
     variant = Variant(name, tiny_model(name))
     own = {"image": write_still(tmp_path / "first.png", 50, 70)} if variant.family.task == "i2v" else {}

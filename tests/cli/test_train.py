@@ -10,6 +10,8 @@ from finetune.weights.tensors import SafetensorsWeights
 from tests.support.launches import recipe_file
 from tests.support.ranks import FSDP2, run_ranks
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture
 def no_weights(monkeypatch):

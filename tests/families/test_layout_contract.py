@@ -6,10 +6,11 @@ from torch.distributed.tensor import DTensor
 
 from finetune import Trainer
 from tests.support.ranks import DDP, FSDP2, HSDP, run_ranks
-from tests.support.tiny import VARIANTS
+from tests.support.tiny import ONE_OF_EACH_CLASS, VARIANTS
 
 pytestmark = pytest.mark.slow
 full = pytest.mark.full
+OTHERS = [name for name in VARIANTS if name not in ONE_OF_EACH_CLASS]
 WHOLE = {"lora": None}
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 2}, "train.activation_checkpointing": "full"}
 
@@ -27,6 +28,7 @@ def train(recipes):
             reports = [trainer.step() for _ in range(2 * len(trainer.models))]
             numbers = [number for report in reports for number in (report.loss, report.grad_norm)]
             results[name] = numbers, isinstance(next(model.parameters()), DTensor), max(tokens, default=0)
+            trainer._failed = recipe.lora is not None  # Skips the save: a LoRA's checkpoint is alike in all families.
     return results
 
 
@@ -37,22 +39,23 @@ def has_split(variant, key):
 
 
 @pytest.mark.parametrize(
-    ("launch", "ranks", "split", "overrides"),
+    ("launch", "ranks", "split", "overrides", "names"),
     [
-        pytest.param(FSDP2, 2, None, {}, id="fsdp2"),
-        pytest.param(FSDP2, 2, None, WHOLE, id="fsdp2-whole", marks=full),
-        pytest.param(FSDP2, 2, None, CHUNKS, id="fsdp2-chunks", marks=full),
-        pytest.param(DDP, 2, None, {}, id="ddp", marks=full),
-        pytest.param(DDP, 2, None, WHOLE, id="ddp-whole", marks=full),
-        pytest.param(HSDP, 4, None, {}, id="hsdp", marks=full),
-        pytest.param(FSDP2, 2, "context", {}, id="context", marks=full),
-        pytest.param(FSDP2, 2, "context", WHOLE, id="context-whole", marks=full),
-        pytest.param(FSDP2, 2, "tensor", WHOLE, id="tensor", marks=full),
-        pytest.param(FSDP2, 2, "pipeline", {}, id="pipeline", marks=full),
+        pytest.param(FSDP2, 2, None, {}, ONE_OF_EACH_CLASS, id="fsdp2"),
+        pytest.param(FSDP2, 2, None, {}, OTHERS, id="fsdp2-others", marks=full),
+        pytest.param(FSDP2, 2, None, WHOLE, VARIANTS, id="fsdp2-whole", marks=full),
+        pytest.param(FSDP2, 2, None, CHUNKS, VARIANTS, id="fsdp2-chunks", marks=full),
+        pytest.param(DDP, 2, None, {}, VARIANTS, id="ddp", marks=full),
+        pytest.param(DDP, 2, None, WHOLE, VARIANTS, id="ddp-whole", marks=full),
+        pytest.param(HSDP, 4, None, {}, VARIANTS, id="hsdp", marks=full),
+        pytest.param(FSDP2, 2, "context", {}, VARIANTS, id="context", marks=full),
+        pytest.param(FSDP2, 2, "context", WHOLE, VARIANTS, id="context-whole", marks=full),
+        pytest.param(FSDP2, 2, "tensor", WHOLE, VARIANTS, id="tensor", marks=full),
+        pytest.param(FSDP2, 2, "pipeline", {}, VARIANTS, id="pipeline", marks=full),
     ],
 )
-def test_ranks_equal_one_process(launch, ranks, split, overrides, variants, tmp_path):
-    names = [name for name in VARIANTS if not split or has_split(variants(name), split)]
+def test_ranks_equal_one_process(launch, ranks, split, overrides, names, variants, tmp_path):
+    names = [name for name in names if not split or has_split(variants(name), split)]
     names = [name for name in names if overrides is not CHUNKS or variants(name).family.takes_frame_levels]
     overrides = overrides | {"train.batches_per_step": 2, "data.cache_dir": tmp_path / "cache"}
     alone = {name: variants(name).training_recipe(tmp_path / name, overrides) for name in names}

@@ -5,11 +5,12 @@ import torch
 from torch.testing import assert_close
 
 from finetune import Trainer
-from tests.support.tiny import VARIANTS
-from tests.support.variants import Variant
+from tests.support.tiny import ONE_OF_EACH_CLASS, VARIANTS
+from tests.support.variants import Variant, matrix
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
-ONE_OF_EACH_FAMILY = {home.partition(":")[0]: name for name, home in VARIANTS.items()}.values()
+# For each maker, a variant that `make test` finetunes whole.
+USUAL_WHOLE = ("wan22-a14b-t2v", "ltx-t2v", "hunyuan-video15", "cogvideox-2b", "cosmos25-t2v", "flux")
 
 
 @torch.no_grad()
@@ -51,15 +52,19 @@ def train_and_reload(variant, folder, *, lora):
     return pipeline
 
 
-@pytest.mark.slow
-def test_a_lora_lowers_the_loss_and_its_export_gives_the_trainers_output(variant, tmp_path):
-    train_and_reload(variant, tmp_path, lora=True)
+def test_the_usual_variants_have_every_family_class(variants):
+    usual, every = ({type(variants(name).family) for name in names} for names in (ONE_OF_EACH_CLASS, VARIANTS))
+    assert usual == every
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in ONE_OF_EACH_FAMILY else pytest.mark.full) for name in VARIANTS]
-)
+@pytest.mark.parametrize("name", matrix(ONE_OF_EACH_CLASS))
+def test_a_lora_lowers_the_loss_and_its_export_gives_the_trainers_output(name, variants, tmp_path):
+    train_and_reload(variants(name), tmp_path, lora=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", matrix(USUAL_WHOLE))
 def test_a_full_finetune_lowers_the_loss_and_its_export_gives_the_trainers_output(name, variants, tmp_path):
     train_and_reload(variants(name), tmp_path, lora=False)
 

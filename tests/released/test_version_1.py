@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import av
@@ -107,6 +108,23 @@ def test_cache_keys_are_those_of_the_release(tiny_model, variant, monkeypatch):
     if is_torchvision_available():  # which resizes to other pixels, and so has always had another key
         expected = expected.replace("CLIPImageProcessorPil", "CLIPImageProcessor")
     assert json.loads(json.dumps(keys)) == json.loads(expected)
+
+
+# What the released docs, notebooks and examples import from below the top of the package.
+SHOWN_IMPORTS = {
+    "finetune.artifacts.video": "write_video",
+    "finetune.core.splits": "ContextSplit PipelineSplit TensorSplit",
+    "finetune.core.tuning": "Slack Tuning",
+    "finetune.demo.lesson": "MINIATURE taught_scenes",
+    "finetune.demo.scorer": "score",
+    "finetune.demo.shapes": "DIRECTIONS FPS FRAMES KNOWN_SHAPES SIDE Scene scenes",
+    "finetune.families.wan.family": "Wan",
+}
+
+
+@pytest.mark.parametrize(("module", "names"), SHOWN_IMPORTS.items(), ids=SHOWN_IMPORTS)
+def test_the_imports_that_the_release_showed_work(module, names):
+    assert [name for name in names.split() if not hasattr(import_module(module), name)] == []
 
 
 class Outside(Wan):

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from tests.support import simulator
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, server
 
 ROOT = Path(__file__).resolve().parents[2]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
@@ -27,20 +27,56 @@ def gpu_environment():
     return os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in folders if folder)}
 
 
-def start(config, recipe, *flags, overrides=(), entry=("finetune/train.py",), port=None, gpu=False):
-    """`accelerate launch` in a process group of its own. Its output gathers in a file, `process.log`."""
-    command = [*ACCELERATE, "--main_process_port", str(port or free_port()), *map(str, flags)]
-    command += ["--config_file", f"accelerate_configs/{config}.yaml"] if config else []
-    command += [*entry, "--recipe", str(recipe_file(recipe)), *overrides]
+def start(config, recipe, *flags, overrides=(), entry=("finetune/train.py",), port=None, gpu=False, warm=False):
+    """`accelerate launch` in a process group of its own. Its output gathers in a file, `process.log`.
+
+    A `warm` launch skips the imports, which are most of a tiny run. It needs a config of several processes.
+    """
+    arguments = ["--main_process_port", str(port or free_port()), *map(str, flags)]
+    arguments += ["--config_file", f"accelerate_configs/{config}.yaml"] if config else []
+    arguments += [*entry, "--recipe", str(recipe_file(recipe)), *overrides]
     log = recipe.output_dir.with_suffix(f".{time.monotonic_ns()}.log")
     environment = gpu_environment() if gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     environment["HF_HOME"] = str(log.with_suffix(""))  # no saved default config
+    if warm:
+        return WarmLauncher(arguments, environment, log)
     with log.open("w") as output:
+        streams = {"stdout": output, "stderr": subprocess.STDOUT}
         process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+            [*ACCELERATE, *arguments], cwd=ROOT, env=environment, start_new_session=True, **streams
         )
     process.log = log
     return process
+
+
+class WarmLauncher:
+    """The real launcher, forked from the server of `ranks.py`. It forks its workers too. It is used like a `Popen`."""
+
+    def __init__(self, arguments, environment, log):
+        self._process = server.Process(target=_launch, args=(arguments, environment, log))
+        self._process.start()
+        self.pid, self.log, self.terminate = self._process.pid, log, self._process.terminate
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        assert self.poll() is not None, f"the launcher still runs after {timeout} s"
+        return self.poll()
+
+
+def _launch(arguments, environment, log):
+    from accelerate.commands.launch import launch_command, launch_command_parser
+
+    os.setsid()
+    os.chdir(ROOT)
+    os.environ.clear()
+    os.environ.update(environment, PET_RUN_PATH="1", PET_START_METHOD="fork")  # torchrun's own options
+    with log.open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    launch_command(launch_command_parser().parse_args(arguments))
 
 
 def finish(process, timeout=400):

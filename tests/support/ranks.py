@@ -28,8 +28,11 @@ DDP = {}
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 HSDP = FSDP2 | {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_DP_SHARD_SIZE": "2"}
 
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["tests.support.preload"])
+# peft imports bitsandbytes, which imports the compiler: over a second in each rank. The compiler remembers what devices
+# it saw, and the server sees none. So the server imports it only where there is no real GPU.
+_COMPILER = [] if torch.cuda.is_available() and not simulator.installed() else ["tests.support.preload_compiler"]
+server = multiprocessing.get_context("forkserver")
+server.set_forkserver_preload(["tests.support.preload", *_COMPILER])
 
 
 def rank():
@@ -66,7 +69,7 @@ class Ranks:
         for index in range(count):
             own = shared | ({"RANK": str(index), "LOCAL_RANK": str(index)} if "WORLD_SIZE" in shared else {})
             target = (function.__module__, function.__name__, args, own, gpu, os.getcwd(), self._result(index))
-            self.processes.append(_server.Process(target=_main, args=target))
+            self.processes.append(server.Process(target=_main, args=target))
             self.processes[-1].start()
 
     def _result(self, index):

@@ -3,6 +3,7 @@
 import inspect
 from functools import cached_property
 
+import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -17,6 +18,11 @@ from tests.support.tiny.contract import Contract
 CPU = torch.device("cpu")
 CAPTION = '  A red  fox &amp; a cafÃ© sign that says "OPEN"\n'
 NEGATIVE = "blurred"
+
+
+def matrix(usual):
+    """All variants as test parameters, of which `make test` runs the `usual` ones."""
+    return [pytest.param(name, marks=() if name in usual else pytest.mark.full) for name in VARIANTS]
 
 
 class Variant:

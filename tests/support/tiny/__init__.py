@@ -30,10 +30,18 @@ VARIANTS = {
     "cosmos25-i2v": "cosmos:predict25_i2v",
     "flux": "flux:dev",
 }
+# One variant for each family class. `make test` trains these, and `make test-full` all.
+ONE_OF_EACH_CLASS = (
+    *("wan22-a14b-i2v", "skyreels-df", "ltx-i2v", "ltx-condition", "hunyuan-video", "hunyuan-video15"),
+    *("cogvideox15-i2v", "cosmos1-i2v", "cosmos2-i2v", "cosmos25-i2v", "flux"),
+)
+# wan21-t2v with two blocks in place of four. A tiny run's time goes with its number of tensors.
+SHALLOW = "wan21-shallow"
 
 
 def builder(variant):
-    return resolve_name(f"{__name__}.{VARIANTS[variant]}")
+    home = "wan:shallow" if variant == SHALLOW else VARIANTS[variant]
+    return resolve_name(f"{__name__}.{home}")
 
 
 def save_tiny(variant, folder):

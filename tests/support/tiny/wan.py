@@ -15,7 +15,7 @@ SHAPE = {
 
 
 def transformer(**config):
-    return WanTransformer3DModel(**SHAPE, **config)
+    return WanTransformer3DModel(**SHAPE | config)
 
 
 def common(shift=3.0, **vae):
@@ -29,6 +29,10 @@ def common(shift=3.0, **vae):
 
 def t2v():
     return WanPipeline(**common(), transformer=transformer())
+
+
+def shallow():
+    return WanPipeline(**common(), transformer=transformer(num_layers=2))
 
 
 def i2v():

@@ -1,0 +1,8 @@
+"""The compiler's modules, for the server of `ranks.py`. Nothing is compiled."""
+
+import gc
+
+import torch
+
+torch.compile(lambda: None)
+gc.freeze()
