@@ -21,10 +21,14 @@ from tests.support.exports import assert_same, loaded_deltas, random_lora, run_s
 FILE = "pytorch_lora_weights.safetensors"
 
 
+def is_query(name):
+    return name.endswith("attn1.to_q")
+
+
 @pytest.fixture
 def run(tiny_model, tmp_path):
     recipe, family = setup(tiny_model(), tmp_path / "run")
-    return recipe, family, random_lora(family)
+    return recipe, family, random_lora(family, is_query)
 
 
 @pytest.fixture
@@ -33,18 +37,21 @@ def full(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["diffusers", "comfyui"])
-@pytest.mark.parametrize("stripped", [False, True])
-def test_the_stock_loader_patches_exactly_the_trained_modules(run, tiny_model, tmp_path, format, stripped):
+def test_the_stock_loader_patches_exactly_the_trained_modules(run, tiny_model, tmp_path, format):
     recipe, family, _ = run
     trained = random_lora(family, lambda name: not name.endswith("to_k"))
     folder = write_export(tmp_path / "export", recipe, family, trained, step=5, format=format)
     pipe = WanPipeline.from_pretrained(tiny_model())
-    pipe.load_lora_weights(load_file(folder / FILE) if stripped else folder)
-    assert_same(loaded_deltas(pipe.transformer), true_deltas(trained["transformer"]))
+    for stored in (folder, load_file(folder / FILE)):  # the second has no metadata
+        pipe.load_lora_weights(stored)
+        assert_same(loaded_deltas(pipe.transformer), true_deltas(trained["transformer"]))
+        pipe.unload_lora_weights()
 
 
 def test_comfyui_names(run, tmp_path):
-    names = set(load_file(write_export(tmp_path / "export", *run, step=5, format="comfyui") / FILE))
+    recipe, family, _ = run
+    folder = write_export(tmp_path / "export", recipe, family, random_lora(family), step=5, format="comfyui")
+    names = set(load_file(folder / FILE))
     modules = [f"{attention}_attn.{part}" for attention in ("self", "cross") for part in "qkvo"] + ["ffn.0", "ffn.2"]
     assert names == {
         f"diffusion_model.blocks.{block}.{module}.lora_{side}.weight"
@@ -116,7 +123,7 @@ def test_added_modules_are_exported_beside_the_stock_weights(run, tiny_model, tm
     ("damage", "words"),
     [
         (lambda adapters: {name: (a, b / 4) for name, (a, b) in adapters.items()}, "0.25 times the strength"),
-        (lambda adapters: dict(list(adapters.items())[1:]), "1 of 40 trained modules are not patched"),
+        (lambda adapters: dict(list(adapters.items())[1:]), "1 of 4 trained modules are not patched"),
         (lambda adapters: adapters | {"proj_out": (torch.ones(4, 48), torch.ones(64, 4))}, "not trained are patched"),
     ],
 )
@@ -155,9 +162,9 @@ def test_nothing_is_overwritten_silently(run, tmp_path, caplog):
     assert export(step=7, ema=True)[-1] == "export-step-000007"
     assert export(step=7, format="comfyui")[-1] == "export-step-000007-ema"
     assert len(export(step=7)) == 4
-    assert "export-step-000007-2" in export(random_lora(family, seed=1), step=7)  # another run's step 7
+    assert "export-step-000007-2" in export(random_lora(family, is_query, seed=1), step=7)  # another run's step 7
     (folder / "notes.txt").write_text("mine")
-    export(random_lora(family, seed=1), step=7)
+    export(random_lora(family, is_query, seed=1), step=7)
     assert (folder.parent / "export-step-000007-3/notes.txt").read_text() == "mine"
     assert json.loads((folder / "export.json").read_text())["step"] == 7
 

@@ -25,7 +25,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's m
 @pytest.fixture
 def run(tiny_model, tmp_path):
     recipe, family = setup(tiny_model(), tmp_path / "run")
-    return recipe, family, random_lora(family)
+    return recipe, family, random_lora(family, lambda name: name.endswith("attn1.to_q"))
 
 
 @pytest.fixture(params=["working directory", "tmpfs", "bind mount"])
@@ -104,7 +104,7 @@ def test_a_path_that_is_not_utf8(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("logging.Logger.handle", lambda _, record: said.append(record.getMessage()))
     home = tmp_path / "caf\udce9"
     recipe, family = setup(tiny_model(), home)
-    trained = random_lora(family)
+    trained = random_lora(family, lambda name: name.endswith("attn1.to_q"))
     expected = true_deltas(trained["transformer"])
     write_snapshot(home / "snapshot", family.denoisers, trained, recipe.lora.scale)
     assert_same(true_deltas(read_snapshot(home / "snapshot", family.denoisers)["transformer"], 1), expected)

@@ -19,7 +19,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     recipe, family = setup(tiny_model(), tmp_path_factory.mktemp("run"))
-    return recipe, family, random_lora(family)
+    return recipe, family, random_lora(family, lambda name: name.endswith("attn1.to_q"))
 
 
 @pytest.fixture(scope="module")

@@ -22,9 +22,13 @@ from tests.support.videos import difference
 MARKDOWN = MarkdownIt().enable(["table", "strikethrough"])
 
 
+def small_lora(family):
+    return random_lora(family, lambda name: "blocks.0." in name and name.endswith("to_q"))
+
+
 def card_of(model, run, overrides=(), step=20):
     recipe, family = setup(model, run, overrides)
-    return ModelCard.load(write_export(run / "export", recipe, family, random_lora(family), step=step) / "README.md")
+    return ModelCard.load(write_export(run / "export", recipe, family, small_lora(family), step=step) / "README.md")
 
 
 @pytest.mark.slow
@@ -32,7 +36,7 @@ def test_the_snippet_generates_a_video_with_the_lora(tiny_model, tmp_path):
     sources = [{"path": "clips", "caption_prefix": 'zq "猫", '}]
     bucket = {"frames": 5, "height": 16, "width": 32}
     recipe, family = setup(tiny_model(), tmp_path, {"data.sources": sources, "data.buckets": [bucket]})
-    trained = random_lora(family)
+    trained = small_lora(family)
     variables = run_snippet(write_export(tmp_path / "export", recipe, family, trained, step=1))
     assert variables["frames"].shape == (5, 16, 32, 3)
     if variables["device"] == "cpu":
@@ -60,7 +64,7 @@ def call_of_card(name, tiny_model, run, overrides=()):
     [
         ("wan22-a14b-t2v", {}),
         ("skyreels-df", {"validation.shift": 2.5, "validation.negative_prompt": ""}),
-        ("ltx-t2v", {"validation.shift": 9}),
+        pytest.param("ltx-t2v", {"validation.shift": 9}, marks=pytest.mark.full),
         pytest.param("cosmos1-t2v", {}, marks=pytest.mark.full),
     ],
 )
@@ -69,7 +73,7 @@ def test_the_snippet_generates_what_validation_does(name, keys, tiny_model, tmp_
     family, size = variant.family, (9, 32, 64)
     write_summary(tmp_path, (*size, 2), (1, 64, 64, 5))
     recipe, _ = setup(variant.folder, tmp_path, keys)
-    unchanged = {name: {key: 0 * value for key, value in lora.items()} for name, lora in random_lora(family).items()}
+    unchanged = {name: {key: 0 * value for key, value in lora.items()} for name, lora in small_lora(family).items()}
     folder = write_export(tmp_path / "export", recipe, family, unchanged, step=1)
     text = (folder / "README.md").read_text(encoding="utf-8").replace("torch.cuda.is_available()", "False")
     quick = "= pipe(num_inference_steps=3, generator=torch.manual_seed(0), output_type='np',"
@@ -108,7 +112,7 @@ def test_videos_of_the_moving_average_say_so(tiny_model, tmp_path, decay, ema):
     (tmp_path / "samples/step-000010").mkdir(parents=True)
     (tmp_path / "samples/step-000010/prompt-00.mp4").touch()
     recipe, family = setup(tiny_model(), tmp_path, {"train.ema": decay})
-    folder = write_export(tmp_path / "export", recipe, family, random_lora(family), step=10, ema=ema)
+    folder = write_export(tmp_path / "export", recipe, family, small_lora(family), step=10, ema=ema)
     card, other_weights = ModelCard.load(folder / "README.md"), bool(decay) and not ema
     assert ("at step 10, with the moving average" in card.text) == bool(decay)
     assert ("its videos will differ" in card.text) == other_weights == ("widget" not in card.data)
@@ -158,6 +162,12 @@ def test_the_snippet_warns_where_training_stored_the_model_in_less(tiny_model, t
     for index, memory in enumerate(({}, {"quantize": "fp8"}, {"stream_blocks": True})):
         card = card_of(tiny_model(), tmp_path / str(index), {"memory": memory})
         assert ("pipe.enable_group_offload" in card.text) == bool(memory)
+
+
+def test_the_table_says_how_the_run_trained(tiny_model, tmp_path):
+    card = card_of(tiny_model(), tmp_path, {"optimizer.name": "adamw8bit", "optimizer.lr": 2e-4})
+    assert "| Step | 20 |\n| Rank | 4;" in card.text
+    assert "| Optimizer | adamw8bit |\n| Learning rate | 0.0002, constant |" in card.text
 
 
 def test_trigger_words_and_the_last_samples_up_to_the_step(tiny_model, tmp_path):

@@ -126,7 +126,7 @@ def test_a_reference_must_name_one_safetensors_file(family, tmp_path):
 def test_each_expert_takes_its_own_file_from_a_folder_or_the_hub(tiny_model, tmp_path, monkeypatch):
     recipe, both = setup(tiny_model("wan22-a14b-t2v"), tmp_path)
     _, low = setup(tiny_model("wan22-a14b-t2v"), tmp_path, {"model.experts": "low"})
-    trained = random_lora(both)
+    trained = random_lora(both, lambda name: name.endswith("attn1.to_q"))
     folder = write_export(tmp_path / "export", recipe, both, trained, step=1)
     with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
         hub.publish("me/lora", folder)

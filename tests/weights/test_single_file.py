@@ -1,6 +1,7 @@
 import json
 import shutil
 import zipfile
+from functools import cache
 
 import diffusers
 import pytest
@@ -10,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from finetune.config.model import ModelSettings
 from finetune.errors import UserError
+from finetune.families import load_family
 from finetune.weights.original_names import namings
 from finetune.weights.single_file import SingleFileSource
 from finetune.weights.source import ModelSource
@@ -18,6 +21,7 @@ from finetune.weights.tensors import SafetensorsWeights
 from tests.support import single_files
 from tests.support.hub import stand_in_hub
 from tests.support.single_files import prefixed, quantise, split_into_files, stock_tensors, wan_denoiser
+from tests.support.variants import CPU
 
 VARIANTS = [
     ("wan21-i2v", "wan"),
@@ -45,14 +49,15 @@ def read_all(weights):
     return {name: weights.read(name) for name in weights.keys()}  # noqa: SIM118
 
 
-@pytest.mark.parametrize("naming", ["original", "comfyui", "diffusers"])
 @pytest.mark.parametrize(("variant", "family"), VARIANTS)
-def test_files_load_as_the_folder_does(tiny_model, tmp_path, variant, family, naming):
+def test_files_in_each_naming_load_as_the_folder_does(tiny_model, tmp_path, variant, family):
     model = single_files.with_released_layers(tiny_model(variant), tmp_path)
-    bare, files = split_into_files(model, tmp_path, family, naming)
-    source, stock = SingleFileSource(str(bare), files), ModelSource(str(model))
-    for name in files:
-        assert_equal(everything(source.load(name)), everything(stock.load(name)))
+    load_stock = cache(ModelSource(str(model)).load)
+    for naming in ("original", "comfyui", "diffusers"):
+        bare, files = split_into_files(model, tmp_path / naming, family, naming)
+        source = SingleFileSource(str(bare), files)
+        for name in files:
+            assert_equal(everything(source.load(name)), everything(load_stock(name)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -100,16 +105,22 @@ LTX_VAES = {
 LTX_LAYERS = {"Lightricks/LTX-Video": "compress_all", "Lightricks/LTX-Video-0.9.5": "compress_space_res"}
 
 
+@pytest.fixture(scope="module")
+def ltx_vaes():
+    with torch.device("meta"):
+        return {name: diffusers.AutoencoderKLLTXVideo(**config) for name, config in LTX_VAES.items()}
+
+
 @pytest.mark.parametrize("evidence", ["original VAE", "diffusers VAE", "metadata", None])
 @pytest.mark.parametrize("pipeline", LTX_VAES)
 @pytest.mark.parametrize("release", LTX_VAES)
-def test_an_ltx_file_is_refused_beside_the_vae_of_another_release(tiny_model, tmp_path, release, pipeline, evidence):
+def test_an_ltx_file_is_refused_beside_the_vae_of_another_release(
+    tiny_model, ltx_vaes, tmp_path, release, pipeline, evidence
+):
     model = shutil.copytree(tiny_model("ltx-t2v"), tmp_path / "model")
-    with torch.device("meta"):
-        vaes = {name: diffusers.AutoencoderKLLTXVideo(**config) for name, config in LTX_VAES.items()}
-    vaes[pipeline].save_config(model / "vae")
+    ltx_vaes[pipeline].save_config(model / "vae")
     stored = prefixed("model.diffusion_model.", single_files.ltx_denoiser(stock_tensors(model, "transformer")))
-    vae = {name: torch.zeros(1) for name in vaes[release].state_dict() if name.startswith("encoder.down_blocks.0.")}
+    vae = {name: torch.zeros(1) for name in ltx_vaes[release].state_dict() if name.startswith("encoder.down_blocks.0.")}
     if evidence == "original VAE":
         vae = single_files.replaced(vae, ("0.downsamplers.0", "1"), ("0.conv_out", "2"), ("resnets", "res_blocks"))
     stored |= prefixed("vae.", vae) if "VAE" in str(evidence) else {}
@@ -149,6 +160,17 @@ def test_scaled_fp8_equals_its_dequantised_weights(tiny_model, tmp_path, spellin
     found = read_all(open_file(model, tmp_path, stored, metadata).weights("transformer"))
     assert_equal(prefixed(prefix, single_files.hunyuan_denoiser(found)), values)
     torch.testing.assert_close(found, stock, rtol=0.13, atol=1e-4)  # e5m2 has two bits of mantissa
+
+
+def test_a_scaled_fp8_text_encoder_encodes_as_its_dequantised_weights_under_its_own_cache_key(tiny_model, tmp_path):
+    stock = stock_tensors(tiny_model(), "text_encoder")
+    stored, metadata, values = quantise(single_files.NAMINGS["wan"]["original"]["text_encoder"](stock), "older")
+    save_file(stored, tmp_path / "fp8", metadata)
+    save_file(values, tmp_path / "fp32")
+    files = [tmp_path / "fp8", tmp_path / "fp32"]
+    fp8, fp32 = (load_family(ModelSettings(path=tiny_model(), files={"text_encoder": file})) for file in files)
+    assert_equal(fp8.text_encoder(CPU)("a fox"), fp32.text_encoder(CPU)("a fox"))
+    assert files[0] in fp8.text_identity().files
 
 
 @pytest.fixture(scope="module")

@@ -45,26 +45,27 @@ def losses(recipe):
     return [report.loss for report in observe(recipe, 2).reports]
 
 
+EVERY_NAMING = ("original", "comfyui", "diffusers")
+FAMILIES = dict.fromkeys(("wan21-t2v", "wan21-i2v", "wan22-ti2v", "wan22-a14b-t2v", "wan22-a14b-i2v"), "wan")
+FAMILIES |= {"ltx-t2v": "ltx", "hunyuan-video": "hunyuan"}
+
+
 @pytest.mark.parametrize(
-    ("variant", "family"),
+    ("variant", "family", "namings"),
     [
-        ("wan22-a14b-t2v", "wan"),
-        ("ltx-t2v", "ltx"),
-        ("hunyuan-video", "hunyuan"),
-        *(
-            pytest.param(name, "wan", marks=pytest.mark.full)
-            for name in ("wan21-t2v", "wan21-i2v", "wan22-ti2v", "wan22-a14b-i2v")
-        ),
+        ("wan22-a14b-t2v", "wan", ["original"]),
+        *(pytest.param(*pair, EVERY_NAMING, marks=pytest.mark.full) for pair in FAMILIES.items()),
     ],
 )
-def test_each_naming_has_the_losses_of_the_folder(tiny_model, tmp_path, recipe_for, variant, family):
+def test_each_naming_has_the_losses_of_the_folder(tiny_model, tmp_path, recipe_for, variant, family, namings):
     model = single_files.with_released_layers(tiny_model(variant), tmp_path)
     expected = losses(recipe_for("stock-run", model))
-    for naming in ("original", "comfyui", "diffusers"):
+    for naming in namings:
         bare, files = split_into_files(model, tmp_path / naming, family, naming)
         assert losses(recipe_for(f"{naming}/run", bare, files)) == expected
 
 
+@pytest.mark.full
 def test_scaled_fp8_trains_as_its_dequantised_weights(tiny_model, tmp_path, recipe_for):
     bare, files = split_into_files(tiny_model(), tmp_path, "wan", "original")
     plain = dict(files)
@@ -76,7 +77,7 @@ def test_scaled_fp8_trains_as_its_dequantised_weights(tiny_model, tmp_path, reci
     assert losses(recipe_for("fp8", bare, files)) == losses(recipe_for("fp32", bare, plain))
 
 
-@pytest.mark.parametrize("name", ["vae", "text_encoder"])
+@pytest.mark.parametrize("name", ["vae", pytest.param("text_encoder", marks=pytest.mark.full)])
 def test_the_cache_and_a_whole_export_follow_the_files(tiny_model, tmp_path, recipe_for, name):
     before = losses(recipe_for("stock-run", tiny_model(), lora=None))
     other = {key: tensor * 1.25 for key, tensor in stock_tensors(tiny_model(), name).items()}

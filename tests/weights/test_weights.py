@@ -184,7 +184,7 @@ def test_a_denoiser_larger_than_memory_is_read_in_pieces(wan_14b, stored):
 def test_plan_reads_a_file_larger_than_memory(wan_14b, tmp_path, capsys):
     model, single, _ = wan_14b
     write_clip(tmp_path / "clips/a.mp4", caption="waves")
-    data = {"sources": [str(tmp_path / "clips")], "buckets": [{"frames": 9, "height": 32, "width": 48}]}
+    data = {"sources": [str(tmp_path / "clips")], "buckets": [{"frames": 9, "height": 32, "width": 48}], "workers": 0}
     settings = {"path": str(model), "files": {"transformer": str(single)}}
     (tmp_path / "r.yaml").write_text(json.dumps({"output_dir": str(tmp_path), "model": settings, "data": data}))
     with small_machine(single):

@@ -123,6 +123,7 @@ def _table(recipe: Recipe, step: int, ema: bool) -> str:
     rows = {"Step": f"{step} (moving average of the weights)" if ema else str(step)}
     if recipe.lora:
         rows["Rank"] = f"{recipe.lora.rank}; strength 1.0 is the trained strength"
+    rows["Optimizer"] = plain(recipe.optimizer.name)
     if recipe.optimizer.lr:
         rows["Learning rate"] = f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}"
     if recipe.data.fps:

@@ -160,13 +160,13 @@ def test_what_is_not_a_run_of_this_release_is_refused_and_left_alone(tmp_path):
     assert not (tmp_path / "missing").exists()
 
 
-@pytest.mark.slow
-def test_a_run_of_100_000_steps_gives_a_small_page_that_keeps_its_best_step(run):
+@pytest.mark.parametrize("updates", [4000, pytest.param(100_000, marks=pytest.mark.full)])
+def test_a_long_run_gives_a_small_page_that_keeps_its_best_step(run, updates):
     rng = np.random.default_rng(0)
     cycle = [update(step, rng, samples=4) for step in range(1, 1001)]
     for line in cycle[::20]:
         line |= {"skipped": True, "samples": [f"{'long/' * 60}{index}.mp4" for index in range(64)]}
-    write_lines(run / "metrics.jsonl", (cycle[step % 1000] | {"step": step} for step in range(1, 100_001)))
+    write_lines(run / "metrics.jsonl", (cycle[step % 1000] | {"step": step} for step in range(1, updates + 1)))
     line = json.loads((run / "validation.jsonl").read_text().splitlines()[0])
     line["samples"] = [line["samples"][0] | {"prompt": f"{index} {'word ' * 200}"} for index in range(20)]
     steps = range(0, 100_001, 250)
@@ -179,4 +179,4 @@ def test_a_run_of_100_000_steps_gives_a_small_page_that_keeps_its_best_step(run)
     assert (columns[0], columns[1], columns[-1]) == ("0", "1,250", "100,000")
     assert f"Shown: {len(columns)} of 401 steps" in text
     assert text.count("<video") == 20 * len(columns) <= 600
-    assert "the last 100 of 5,000" in text
+    assert f"the last 100 of {updates // 20:,}" in text
