@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 from finetune.demo import showing
 from finetune.demo.lesson import MINIATURE
-from finetune.demo.pretrain import denoiser
-from finetune.demo.pretrain.__main__ import pretrain
+from finetune.demo.pretrain import KEPT_TOKENS, fold_padding, pretrain
 
 
 @pytest.fixture
@@ -40,10 +39,10 @@ def test_folded_padding_acts_as_all_512_tokens(pipeline):
     text = pipeline.encode_prompt(["a red ball moving up", ""], None, False, max_sequence_length=512)[0]
     inputs = torch.randn(2, 8, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([900.0, 500.0])
     stock = pipeline.transformer(*inputs, text).sample
-    fold = denoiser.fold_padding(pipeline.transformer)
-    assert (pipeline.transformer(*inputs, text[:, : denoiser.KEPT_TOKENS]).sample - stock).abs().max() > 0.1
+    fold = fold_padding(pipeline.transformer)
+    assert (pipeline.transformer(*inputs, text[:, :KEPT_TOKENS]).sample - stock).abs().max() > 0.1
     fold(1.0)
-    assert_close(pipeline.transformer(*inputs, text[:, : denoiser.KEPT_TOKENS]).sample, stock, atol=1e-4, rtol=1e-4)
+    assert_close(pipeline.transformer(*inputs, text[:, :KEPT_TOKENS]).sample, stock, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -52,8 +52,8 @@ def start(config, recipe, *flags, overrides=(), entry=("finetune/train.py",), po
 class WarmLauncher:
     """The real launcher, forked from the server of `ranks.py`. It forks its workers too. It is used like a `Popen`."""
 
-    def __init__(self, arguments, environment, log):
-        self._process = server.Process(target=_launch, args=(arguments, environment, log))
+    def __init__(self, arguments, environment, log, folder=ROOT):
+        self._process = server.Process(target=_launch, args=(arguments, environment, log, folder))
         self._process.start()
         self.pid, self.log, self.terminate = self._process.pid, log, self._process.terminate
 
@@ -66,11 +66,11 @@ class WarmLauncher:
         return self.poll()
 
 
-def _launch(arguments, environment, log):
+def _launch(arguments, environment, log, folder):
     from accelerate.commands.launch import launch_command, launch_command_parser
 
     os.setsid()
-    os.chdir(ROOT)
+    os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment, PET_RUN_PATH="1", PET_START_METHOD="fork")  # torchrun's own options
     with log.open("w") as output:
