@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from finetune.config.keys import schema_keys
-from finetune.config.layers import ABSENT, FORMS, belongs_to_name, leaves
+from finetune.config.layers import ABSENT, FORMS, leaves, owner_of
 from finetune.config.recipe import Recipe
 from finetune.config.section import OnResume
 from finetune.config.yaml_text import typed
@@ -64,9 +64,8 @@ def keep_defaults(stored: Recipe, recipe: Recipe, is_default: Callable[[str], bo
     changes = changed_keys(stored, recipe)
     kept = {dotted for dotted in changes if is_default(dotted)}
     kept -= _left_behind(set(changes), kept)
-    overrides = {}
-    if "method.name" in kept:  # which would drop the method's keys, even those that have not changed
-        overrides = {f"method.{name}": value for name, value in (recipe.method.model_extra or {}).items()}
+    # Putting back a method's or an optimizer's name drops its keys, even those that have not changed.
+    overrides = {dotted: value for dotted, value in leaves(recipe.model_dump()) if owner_of(dotted) in kept}
     for dotted in sorted(kept):
         old, new = changes[dotted]
         log.warning(
@@ -82,7 +81,7 @@ def keep_defaults(stored: Recipe, recipe: Recipe, is_default: Callable[[str], bo
 def _left_behind(changed: set[str], defaults: set[str]) -> set[str]:
     """The keys that changed because the user chose another method, another optimizer, or a setting's other form."""
     chosen = changed - defaults
-    left = {dotted for dotted in changed if belongs_to_name(dotted) and f"{dotted.partition('.')[0]}.name" in chosen}
+    left = {dotted for dotted in changed if owner_of(dotted) in chosen}
     for section, forms in FORMS.items():
         groups = [{f"{section}.{name}" for name in form} & changed for form in forms]
         if all(groups) and any(group & chosen for group in groups):

@@ -81,10 +81,10 @@ Background = Literal["white", "grey", "black"]
 
 
 class BucketSettings(Section):
-    frames: int = key(..., "Frames per sample.", ge=1, le=MAX_FRAMES)
-    height: int = key(..., "Height in pixels.", ge=1, le=MAX_SIDE)
-    width: int = key(..., "Width in pixels.", ge=1, le=MAX_SIDE)
-    batch_size: int = key(1, "Samples per micro-batch.", ge=1, le=MAX_COUNT)
+    frames: int = key(..., "The number of frames of a sample.", ge=1, le=MAX_FRAMES)
+    height: int = key(..., "The height in pixels.", ge=1, le=MAX_SIDE)
+    width: int = key(..., "The width in pixels.", ge=1, le=MAX_SIDE)
+    batch_size: int = key(1, "The number of samples in a micro-batch.", ge=1, le=MAX_COUNT)
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -95,14 +95,42 @@ class BucketSettings(Section):
 class Shapes(Section):
     """The keys that `data` sets for all sources, and a source may set for itself."""
 
-    buckets: list[BucketSettings] | None = key(None, "Explicit buckets.", min_length=1)
-    resolution: Resolution | None = key(
-        None, "Area of automatic aspect buckets: 512 (squared), 480p or 832x480. `native`: the makers' own sizes."
+    buckets: list[BucketSettings] | None = key(
+        None,
+        "Your own list of buckets, in place of `resolution`, `frames` and `batch_size`.",
+        unset="automatic aspect ratio buckets",
+        min_length=1,
     )
-    frames: int | None = key(None, "Frames per sample in automatic buckets.", ge=1, le=MAX_FRAMES)
-    batch_size: int | None = key(None, "Samples per micro-batch in automatic buckets. Default: 1.", ge=1, le=MAX_COUNT)
-    windows: Windows | None = key(None, "What a long clip gives: `first` (default), `all`, or N evenly spread.")
-    encoding: Encoding | None = key(None, "Of caption files and manifests that are neither Unicode nor Western.")
+    resolution: Resolution | None = key(
+        None,
+        "The area of the automatic aspect ratio buckets: 512 (squared), 480p or 832x480. `native` takes the sizes that "
+        "the model was pretrained at.",
+        unset="`512`; `1024` for Flux; the pretrained size for CogVideoX and Cosmos Predict1",
+    )
+    frames: int | None = key(
+        None,
+        "The number of frames of a sample, in automatic buckets.",
+        unset="`49` for most models; `1` for image models",
+        ge=1,
+        le=MAX_FRAMES,
+    )
+    batch_size: int | None = key(
+        None,
+        "The batch size of one GPU: the number of samples in a micro-batch, in automatic buckets.",
+        unset="`1`",
+        ge=1,
+        le=MAX_COUNT,
+    )
+    windows: Windows | None = key(
+        None,
+        "Which parts (windows) of a long clip are trained on: the `first`, `all`, or up to N evenly spread.",
+        unset="`first`",
+    )
+    encoding: Encoding | None = key(
+        None,
+        "The text encoding of captions and manifests that are not Unicode, such as cp1251, shift_jis or gbk.",
+        unset="`cp1252`, with a notice",
+    )
 
     @model_validator(mode="after")
     def _check_one_form(self) -> Self:
@@ -113,12 +141,18 @@ class Shapes(Section):
 
 
 class ColumnSettings(Section):
-    media: str | None = key(None, "Column of the clips or stills. Default: a usual name, such as `video`.")
-    caption: str | None = key(None, "Column of the captions. Default: a usual name, such as `prompt`.")
-    start: str | None = key(None, "Column of the time at which the used part starts. Default: `start`.")
-    end: str | None = key(None, "Column of the time at which it ends. Default: `end`.")
-    mask: str | None = key(None, "Column of the loss masks. Default: `mask`.")
-    inputs: dict[str, str] = key({}, "For any of `data.inputs`, its column. Default: the input's name.")
+    media: str | None = key(
+        None, "The column that names the clips or stills.", unset="a usual name, such as `video` or `file_name`"
+    )
+    caption: str | None = key(None, "The column of the captions.", unset="a usual name, such as `caption` or `prompt`")
+    start: str | None = key(
+        None, "The column of the time at which the used part of a clip starts.", unset="`start` or `start_time`"
+    )
+    end: str | None = key(
+        None, "The column of the time at which the used part of a clip ends.", unset="`end` or `end_time`"
+    )
+    mask: str | None = key(None, "The column that names the loss masks.", unset="`mask` or `mask_path`")
+    inputs: dict[str, str] = key({}, "The column of each of `data.inputs`.", unset="the input's name")
 
     def chosen(self) -> dict[str, str]:
         """The columns that the recipe names, by role. An input's role is its name."""
@@ -137,12 +171,18 @@ class ColumnSettings(Section):
 
 
 class SourceSettings(Shapes):
-    path: PathText = key(..., "A folder, a manifest file, a tar shard or a Hub dataset.", min_length=1)
-    repeats: int = key(1, "How often an epoch holds each of its samples.", ge=1, le=10_000)
-    caption_prefix: str = key("", "Put before each caption, such as a trigger word.")
-    columns: ColumnSettings = key(ColumnSettings(), "Names of a table's columns, where they are unusual.")
-    split: str | None = key(None, "Split of a `datasets` dataset. Default: `train`, or the only one.")
-    subset: str | None = key(None, "Configuration of a Hub dataset that has several.")
+    path: PathText = key(
+        ...,
+        "A folder, a manifest (CSV, JSON, JSONL or Parquet), a WebDataset tar shard or a Hub dataset.",
+        min_length=1,
+    )
+    repeats: int = key(1, "How many times an epoch holds each of this source's samples.", ge=1, le=10_000)
+    caption_prefix: str = key("", "Text that is put before each caption, such as a trigger word.")
+    columns: ColumnSettings = key(ColumnSettings(), "The names of a table's columns, where they are unusual.")
+    split: str | None = key(None, "The split of a `datasets` dataset.", unset="`train`, or the only one")
+    subset: str | None = key(
+        None, "The configuration of a Hub dataset that has several.", unset="the dataset's default"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -151,23 +191,44 @@ class SourceSettings(Shapes):
 
 
 class DataSettings(Shapes):
-    sources: list[SourceSettings] = key([], "Folders, manifest files or Hub datasets; or {path, repeats, ...}.")
-    fps: float | None = key(None, "Clips are resampled to this rate. Default: the model's.", gt=0, le=1000)
-    caption_dropout: float = key(0.05, "Probability that a sample trains with the empty caption.", ge=0, le=1)
-    default_caption: str | None = key(None, "Caption of the files that have none.")
-    background: Background = key("white", "What shows through transparent pixels.")
-    extras: dict[str, Literal["scalar", "per_frame"]] = key({}, "Columns that reach the model as `batch.extras`.")
+    sources: list[SourceSettings] = key(
+        [],
+        "The datasets: folders, manifests or Hub datasets. Write each as a path, or as {path, repeats, ...}.",
+        unset="required, except with `Trainer(dataset=...)`",
+    )
+    fps: float | None = key(None, "The frame rate that clips are resampled to.", unset="the model's", gt=0, le=1000)
+    caption_dropout: float = key(
+        0.05, "The probability that a sample trains with the empty caption, which keeps CFG working.", ge=0, le=1
+    )
+    default_caption: str | None = key(
+        None, "The caption of files that have none. Without it, they are skipped.", unset="none"
+    )
+    background: Background = key("white", "The colour that shows through transparent pixels.")
+    extras: dict[str, Literal["scalar", "per_frame"]] = key(
+        {}, "Columns of numbers, such as actions, that reach the model as `batch.extras`."
+    )
     inputs: dict[str, Literal["aligned", "free"]] = key(
         {},
-        "Further media of each sample, from a column of that name or a file such as `a.control.mp4`. They reach the "
-        "model as `batch.streams`. `aligned` is cut with the clip, and `free` by itself.",
+        "Further media of each sample, such as a control video, from a column of that name or a file such as "
+        "`a.control.mp4`. They reach the model as `batch.streams`. `aligned` is cut with the clip, and `free` by "
+        "itself.",
     )
-    holdout: int = key(0, "Files kept out of training for the held-out loss.", ge=0)
-    max_skipped: float = key(0.2, "Stop if a larger share of the files is skipped.", on_resume="free", ge=0, le=1)
-    cache_dir: Folder | None = key(None, "Default: `cache` under `output_dir`. Runs may share one.", on_resume="free")
+    holdout: int = key(
+        0, "The number of files that are kept out of training, as a validation set for the held-out loss.", ge=0
+    )
+    max_skipped: float = key(
+        0.2, "The run stops if a larger share of the files is skipped as unusable.", on_resume="free", ge=0, le=1
+    )
+    cache_dir: Folder | None = key(
+        None,
+        "The folder of the cached latents and text embeddings. Runs may share one.",
+        unset="`cache` under `output_dir`",
+        on_resume="free",
+    )
     workers: int | None = key(
         None,
-        "Decoding processes per rank; 0 decodes in the rank itself. Default: by the work.",
+        "The number of processes that decode media for each rank. With 0, the rank decodes by itself.",
+        unset="up to 8, by the cores and the amount of work",
         on_resume="free",
         ge=0,
         le=1024,

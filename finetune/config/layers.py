@@ -91,8 +91,9 @@ def merge(base: Layer, top: Layer) -> Layer:
 
 def override(layer: Layer, origin: Origin, overrides: Overrides) -> tuple[Layer, Origin]:
     """Apply `{"train.steps": 10}` or `["train.steps=10"]`. A number in a key picks an item of a list."""
-    given = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
-    pairs = [pair for dotted, value in given for pair in _spelt_out({_with_dots(dotted): value}).items()]
+    pairs: list[tuple[str, Any]] = []
+    for dotted, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        pairs += _spelt_out({_with_dots(dotted): value}).items()
     values = dict(leaves(dict(pairs)))
     layer = _spelt_out(layer)
     # Before any is applied, so that `method.beta=1 method.name=x` keeps its `beta`.
@@ -106,11 +107,13 @@ def override(layer: Layer, origin: Origin, overrides: Overrides) -> tuple[Layer,
     return layer, origin.without(values)
 
 
-def belongs_to_name(dotted: str) -> bool:
-    """Whether the key means something only to the method or the optimizer that its section names."""
+def owner_of(dotted: str) -> str | None:
+    """For a key that means something only to one method or optimizer, the key that names it."""
     section, _, rest = dotted.partition(".")
     name = rest.partition(".")[0]
-    return (section == "method" and name != "name") or (section, name) == ("optimizer", "args")
+    if (section == "method" and name != "name") or (section, name) == ("optimizer", "args"):
+        return f"{section}.name"
+    return None
 
 
 class _Mismatch(Exception):
@@ -233,4 +236,4 @@ def _drop_keys_of_renamed(base: Layer, names: Mapping[str, Any]) -> None:
     for section, name in names.items():
         old = base.get(section)
         if isinstance(old, dict) and name is not None and old.get("name", name) != name:
-            base[section] = {key: value for key, value in old.items() if not belongs_to_name(f"{section}.{key}")}
+            base[section] = {key: value for key, value in old.items() if owner_of(f"{section}.{key}") is None}

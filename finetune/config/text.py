@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,10 +59,3 @@ def _not_plain(text: str) -> str:
     line = text.count("\n", 0, control.start()) + 1
     cause = f"has the control character {ord(control[0]):#04x} on line {line}, so it is not plain text"
     return f"{cause}, or it is UTF-16 without a byte order mark (utf-16-le)" if control[0] == "\0" else cause
-
-
-def decode_text(data: bytes, origin: str, *, encoding: str | None, remedy: str, on_guess: Callable[[str], None]) -> str:
-    text, notice = decode(data, origin, encoding=encoding, remedy=remedy)
-    if notice and encoding is None:
-        on_guess(origin)
-    return text

@@ -19,8 +19,8 @@ class ParameterGroup(Section):
     match: str | Annotated[list[str], Field(min_length=1)] = key(
         ..., "A glob of parameters or modules, such as `lora_B`, or a list of them. `transformer_2/*` is one expert."
     )
-    lr: float | None = key(None, "The group's peak learning rate. Default: `optimizer.lr`.", ge=0)
-    weight_decay: float | None = key(None, "The group's weight decay. Default: `optimizer.weight_decay`.", ge=0)
+    lr: float | None = key(None, "The group's peak learning rate.", unset="as `optimizer.lr`", ge=0)
+    weight_decay: float | None = key(None, "The group's weight decay.", unset="as `optimizer.weight_decay`", ge=0)
 
     @property
     def patterns(self) -> list[str]:
@@ -36,28 +36,36 @@ class ParameterGroup(Section):
 class OptimizerSettings(Section):
     name: str = key(
         "adamw",
-        "`adamw`, `adamw8bit`, `prodigy`, or any torch optimizer as `package.module:Class`.",
+        "`adamw`, `adamw8bit` (8-bit AdamW), `prodigy`, or any torch optimizer as `package.module:Class`.",
         on_resume="refused",
     )
     args: dict[str, Any] = key(
         {}, "The optimizer's own arguments, such as `{d_coef: 2}` or `{momentum: 0.9}`.", on_resume="refused"
     )
     lr: float | None = key(
-        None, "Peak learning rate. Default: 1e-4 for a LoRA, 1e-5 for a full finetune, 1 for Prodigy.", ge=0
+        None, "The peak learning rate.", unset="`1e-4` for a LoRA, `1e-5` for a full finetune, `1` for Prodigy", ge=0
     )
-    betas: tuple[Beta, Beta] = key((0.9, 0.999), "Decay of Adam's two moments.")
-    eps: float = key(1e-8, "Added to Adam's denominator.", gt=0)
+    betas: tuple[Beta, Beta] = key((0.9, 0.999), "The decay rates of Adam's two moments.")
+    eps: float = key(1e-8, "Adam's epsilon, which is added to the denominator.", gt=0)
     weight_decay: float = key(0.01, "Weight decay. AdamW's and Prodigy's is decoupled.", ge=0)
     groups: list[ParameterGroup] = key(
-        [], "Parameters with a rate or a weight decay of their own. Each belongs to the first group that matches it."
+        [],
+        "Parameter groups, with a learning rate or a weight decay of their own, as for LoRA+. A parameter belongs to "
+        "the first group that matches it.",
     )
-    schedule: Schedule = key("constant", "How the rate falls between the warm-up and `train.steps`.")
-    warmup_steps: int = key(0, "Updates over which the rate climbs to `lr`.", ge=0, le=MAX_NUMBER)
-    min_lr: float = key(0.0, "The floor that the schedule falls to.", ge=0)
-    cycles: int = key(2, "`cosine_with_restarts`: the number of cosines.", ge=1, le=MAX_NUMBER)
-    power: float = key(2.0, "`polynomial`: the exponent.", gt=0)
-    milestones: list[PositiveInt] = key([], "`multistep`: the rate is multiplied by `gamma` after these updates.")
-    gamma: float = key(0.1, "`multistep`: the factor.", gt=0, le=1)
+    schedule: Schedule = key(
+        "constant", "The learning rate scheduler: how the rate falls between the warmup and `train.steps`."
+    )
+    warmup_steps: int = key(
+        0, "The number of warmup steps, over which the learning rate climbs to `lr`.", ge=0, le=MAX_NUMBER
+    )
+    min_lr: float = key(0.0, "The lowest learning rate that the schedule falls to.", ge=0)
+    cycles: int = key(2, "For `cosine_with_restarts`, the number of cycles.", ge=1, le=MAX_NUMBER)
+    power: float = key(2.0, "For `polynomial`, the exponent.", gt=0)
+    milestones: list[PositiveInt] = key(
+        [], "For `multistep`, the steps after which the learning rate is multiplied by `gamma`."
+    )
+    gamma: float = key(0.1, "For `multistep`, the factor at each milestone.", gt=0, le=1)
 
     @field_validator("args")
     @classmethod
@@ -89,36 +97,71 @@ class OptimizerSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: int = key(2000, "Updates to attempt.", on_resume="free", ge=1, le=MAX_NUMBER)
+    steps: int = key(
+        2000,
+        "The number of training steps. Each is one optimizer update, and a skipped one counts too.",
+        on_resume="free",
+        ge=1,
+        le=MAX_NUMBER,
+    )
     batches_per_step: Count | Literal["auto"] = key(
         "auto",
-        "Micro-batches per update, over all data ranks. `auto` is one for each GPU of the first start, and is kept.",
+        "Gradient accumulation over all GPUs: the micro-batches in one update, which set the global batch size. `auto` "
+        "is one for each GPU of the first start, and a resume keeps that number.",
     )
     gradient_accumulation_steps: int | None = key(
-        None, "In place of `batches_per_step`: micro-batches per data rank at the first start.", ge=1, le=MAX_COUNT
+        None,
+        "Gradient accumulation for each GPU, in place of `batches_per_step`: the micro-batches of each data rank at "
+        "the first start.",
+        unset="as `train.batches_per_step` says",
+        ge=1,
+        le=MAX_COUNT,
     )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = key(
-        "auto", "`auto` is bf16 on a device that has it, fp16 on one that does not, and fp32 on a CPU."
+        "auto", "Mixed precision. `auto` is bf16 on a GPU that has it, fp16 on one that does not, and fp32 on a CPU."
     )
-    max_grad_norm: float | None = key(1.0, "Clip to this global norm. `null` only measures it.", gt=0)
+    max_grad_norm: float | None = key(
+        1.0, "Gradient clipping: the largest global norm. `null` measures the norm and does not clip.", gt=0
+    )
     on_nonfinite: Literal["drop", "skip", "zero", "raise"] = key(
-        "drop", "What to do with an update whose gradient is not finite."
+        "drop",
+        "What happens to an update whose gradient is NaN or infinite. `drop` repeats it without the bad micro-batches, "
+        "`skip` leaves it out, `zero` zeroes the bad values, and `raise` stops the run.",
     )
-    max_skips: int = key(10, "This many skipped updates in a row stop the run.", on_resume="free", ge=1)
+    max_skips: int = key(10, "The run stops after this many skipped updates in a row.", on_resume="free", ge=1)
     activation_checkpointing: Literal["auto", "none", "attention", "full"] = key(
         "auto",
-        "`full` recomputes each block; `attention` keeps attention outputs. `auto`: per bucket, the fastest that fits.",
+        "Gradient checkpointing. `full` recomputes each block in the backward pass, and `attention` recomputes all but "
+        "the attention outputs. `auto` takes the fastest mode that fits, for each bucket.",
         on_resume="free",
     )
     compile: bool | Literal["auto"] = key(
-        "auto", "Compile each block. `auto` does so where the run is long enough to repay it.", on_resume="free"
+        "auto",
+        "Compile each block with `torch.compile`. `auto` does so where the run is long enough to repay it.",
+        on_resume="free",
     )
-    tuning: bool = key(True, "Reach the same gradients with less work. `false` runs stock code.", on_resume="free")
+    tuning: bool = key(
+        True,
+        "Use the fast path, which reaches the same gradients with less work. `false` runs diffusers' and peft's own "
+        "code.",
+        on_resume="free",
+    )
     attention_backend: str | None = key(
-        None, "One of diffusers' attention back ends, such as `flash`. Default: torch's own choice.", on_resume="free"
+        None,
+        "One of diffusers' attention back ends, such as `flash` for FlashAttention.",
+        unset="torch's own choice (SDPA)",
+        on_resume="free",
     )
-    deterministic: bool = key(False, "Use deterministic kernels, so that a repeat is bit-equal.", on_resume="free")
-    ema: float | None = key(None, "Decay of a moving average of the trained weights.", gt=0, lt=1)
+    deterministic: bool = key(
+        False, "Use deterministic kernels, so that a repeated run is reproducible bit for bit.", on_resume="free"
+    )
+    ema: float | None = key(
+        None,
+        "The decay of an exponential moving average (EMA) of the trained weights, such as 0.999.",
+        unset="off",
+        gt=0,
+        lt=1,
+    )
 
     @model_validator(mode="after")
     def _check_batching(self) -> Self:
@@ -130,29 +173,65 @@ class TrainSettings(Section):
 class ParallelSettings(Section):
     context: Count | Literal["auto"] = key(
         1,
-        "Processes that share a clip's tokens (Ulysses). `auto` uses those that would get no micro-batch.",
+        "Context (sequence) parallelism: the number of processes that share a clip's tokens, by Ulysses attention. "
+        "`auto` uses those that would get no micro-batch.",
         on_resume="free",
     )
-    tensor: int = key(1, "Processes that share each layer's weights and heads.", on_resume="free", ge=1, le=MAX_COUNT)
-    pipeline: int = key(1, "Stages that share the blocks.", on_resume="free", ge=1, le=MAX_COUNT)
-    pipeline_schedule: Literal["1f1b", "gpipe"] = key("1f1b", "Order of a pipeline's passes.", on_resume="free")
+    tensor: int = key(
+        1,
+        "Tensor parallelism: the number of processes that share each layer's weights and heads.",
+        on_resume="free",
+        ge=1,
+        le=MAX_COUNT,
+    )
+    pipeline: int = key(
+        1, "Pipeline parallelism: the number of stages that share the blocks.", on_resume="free", ge=1, le=MAX_COUNT
+    )
+    pipeline_schedule: Literal["1f1b", "gpipe"] = key(
+        "1f1b", "The order of a pipeline's forward and backward passes.", on_resume="free"
+    )
     wrap: list[str] | None = key(
         None,
-        "Globs of the class names that FSDP2 shards as units. Default: the family's blocks.",
+        "The FSDP wrapping policy: globs of the class names that FSDP2 shards as units.",
+        unset="the family's blocks",
         on_resume="free",
         min_length=1,
     )
     cpu_offload: bool | None = key(
-        None, "FSDP2 keeps shards and optimizer state in host memory. Default: the launch config's.", on_resume="free"
+        None,
+        "CPU offload: FSDP2 keeps its shards and the optimizer state in host memory (RAM).",
+        unset="the Accelerate config's, or else `false`",
+        on_resume="free",
     )
     reshard_after_forward: bool | None = key(
-        None, "FSDP2 frees a block's weights between its passes. Default: the launch config's.", on_resume="free"
+        None,
+        "FSDP2 frees a block's weights between its forward and backward pass, as ZeRO-3 does. `false` is like ZeRO-2.",
+        unset="the Accelerate config's, or else `true`",
+        on_resume="free",
     )
-    frame_sync: Literal["pad", "truncate"] = key("pad", "With `objective.chunks`: how unlike lengths are evened out.")
-    timeout_seconds: float = key(600, "How long an update waits for a silent rank.", on_resume="free", gt=0, le=10**9)
+    frame_sync: Literal["pad", "truncate"] = key(
+        "pad",
+        "With `objective.chunks`, how clips of unlike lengths are evened out. `pad` loses no frame, and `truncate` "
+        "cuts an update's clips to the shortest.",
+    )
+    timeout_seconds: float = key(
+        600,
+        "How long an update waits for a rank that does not answer, before the job ends (the NCCL timeout).",
+        on_resume="free",
+        gt=0,
+        le=10**9,
+    )
 
 
 class CheckpointSettings(Section):
-    every: int | None = key(250, "Save every this many steps.", on_resume="free", ge=1)
-    every_minutes: float | None = key(None, "Also save when this long has passed.", on_resume="free", gt=0)
-    keep: int | None = key(3, "Newest checkpoints to keep. `null` keeps all.", on_resume="free", ge=1)
+    every: int | None = key(
+        250, "Save a checkpoint after every this many steps. `null` turns that off.", on_resume="free", ge=1
+    )
+    every_minutes: float | None = key(
+        None,
+        "Also save a checkpoint when this many minutes have passed since the last.",
+        unset="off",
+        on_resume="free",
+        gt=0,
+    )
+    keep: int | None = key(3, "The number of newest checkpoints to keep. `null` keeps all.", on_resume="free", ge=1)

@@ -1,4 +1,4 @@
-"""Keys that the schema does not name one by one: a method's own, and the entries of `data.inputs`."""
+"""Keys that the schema does not name one by one: a method's, an optimizer's, and the entries of `data.inputs`."""
 
 import pytest
 
@@ -82,3 +82,14 @@ def test_a_run_takes_no_keys_from_a_new_default(load, new_defaults):
 def test_who_chooses_another_method_leaves_the_stored_ones_keys_behind(load):
     kept = keep_defaults(load(), load("method: my:Other"), lambda key: key != "method.name")
     assert kept.method.model_dump() == {"name": "my:Other"}
+
+
+def test_an_optimizers_arguments_go_with_its_name_and_its_groups_stay(load):
+    prodigy = load("optimizer: {name: prodigy, args: {d_coef: 2}, groups: [{match: lora_B, lr: 2}]}")
+    changed = prodigy.with_overrides(["optimizer.args.slice_p=11", "optimizer.groups.0.weight_decay=0"])
+    assert changed.optimizer.args == {"d_coef": 2, "slice_p": 11}
+    adamw = changed.with_overrides(["optimizer.name=adamw"]).with_defaults({"optimizer": {"groups": []}})
+    assert adamw.optimizer.args == {}
+    assert adamw.model_dump()["optimizer"]["groups"] == [{"match": "lora_B", "lr": 2, "weight_decay": 0}]
+    assert "optimizer.groups" in own_keys(adamw)
+    assert changed_keys(prodigy, adamw).keys() == {"optimizer.name", "optimizer.args.d_coef", "optimizer.groups"}

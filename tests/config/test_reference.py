@@ -12,6 +12,9 @@ from finetune import Recipe
 from finetune.cli import main
 from finetune.config.keys import schema_keys
 from finetune.config.model import Component
+from finetune.config.training import OptimizerSettings
+from finetune.optim.kinds import default_lr
+from finetune.sampling.specs import VideoSpec
 from tests.support.media import write_clip, write_still
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -38,6 +41,17 @@ def test_the_reference_has_every_key_with_its_facts():
     assert keys_named(text) >= {key for key, _ in schema_keys(Recipe) if "." in key}
     assert "| `lora.rank` | integer ≥ 1 and ≤ 16384 | `32` | refused | The rank of the LoRA" in text
     assert "| `data.sources.N.buckets.N.frames` | integer ≥ 1 and ≤ 100000 | required | noticed |" in text
+
+
+def test_the_defaults_that_the_reference_spells_out_are_the_real_ones():
+    rows = [line.split(" | ") for line in page("recipe.md").splitlines() if line.startswith("| `")]
+    shown = {cells[0].strip("|` "): cells[2] for cells in rows if len(cells) == 5}
+    cases = [("adamw", True), ("adamw", False), ("prodigy", True)]
+    rates = [default_lr(OptimizerSettings(name=name), lora=lora) for name, lora in cases]
+    assert [float(rate) for rate in re.findall("`(.*?)`", shown["optimizer.lr"])] == rates
+    assert (shown["validation.steps"], shown["validation.seed"]) == (f"`{VideoSpec.steps}`", f"`{VideoSpec.seed}`")
+    assert shown["data.sources.N.frames"] == "as `data.frames`"
+    assert not [key for key, default in shown.items() if default == "`null`"], "give these an `unset=`"
 
 
 def test_the_references_examples_load(tmp_path):
