@@ -10,6 +10,8 @@ from finetune.parallel.storage import StoredTensors
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import FULL, assert_same_tensors, metrics, weights_of
 
+pytestmark = pytest.mark.shallow
+
 SHORT = {"train.steps": 4, "train.batches_per_step": 2, "lora.targets": ["attn1.to_v", "ffn.net.2"]}
 PRODIGY = {
     "optimizer": {"name": "prodigy", "lr": None, "args": {"d0": 1e-4, "d_coef": 4}, "warmup_steps": 2},
@@ -17,7 +19,7 @@ PRODIGY = {
 }
 # The first pipeline stage holds nothing of the first group.
 GROUPS = {
-    "optimizer.groups": [{"match": "blocks.3", "lr": 3e-4, "weight_decay": 0.5}, {"match": "lora_B", "lr": 4e-3}],
+    "optimizer.groups": [{"match": "blocks.1", "lr": 3e-4, "weight_decay": 0.5}, {"match": "lora_B", "lr": 4e-3}],
     "optimizer.schedule": "cosine",
 }
 SGD = {"optimizer.name": "torch.optim:SGD", "optimizer.args.momentum": 0.9, "train.max_grad_norm": None}
@@ -79,7 +81,7 @@ def test_runs_that_move_to_replicas_shards_and_stages_equal_one_process(new_reci
 @pytest.mark.full
 @pytest.mark.parametrize("keys", [{}, SGD], ids=["adamw", "sgd"])
 def test_groups_with_tensor_parallelism_and_offloading_equal_one_process(new_recipe, keys):
-    trained = {"train.steps": 4, "train.batches_per_step": 2, "model.trainable": ["blocks.3.ffn", "proj_out"]}
+    trained = {"train.steps": 4, "train.batches_per_step": 2, "model.trainable": ["blocks.1.ffn", "proj_out"]}
     groups = {"optimizer.groups": [{"match": "bias", "lr": 4e-3, "weight_decay": 0}]}
     straight, moved = (new_recipe(FULL, trained, groups, keys) for _ in range(2))
     offloaded, divided = (moved.with_overrides(one) for one in ({"parallel.cpu_offload": True}, {"parallel.tensor": 2}))
