@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from finetune.artifacts.export.live import save_pipeline as save_pipeline
     from finetune.config.recipe import Recipe as Recipe
     from finetune.core.batch import Batch as Batch
+    from finetune.core.batch import StreamSpec as StreamSpec
     from finetune.core.geometry import Geometry as Geometry
     from finetune.core.objective import Process as Process
     from finetune.core.timesteps import expand_token_timesteps as expand_token_timesteps
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from finetune.errors import TrainingError as TrainingError
     from finetune.errors import UserError as UserError
     from finetune.families import Family as Family
+    from finetune.methods import Method as Method
     from finetune.parallel.frames import synchronize_frames as synchronize_frames
     from finetune.parallel.norms import clip_grad_norm_ as clip_grad_norm_
     from finetune.parallel.norms import grad_norm as grad_norm
@@ -27,8 +29,10 @@ _HOMES = {
     "Batch": "finetune.core.batch",
     "Family": "finetune.families",
     "Geometry": "finetune.core.geometry",
+    "Method": "finetune.methods",
     "Process": "finetune.core.objective",
     "Recipe": "finetune.config.recipe",
+    "StreamSpec": "finetune.core.batch",
     "Trainer": "finetune.engine.trainer",
     "TrainingError": "finetune.errors",
     "UserError": "finetune.errors",

@@ -26,10 +26,11 @@ class Ours:
         self.model, run = self.trainer.model, self.trainer._live.run
         self._inside, train = 0.0, run.executor.train
 
-        def timed(*args: Any, **options: Any) -> None:
+        def timed(*args: Any, **options: Any) -> Any:
             started = now(run.runtime.device)
-            train(*args, **options)
+            losses = train(*args, **options)
             self._inside += now(run.runtime.device) - started
+            return losses
 
         run.executor.train = timed
 

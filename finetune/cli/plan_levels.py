@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from finetune.config.recipe import Recipe
-from finetune.core.geometry import Size
 from finetune.core.seeding import generator
 from finetune.data import Sample
 from finetune.families.base import Family
 from finetune.objectives import build_objective
+from finetune.objectives.chunks import tokens_for_shift
 
 Spread = dict[str, Any]  # of one denoiser, as `--json` prints it
 
@@ -25,9 +25,10 @@ def level_spreads(recipe: Recipe, family: Family, samples: Sequence[Sample]) -> 
         return []
     objective, source = build_objective(recipe.objective, family.process), generator("plan")
     sizes = Counter(sample.bucket.size for sample in samples)
-    counts = [
-        (ceil(_DRAWS * count / len(samples)), _tokens(recipe, family, size)) for size, count in sorted(sizes.items())
-    ]
+    counts = []
+    for size, count in sorted(sizes.items()):
+        tokens = tokens_for_shift(family.geometry.latent_size(size), family.geometry, recipe.objective.chunks)
+        counts.append((ceil(_DRAWS * count / len(samples)), tokens))
     spreads = []
     for denoiser in family.denoisers:
         levels = torch.cat(
@@ -53,11 +54,3 @@ def level_table(spreads: list[Spread]) -> tuple[list[str], list[list[int | str]]
         for spread in spreads
     ]
     return ["denoiser", "range", "10th percentile", "median", "90th", "below 0.5", "above 0.9"], rows
-
-
-def _tokens(recipe: Recipe, family: Family, size: Size) -> int:
-    """Of the longest forward pass over a sample of this size, which decides its shift."""
-    frames, height, width = family.geometry.latent_size(size)
-    if chunks := recipe.objective.chunks:
-        frames = min(frames, chunks.frames + chunks.context)
-    return family.geometry.tokens((frames, height, width))

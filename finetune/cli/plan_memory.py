@@ -5,15 +5,15 @@ from typing import Any
 
 from finetune.config.recipe import Recipe
 from finetune.data import Survey
-from finetune.engine.context import choose_context
+from finetune.engine.context import settle_context
 from finetune.engine.resolve import resolve_hardware
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.memory.budget import GB, gigabytes
-from finetune.memory.checkpointing import MODES, Budget, fastest_modes
+from finetune.memory.checkpointing import Budget, fastest_modes, fixed_mode
 from finetune.memory.estimate import Estimator, NoEstimate
+from finetune.memory.policy import MODES
 from finetune.models.checks import check_weight_options
-from finetune.models.skeleton import skeleton
 from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 
@@ -35,12 +35,11 @@ def estimate_memory(recipe: Recipe, family: Family, survey: Survey, processes: i
         return {"unavailable": "there is nothing to train on"}
     try:
         layout = choose_layout(recipe, processes, ddp=ddp)
-        check_weight_options(recipe, layout)
+        check_weight_options(recipe.memory, layout, lora=recipe.lora is not None)
         resolved = resolve_hardware(recipe, None, precision="bf16", data_ranks=layout.data_ranks)
-        if resolved.parallel.context == "auto":
-            model = skeleton(family, family.denoisers[0].name)
-            context = choose_context(resolved, family, layout, model, survey).size
-            resolved, layout = resolved.with_overrides({"parallel.context": context}), layout.sharing_tokens(context)
+        resolved, context = settle_context(resolved, family, layout, survey)
+        if context:
+            layout = layout.sharing_tokens(context.size)
         buckets = _buckets(resolved, family, layout, survey)
     except (NoEstimate, UserError) as reason:
         return {"unavailable": str(reason)}
@@ -52,14 +51,15 @@ def memory_table(estimate: Estimate) -> tuple[list[str], list[list[int | str]]]:
     rows = []
     for bucket in estimate["buckets"]:
         modes, used = bucket["modes"], bucket["checkpointing"]
-        devices = ["*" * (mode == used) + gigabytes(modes[mode]["device"]) for mode in MODES]
+        devices = [("*" if mode == used else "") + gigabytes(modes[mode]["device"]) for mode in MODES]
         rows.append([*bucket["bucket"], bucket["batch_size"], *devices, gigabytes(modes[used or "full"]["host"])])
     return ["frames", "height", "width", "batch size", *MODES, "host"], rows
 
 
 def memory_notes(estimate: Estimate, recipe: Recipe) -> list[str]:
     first = estimate["buckets"][0]
-    fixed, assumed = first["modes"]["full"], ", as `auto` is on a recent GPU" * (recipe.train.precision == "auto")
+    fixed = first["modes"]["full"]
+    assumed = ", as `auto` is on a recent GPU" if recipe.train.precision == "auto" else ""
     undecided = (
         "`auto` takes the first mode that fits; set `memory.device_gb` to see which. The host's figure is for `full`."
     )
@@ -75,12 +75,12 @@ def memory_notes(estimate: Estimate, recipe: Recipe) -> list[str]:
 
 def _buckets(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> list[dict[str, Any]]:
     estimator = Estimator(recipe, family, layout, survey, gpu=True)
-    buckets, mode = sorted(estimator.shapes), recipe.train.activation_checkpointing
-    used: dict[Any, str] = {} if mode == "auto" else dict.fromkeys(buckets, mode)
-    if mode == "auto" and recipe.memory.device_gb:
+    buckets = sorted(estimator.shapes)
+    used: dict[Any, str] = {}  # stays empty where the memory that is free at the start decides
+    if fixed := fixed_mode(recipe.train, recipe.memory, gpu=True):
+        used = dict.fromkeys(buckets, fixed)
+    elif recipe.memory.device_gb:
         used = fastest_modes(recipe, layout, estimator, buckets, Budget(recipe.memory.device_gb * GB), gpu=True)
-    elif mode == "auto" and recipe.train.deterministic:
-        used = dict.fromkeys(buckets, "full")
     described = []
     for bucket in buckets:
         footprints = {mode: estimator.footprint(bucket, mode) for mode in MODES}

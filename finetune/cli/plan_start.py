@@ -8,9 +8,11 @@ from finetune.cli.plan_memory import choose_layout
 from finetune.config.recipe import Recipe
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.resume import StoredRun
+from finetune.engine.roles import build_meta_roles
 from finetune.errors import UserError
 from finetune.families.base import Family
-from finetune.models.meta import build_meta_model
+from finetune.methods.registry import build_method, configure_method
+from finetune.optim.kinds import check_optimizer
 from finetune.parallel.layout import Layout
 
 
@@ -34,7 +36,7 @@ def plan_start(asked: Recipe, processes: int | None, *, ddp: bool) -> PlannedSta
     except UserError as refusal:
         warnings = [f"Training would not start. {refusal}"]
     recipe, family = resolve(asked)
-    _check_adapters(recipe, family)
+    _check_models(recipe, family, layout)
     settled = resolve_hardware(recipe, None, precision="auto", data_ranks=layout.data_ranks)
     note = f"on {layout}: `train.batches_per_step` is auto, so it grows with the GPUs of the first start"
     return PlannedStart(settled, family, note if asked.train.batches_per_step == "auto" else None, None, warnings)
@@ -44,14 +46,17 @@ def _resuming(asked: Recipe, stored: StoredRun, layout: Layout) -> PlannedStart:
     recipe, family = stored.resolve(asked)
     recipe = resolve_hardware(recipe, stored.recipe, precision="auto", data_ranks=layout.data_ranks)
     warnings = [f"Changed since the last start: {change}" for change in stored.check(recipe)]
-    if recipe.lora and steps_in(recipe.output_dir / "checkpoints"):
+    if recipe.lora and steps_in(RunFolder(recipe.output_dir).checkpoints):
         recipe = recipe.with_overrides({"lora.init_from": None})  # a resume does not read it
-    _check_adapters(recipe, family)
+    _check_models(recipe, family, layout)
     note = f"as the run in {recipe.output_dir} has it" if asked.train.batches_per_step == "auto" else None
     return PlannedStart(recipe, family, note, stored.holdout, warnings)
 
 
-def _check_adapters(recipe: Recipe, family: Family) -> None:
-    """Drafting reads `lora.init_from`, and matches `lora.targets` and `model.trainable`."""
-    for denoiser in family.denoisers:
-        build_meta_model(denoiser.name, recipe, family)
+def _check_models(recipe: Recipe, family: Family, layout: Layout) -> None:
+    """This builds the method, reads `lora.init_from`, and matches every pattern of layers or parameters."""
+    method = build_method(recipe.method)
+    configure_method(method, recipe, family)
+    for one in build_meta_roles(method.roles, family, recipe.lora, recipe.seed, {}):
+        if one.role.trains:
+            check_optimizer(one.optimizer(recipe.optimizer), layout, list(one.parameters()))

@@ -2,17 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
 
+VIDEO = "video"  # the name of a batch's own stream
+
 
 @dataclass(frozen=True, kw_only=True)
-class Batch:
-    """Samples of one shape, noised. A still has F = 1. Latents and levels are fp32."""
+class StreamSpec:
+    """How a family or a method takes one of `data.inputs`."""
+
+    aligned: bool = True  # whether it is cut with the clip, as a control video is and a reference picture is not
+    scored: bool = False  # whether it is noised and predicted beside the video. Otherwise it is a clean condition.
+    shift: float = 1.0  # of a scored stream's noise levels, on top of the video's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream:
+    """Latents of one shape, noised. A still has F = 1. Latents and levels are fp32."""
 
     clean: Tensor  # [B,C,F,H,W], normalised latents
     noise: Tensor  # [B,C,F,H,W]
@@ -21,19 +32,29 @@ class Batch:
     levels: Tensor  # [B,F], from 0 (clean) to 1 (noise)
     given: Tensor  # [B,F] bool: frames that are context, and are not scored
     mask: Tensor  # [B,1,F,H,W]: how much each element counts in the loss
-    per_frame: bool = False  # whether this run's levels can differ between a sample's frames
-    conditions: Tensors = field(default_factory=dict)  # the family's own, each [B,...]
-    extras: Tensors = field(default_factory=dict)  # the user's columns: [B] or [B,pixel frames,...]
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `change` applied to every tensor."""
 
         def visit(value: Any) -> Any:
             if isinstance(value, dict):
-                return {name: change(tensor) for name, tensor in value.items()}
+                return {name: visit(item) for name, item in value.items()}
+            if isinstance(value, Stream):
+                return value.map(change)
             return change(value) if isinstance(value, Tensor) else value
 
         return replace(self, **{item.name: visit(getattr(self, item.name)) for item in fields(self)})
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Self:
         return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Stream):
+    """The video's stream, and all that goes with it."""
+
+    per_frame: bool = False  # whether this run's levels can differ between a sample's frames
+    conditions: Tensors = field(default_factory=dict)  # the family's own, each [B,...]
+    extras: Tensors = field(default_factory=dict)  # the user's columns: [B] or [B,pixel frames,...]
+    streams: dict[str, Stream] = field(default_factory=dict)  # `data.inputs`. A condition has level 0 and mask 0.
+    start: int = 0  # the place of its first latent frame in the clip: above 0 in a later chunk

@@ -6,6 +6,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+class StopRequested(Exception):
+    """Some rank was asked to stop, so all of them left their work at the same place."""
+
+
 class Communicator:
     """For one process. `parallel/` has the subclass for several processes."""
 
@@ -25,9 +29,7 @@ class Communicator:
 
     def together(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and leave each its own result. If it raises on any rank, it raises on all."""
-        results: list[T] = []
-        self.each(lambda: results.append(work()))
-        return results[0]
+        return work()
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is set on some rank."""

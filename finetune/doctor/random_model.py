@@ -17,7 +17,7 @@ from finetune.families.base import EncoderIdentity, Family
 from finetune.memory.estimate import Shape
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.memory.estimate.inputs import Inputs
-from finetune.models.fast_path import is_tuned
+from finetune.models.fast_path import has_fast_path
 from finetune.models.skeleton import skeleton
 from finetune.weights.source import ModelSource
 
@@ -94,7 +94,7 @@ def with_random_model(recipe: Recipe, family: Family, sample: Sample) -> Recipe:
         "name": family.name,
         "conditions": {name: torch.ones_like(value[0]) for name, value in batch.conditions.items()},
     }
-    if is_tuned(recipe, family):
+    if has_fast_path(family):
         members["tuning"] = type(family).tuning  # a subclass must claim it
     # A recipe can name a family only by its place in a module.
     globals()["RandomModel"] = type("RandomModel", (_MadeUp, type(family)), members)

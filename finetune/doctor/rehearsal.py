@@ -26,18 +26,19 @@ from finetune.data.sources.record import Extra
 from finetune.doctor.random_model import lend_tokenizers, with_random_model
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import Trial
-from finetune.engine.context import choose_context
+from finetune.engine.context import settle_context
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.start import join_launch
 from finetune.families.base import Family
 from finetune.memory.budget import device_budget, gigabytes, host_budget
-from finetune.memory.checkpointing import checkpointing_modes
+from finetune.memory.checkpointing import choose_checkpointing
 from finetune.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies
 from finetune.models.checks import check_weight_options
 from finetune.models.meta import DTYPES
 from finetune.models.skeleton import skeleton
 from finetune.parallel.runtime import Runtime
+from finetune.sampling.specs import frame_rate
 
 REMEDY = "Do as the message says, or change the recipe. `finetune plan` checks one without running it."
 
@@ -49,7 +50,7 @@ _NEAR_MISS = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Plan:
+class _Setup:
     recipe: Recipe  # of the random model
     rows: list[dict[str, Any]]  # its dataset
     steps: int  # of the real run
@@ -62,31 +63,31 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
     """All ranks call it, with the same `folder`."""
     with ExitStack() as stack:
         recipe, runtime = join_launch(_detached(recipe, folder), stack)
-        plan = _plan(*resolve(recipe), runtime, folder)
-    with _watching_host() as host, _within_budget(runtime.device), Trial(plan.recipe, dataset=plan.rows) as trial:
+        setup = _set_up(*resolve(recipe), runtime, folder)
+    with _watching_host() as host, _within_budget(runtime.device), Trial(setup.recipe, dataset=setup.rows) as trial:
         runtime, train = trial.run.runtime, trial.recipe.train
         module = None if runtime.device.type == "cpu" else torch.get_device_module(runtime.device)
         if module:
             module.reset_peak_memory_stats(runtime.device)
         first_seconds, seconds = _time_steps(trial)
         peak = module.max_memory_allocated(runtime.device) if module else max(host) - host[0]
-        measured, blocks = max(runtime.comm.each(lambda: peak)), str(trial.run.passes)
+        measured, blocks = max(runtime.comm.each(lambda: peak)), str(trial.run.forwards)
     figures = facts["recipe"] = {
-        "bucket": plan.bucket.size,
-        "batch_size": plan.bucket.batch_size,
+        "bucket": setup.bucket.size,
+        "batch_size": setup.bucket.batch_size,
         "batches_per_step": train.batches_per_step,
         "layout": str(runtime.layout),
         "precision": train.precision,
         "checkpointing": train.activation_checkpointing,
         "blocks": blocks,
         "measured_bytes": measured,
-        "estimated_bytes": plan.estimate,
+        "estimated_bytes": setup.estimate,
         "first_step_seconds": first_seconds,
         "seconds_per_step": seconds,
-        "steps": plan.steps,
-        "hours": plan.steps * seconds * (plan.mean_share or 1) / 3600,
+        "steps": setup.steps,
+        "hours": setup.steps * seconds * (setup.mean_share or 1) / 3600,
     }
-    return _describe(figures, plan, runtime.device)
+    return _describe(figures, setup, runtime.device)
 
 
 def _detached(recipe: Recipe, folder: Path) -> Recipe:
@@ -100,24 +101,24 @@ def _detached(recipe: Recipe, folder: Path) -> Recipe:
     return recipe.model_copy(update={"model": model}).with_overrides(changes)
 
 
-def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Plan:
+def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Setup:
     comm, layout = runtime.comm, runtime.layout
     recipe = resolve_hardware(recipe, None, precision=runtime.best_precision(), data_ranks=layout.data_ranks)
-    check_weight_options(recipe, layout)
+    check_weight_options(recipe.memory, layout, lora=recipe.lora is not None)
     runtime.require_shared(recipe.cache_dir, "TMPDIR")
     own = _local_data(recipe, family, comm)
     bucket, mean_share, extras = _largest_bucket(recipe, family, own)
-    rows = comm.first(lambda: _write_sample(bucket, extras, recipe.data.fps or family.geometry.fps, folder))
+    rows = comm.first(lambda: _write_sample(bucket, extras, frame_rate(recipe.data, family), folder))
+    rows = [row | dict.fromkeys(recipe.data.inputs, row["video"]) for row in rows]
     shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True)) | {"batch_size": bucket.batch_size}
     blank = {"data.sources": [], "data.buckets": [shape], "data.holdout": 0, "data.workers": 0, "data.windows": None}
     found = survey(recipe.with_overrides(blank), family.geometry, comm=comm, dataset=rows)
-    if recipe.parallel.context == "auto":
-        context = choose_context(recipe, family, layout, skeleton(family, family.denoisers[0].name), own or found).size
-        runtime.share_tokens(context)
-        recipe = recipe.with_overrides({"parallel.context": context})
+    recipe, context = settle_context(recipe, family, layout, own or found)
+    if context:
+        runtime.share_tokens(context.size)
     lend_tokenizers(family)
     # Fixed here, so that the estimate and the measurement are of one mode.
-    mode = checkpointing_modes(recipe, family, runtime, found).usual
+    mode = choose_checkpointing(recipe, family, runtime, found, plain=recipe.method.name == "finetune").usual
     recipe = recipe.with_overrides({"train.activation_checkpointing": mode})
     estimate = comm.first(lambda: _estimate(recipe, family, runtime, found))
     if refusals := [one for one in comm.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
@@ -125,7 +126,7 @@ def _plan(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Pl
     # A run saves at its last step, which must therefore not be reached.
     steps = max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers)))
     on_cpu = runtime.device.type == "cpu"
-    return _Plan(
+    return _Setup(
         recipe=with_random_model(recipe.with_overrides(blank | {"train.steps": steps}), family, found.samples[0]),
         rows=rows,
         steps=recipe.train.steps,
@@ -199,8 +200,8 @@ def _refusal(
     else:
         on_device, on_host = (0, need.device + need.host) if on_cpu else (need.device, need.host)
     places = [("host", on_host, host_budget(), 1.0), (str(device), on_device, device_budget(device), _NEAR_MISS)]
-    for place, needed, budget, redundancy in places:
-        if needed > redundancy * budget:
+    for place, needed, budget, leeway in places:
+        if needed > leeway * budget:
             tries = remedies(recipe, family, runtime.layout, bucket, on_cpu=place == "host")
             finding = (
                 f"The model does not fit, so it was not run: {bucket_name(bucket)} needs an estimated "
@@ -278,13 +279,15 @@ def _watching_host() -> Iterator[list[int]]:
         done.set()
 
 
-def _describe(figures: dict[str, Any], plan: _Plan, device: torch.device) -> str:
-    origin = "that the recipe allows, as its data is not on this disk" if plan.mean_share is None else "of the data"
+def _describe(figures: dict[str, Any], setup: _Setup, device: torch.device) -> str:
+    origin = "that the recipe allows, as its data is not on this disk" if setup.mean_share is None else "of the data"
     place = "as the process's growth" if device.type == "cpu" else "as tensors on the fullest GPU"
-    estimate = "no estimate is possible" if plan.estimate is None else f"{gigabytes(plan.estimate)} estimated"
-    mix = f"an average micro-batch has {plan.mean_share:.0%} of these tokens" if plan.mean_share else "all of this size"
+    estimate = "no estimate is possible" if setup.estimate is None else f"{gigabytes(setup.estimate)} estimated"
+    mix = (
+        f"an average micro-batch has {setup.mean_share:.0%} of these tokens" if setup.mean_share else "all of this size"
+    )
     return (
-        f"Ran {bucket_name(plan.bucket)}, the largest {origin}, with random weights: {figures['layout']}, "
+        f"Ran {bucket_name(setup.bucket)}, the largest {origin}, with random weights: {figures['layout']}, "
         f"{figures['precision']}, checkpointing {figures['checkpointing']}; {figures['blocks']}.\n"
         f"Memory: {gigabytes(figures['measured_bytes'])} measured ({place}), {estimate}.\n"
         f"Speed: {figures['seconds_per_step']:,.2f} seconds per step of "

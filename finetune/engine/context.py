@@ -9,14 +9,27 @@ from finetune.config.recipe import Recipe
 from finetune.core.words import counted
 from finetune.data import Survey
 from finetune.engine.validation import validation_tokens
-from finetune.families.base import Family
+from finetune.families.base import Family, vouches_for
+from finetune.models.fast_path import drops_out
+from finetune.models.skeleton import skeleton
 from finetune.objectives.chunks import chunks_of
+from finetune.parallel.checks import shared_by_context
 from finetune.parallel.layout import Layout
 
 
 class ContextChoice(NamedTuple):
     size: int
     reason: str
+
+
+def settle_context(
+    recipe: Recipe, family: Family, layout: Layout, found: Survey
+) -> tuple[Recipe, ContextChoice | None]:
+    """The recipe with a number in `parallel.context`, and how it was chosen if it was `auto`."""
+    if recipe.parallel.context != "auto":
+        return recipe, None
+    choice = choose_context(recipe, family, layout, skeleton(family, family.denoisers[0].name), found)
+    return recipe.with_overrides({"parallel.context": choice.size}), choice
 
 
 def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Module, found: Survey) -> ContextChoice:
@@ -32,8 +45,7 @@ def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Mod
     if not spare:
         return ContextChoice(1, f"an update has work for {'all' if passes >= layout.data_ranks else 'most'} ranks")
     tokens = training_tokens(recipe, family, found) | validation_tokens(recipe, family, found)
-    counts = {"the attention heads": split.heads, "the text tokens": split.text_tokens}
-    counts |= {f"the tokens of {name}": count for name, count in tokens.items()}
+    counts = shared_by_context(split, tokens)
     if dividing := [size for size in spare if all(count % size == 0 for count in counts.values())]:
         reason = f"{layout.data_ranks} ranks share the tokens of an update's {counted(passes, 'forward pass')}"
         return ContextChoice(max(dividing), reason)
@@ -51,7 +63,9 @@ def training_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, 
         lengths = range(1, frames + 1) if recipe.parallel.frame_sync == "truncate" else [frames]
         for chunk in (chunk for length in lengths for chunk in chunks_of(length, recipe.objective.chunks)):
             seen = chunk.stop - chunk.start
-            name = ("bucket" if seen == frames else f"{seen} latent frames of bucket") + " {} x {} x {}".format(*size)
+            name = "bucket {} x {} x {}".format(*size)
+            if seen < frames:
+                name = f"{seen} latent frames of {name}"
             tokens[name] = geometry.tokens((seen, height, width))
     return tokens
 
@@ -63,13 +77,11 @@ def _obstacles(recipe: Recipe, family: Family, layout: Layout, model: nn.Module)
         yield "sharing tokens needs FSDP2, as in accelerate_configs/fsdp2.yaml"
     if layout.pipeline > 1 or layout.tensor > 1:
         yield f"`parallel.{'pipeline' if layout.pipeline > 1 else 'tensor'}` is set"
-    inside = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
-    if inside or (recipe.lora and recipe.lora.dropout):
+    if any(map(drops_out, model.modules())) or (recipe.lora and recipe.lora.dropout):
         yield "dropout would draw other numbers on shared tokens"
     if family.context_split(model) is None:
         yield f"{family.name} has no context parallelism"
-    kind = type(family)
-    if not kind.__module__.startswith("finetune.families.") and "context_split" not in vars(kind):
-        yield f"{kind.__name__} may add to the model, and defines no `context_split` of its own"
+    if not vouches_for(family, "context_split"):
+        yield f"{type(family).__name__} may add to the model, and defines no `context_split` of its own"
     if recipe.train.attention_backend:
         yield "not every `train.attention_backend` can share tokens"

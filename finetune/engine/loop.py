@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from finetune.engine.determinism import seed_libraries
+from finetune.core.communicator import StopRequested
+from finetune.core.seeding import seed_libraries
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.monitor import Monitor
-from finetune.engine.report import StepReport
+from finetune.engine.progress import StepReport
 from finetune.engine.run import Run
 from finetune.engine.saving import Saver
-from finetune.engine.update import Updater
+from finetune.engine.update import run_update
 from finetune.engine.validation import Validator
 from finetune.errors import STOPPED_STATUS, TrainingError
-from finetune.memory.out_of_memory import explaining_step
+from finetune.memory.out_of_memory import explain_step, explaining
 from finetune.monitoring.profiling import traced
-from finetune.parallel.executor import StopRequested
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,7 @@ class Loop:
 
     def __init__(self, run: Run, interrupts: Interrupts) -> None:
         self.run, self.interrupts = run, interrupts
-        self.updater, self.saver, self.validator = Updater(run), Saver(run), Validator(run)
-        self.monitor = Monitor(run)
+        self.saver, self.validator, self.monitor = Saver(run), Validator(run), Monitor(run)
         self.interrupted = False
 
     def advance_to(self, target: int) -> StepReport | None:
@@ -52,29 +51,29 @@ class Loop:
     def finish(self) -> None:
         run = self.run
         if run.progress.step >= run.recipe.train.steps:
-            log.info("Exported to %s", self.saver.export(run.folder.path / "export", "diffusers", ema=False))
+            log.info("Exported to %s", self.saver.export(run.folder.export, "diffusers", ema=False))
             self.monitor.set_state("done")
         elif run.progress.step:
             self.saver.save()
             self.monitor.set_state("stopped")
 
     def close(self) -> None:
-        self.run.feed.close()
+        self.run.prefetcher.close()
         self.saver.wait()
         self.monitor.close()
 
     def _step(self) -> StepReport:
         run, started = self.run, time.perf_counter()
-        if run.state.torn:
+        if run.roles.torn:
             raise TrainingError("An error cut the last optimizer step short. Build a new Trainer; it resumes.")
         if run.recipe.train.deterministic:
             seed_libraries(run.recipe.seed, run.progress.step)
         profiling = traced(run.progress.step + 1, run.recipe.logging.profile, run.folder, run.runtime)
-        with explaining_step(run), profiling:
-            plan, work = run.runtime.update_comm.together(lambda: run.feed.next(run.progress))
-            report = self.updater.run(plan, work, self.interrupts.requested)
+        with explaining(self._out_of_memory), profiling:
+            update, work = run.runtime.update_comm.together(lambda: run.prefetcher.next(run.progress))
+            report = run_update(run, update, work, self.interrupts.requested)
         seconds = run.runtime.update_comm.first(lambda: time.perf_counter() - started)
-        tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in plan.slots)
+        tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in update.slots)
         report = replace(report, seconds=seconds, tokens_per_second=tokens / seconds)
         self.monitor.stepped(report)
         if report.skipped and run.progress.skips >= run.recipe.train.max_skips:
@@ -83,6 +82,11 @@ class Loop:
                 "Nothing in `checkpoints` holds any of them. Check those files, lower `optimizer.lr`, or use bf16."
             )
         return report
+
+    def _out_of_memory(self, on_host: bool) -> str:
+        run, item = self.run, self.run.executor.current
+        failed = (item.bucket, run.executor.checkpointing(item.batch)) if item else None
+        return explain_step(run.progress.step + 1, failed, run.recipe, run.family, run.runtime, on_host=on_host)
 
     @contextmanager
     def _rescuing(self) -> Iterator[None]:
@@ -93,7 +97,7 @@ class Loop:
             raise
         except Exception:
             run = self.run
-            if run.progress.step and run.runtime.rally(able=not run.state.torn):
+            if run.progress.step and run.runtime.rally(able=not run.roles.torn):
                 try:
                     if run.progress.skips >= run.recipe.train.max_skips:
                         self.saver.save_diverged()

@@ -4,13 +4,14 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from finetune.artifacts.report import write_report
 from finetune.artifacts.run_folder import State
-from finetune.engine.report import StepReport
+from finetune.engine.progress import StepReport
 from finetune.engine.run import Run
 from finetune.monitoring.notebook import NotebookView, in_notebook
 from finetune.monitoring.trackers import Trackers
@@ -28,7 +29,7 @@ class Monitor:
         self._state: State = "running"
         self._status_time = time.monotonic()
         self._view: NotebookView | None = None
-        self._refused: set[str] = set()  # the files that could not be written at the last try
+        self._refused: set[Path] = set()  # the files that could not be written at the last try
         self._trackers = None if self._silent else Trackers(run.recipe, run.folder, run.progress.step)
 
     @contextmanager
@@ -50,7 +51,7 @@ class Monitor:
         if self._trackers is None:
             return
         line = report.line()
-        with self._writing("metrics.jsonl"):
+        with self._writing(self._run.folder.metrics.path):
             self._run.folder.metrics.append(line)
         self._trackers.stepped(line)
         if self._state != "running" or time.monotonic() - self._status_time > _STATUS_SECONDS:
@@ -66,7 +67,7 @@ class Monitor:
             return
         if line["loss"] is not None:
             log.info("Step %d: the held-out loss is %.5g.", line["step"], line["loss"])
-        with self._writing("validation.jsonl"):
+        with self._writing(self._run.folder.validation.path):
             self._run.folder.validation.append(line)
         self._trackers.validated(line)
         self.refresh()
@@ -76,7 +77,7 @@ class Monitor:
         if self._silent:
             return
         self._state, self._status_time = state, time.monotonic()
-        with self._writing("status.json"):
+        with self._writing(self._run.folder.status_file):
             self._run.folder.write_status(state, self._run.progress.step, message)
         if state != "running":
             self.refresh()
@@ -97,17 +98,16 @@ class Monitor:
             self.set_state("stopped")
 
     @contextmanager
-    def _writing(self, name: str) -> Iterator[None]:
+    def _writing(self, path: Path) -> Iterator[None]:
         """A full disk may have room again by the next save, so it must not end the run. It is told of once."""
         try:
             yield
         except OSError as error:
-            if name not in self._refused:
-                path = self._run.folder.path / name
+            if path not in self._refused:
                 log.warning("%s cannot be written: %s. The run goes on, and writes it later.", path, error.strerror)
-            self._refused.add(name)
+            self._refused.add(path)
         else:
-            self._refused.discard(name)
+            self._refused.discard(path)
 
     def _draw(self, *, now: bool = False) -> None:
         try:

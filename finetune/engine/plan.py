@@ -35,6 +35,7 @@ class Pass:
 class Update:
     step: int
     denoiser: Denoiser
+    role: str  # the method's, whose turn it is
     slots: tuple[Slot, ...]
     frames_lost: int = 0  # pixel frames, to truncation
 
@@ -44,8 +45,8 @@ class Update:
 
     @property
     def kind(self) -> str:
-        stills = {slot.size[0] == 1 for slot in self.slots}
-        return "mixed" if len(stills) == 2 else "image" if True in stills else "video"
+        kinds = {"image" if slot.size[0] == 1 else "video" for slot in self.slots}
+        return kinds.pop() if len(kinds) == 1 else "mixed"
 
     def holding(self, positions: Collection[int], *, keep: bool = True) -> "Update":
         """Only the micro-batches that hold any of these positions, or only the others. Positions do not move."""
@@ -54,18 +55,25 @@ class Update:
 
 
 def build_update(
-    step: int, batches: Iterable[MicroBatch], denoiser: Denoiser, geometry: Geometry, *, truncate: bool = False
+    step: int,
+    batches: Iterable[MicroBatch],
+    denoiser: Denoiser,
+    role: str,
+    geometry: Geometry,
+    *,
+    truncate: bool = False,
 ) -> Update:
     slots, count = [], 0
     for batch in batches:
-        positions = tuple(range(count, count := count + len(batch.samples)))
+        positions = tuple(range(count, count + len(batch.samples)))
+        count += len(batch.samples)
         slots.append(Slot(tuple(batch.samples), positions, geometry.latent_size(batch.bucket.size)))
     lost = 0
     if truncate:
         shortest = min((slot.size[0] for slot in slots if slot.size[0] > 1), default=1)
         lost = sum(max(0, slot.size[0] - shortest) * len(slot.samples) for slot in slots) * geometry.time
         slots = [replace(slot, size=(min(slot.size[0], shortest), *slot.size[1:])) for slot in slots]
-    return Update(step=step, denoiser=denoiser, slots=tuple(slots), frames_lost=lost)
+    return Update(step=step, denoiser=denoiser, role=role, slots=tuple(slots), frames_lost=lost)
 
 
 def whose_turn(denoisers: Sequence[Denoiser], step: int) -> Denoiser:
@@ -95,10 +103,9 @@ def share_out(
     shares: list[list[list[Pass]]] = [[] for _ in range(ranks)]
     for pile in piles.values():
         pile += [replace(pile[-1], filler=True)] * (-len(pile) % ranks)
-        # Back and forth, so that no rank gets the largest of every round.
-        rounds = [
-            pile[start : start + ranks][:: -1 if start // ranks % 2 else 1] for start in range(0, len(pile), ranks)
-        ]
+        rounds = [pile[start : start + ranks] for start in range(0, len(pile), ranks)]
+        for dealt in rounds[1::2]:
+            dealt.reverse()  # back and forth, so that no rank gets the largest of every round
         for rank, share in enumerate(shares):
             own = [dealt[rank] for dealt in rounds]
             share += [own[start : start + group_size] for start in range(0, len(own), group_size)]

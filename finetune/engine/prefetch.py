@@ -6,18 +6,24 @@ from dataclasses import replace
 import torch
 
 from finetune.data import BatchSampler
-from finetune.engine.batches import BatchBuilder
-from finetune.engine.plan import Update, build_update, share_out, whose_turn
+from finetune.engine.executors import Groups
+from finetune.engine.plan import Pass, Slot, Update, build_update, share_out, whose_turn
 from finetune.engine.progress import Progress
-from finetune.parallel.executor import Groups, WorkItem
+from finetune.errors import UserError
+from finetune.methods.batches import BatchBuilder, Drawn, longest_text
+from finetune.methods.method import Method
+from finetune.methods.work_item import Rng, WorkItem
+from finetune.models.forwards import identities
 from finetune.parallel.runtime import Runtime
 
 
 class Prefetcher:
-    def __init__(self, sampler: BatchSampler, drawer: BatchBuilder, runtime: Runtime) -> None:
-        self._sampler, self._drawer, self._runtime = sampler, drawer, runtime
-        self.batches_per_step = int(drawer.recipe.train.batches_per_step)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
+    def __init__(
+        self, sampler: BatchSampler, builder: BatchBuilder, method: Method, runtime: Runtime, batches_per_step: int
+    ) -> None:
+        self._sampler, self._builder, self._method, self._runtime = sampler, builder, method, runtime
+        self.batches_per_step = batches_per_step
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._ahead: dict[tuple[int, int, int], Future[tuple[Update, Groups]]] = {}
 
     def next(self, progress: Progress) -> tuple[Update, Groups]:
@@ -28,34 +34,56 @@ class Prefetcher:
         self._ahead = {then: self._thread.submit(self._prepare, *then)}
         return ready.result()
 
-    def work(self, plan: Update, *, level: float | None = None) -> Groups:
-        """This rank's share of any plan."""
-        runtime, chunks = self._runtime, self._drawer.recipe.objective.chunks
-        shares = share_out(plan.slots, chunks, runtime.layout.data_ranks, runtime.layout.group_size)
-        groups = self._drawer.items(plan, shares[runtime.layout.data_rank(runtime.rank)], level=level)
-        if runtime.device.type not in ("cuda", "xpu"):
+    def plan(self, step: int, position: int, first_epoch: int) -> Update:
+        """The whole update, for all ranks."""
+        family, role = self._builder.family, self._method.turn(step)
+        if role not in (trained := [one.name for one in self._method.roles if one.trains]):
+            raise UserError(f"The method's `turn` gives step {step} to {role!r}. It must be {' or '.join(trained)}.")
+        batches = self._sampler.batches(position, self.batches_per_step, first_epoch)
+        truncate = self._builder.settings.chunks is not None and self._runtime.settings.frame_sync == "truncate"
+        return build_update(step, batches, whose_turn(family.denoisers, step), role, family.geometry, truncate=truncate)
+
+    def work(self, update: Update, *, level: float | None = None) -> Groups:
+        """This rank's share of any update. A fixed `level` is for the held-out loss, which no method changes."""
+        layout, device, builder = self._runtime.layout, self._runtime.device, self._builder
+        shares = share_out(update.slots, builder.settings.chunks, layout.data_ranks, layout.group_size)
+        own = shares[layout.data_rank(self._runtime.rank)]
+        drawn: dict[Slot, list[Drawn]] = {}
+        for slot in {one.slot for passes in own for one in passes}:
+            pairs = zip(slot.samples, slot.positions, strict=True)
+            drawn[slot] = [builder.draw(sample, update.step, at, update.denoiser, level) for sample, at in pairs]
+        groups = []
+        for passes in own:
+            # A group's passes must have one shape, so its longest caption counts for all.
+            text_tokens = longest_text(sample for one in passes for sample in drawn[one.slot])
+            items = [self._item(update, one, drawn[one.slot], text_tokens, weighted=level is None) for one in passes]
+            groups.append([self._through_method(item) for item in items] if level is None else items)
+        if device.type not in ("cuda", "xpu"):
             return groups
         # Otherwise this thread would open a context on device 0 from every rank.
-        with torch.accelerator.device_index(runtime.device.index):
-            return [[_pinned(item) for item in group] for group in groups]
-
-    def plan(self, step: int, position: int, first_epoch: int) -> Update:
-        recipe, family = self._drawer.recipe, self._drawer.family
-        return build_update(
-            step,
-            self._sampler.batches(position, self.batches_per_step, first_epoch),
-            whose_turn(family.denoisers, step),
-            family.geometry,
-            truncate=recipe.objective.chunks is not None and recipe.parallel.frame_sync == "truncate",
-        )
+        with torch.accelerator.device_index(device.index):
+            return [[item.map(torch.Tensor.pin_memory) for item in group] for group in groups]
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     def _prepare(self, step: int, position: int, first_epoch: int) -> tuple[Update, Groups]:
-        plan = self.plan(step, position, first_epoch)
-        return plan, self.work(plan)
+        update = self.plan(step, position, first_epoch)
+        return update, self.work(update)
 
+    def _item(
+        self, update: Update, one: Pass, samples: list[Drawn], text_tokens: int | None, *, weighted: bool
+    ) -> WorkItem:
+        slot = one.slot
+        rng = Rng(seed=self._builder.seed, step=update.step, positions=slot.positions, frame=one.chunk.scored)
+        bucket, frames = slot.samples[0].bucket, slot.size[0]
+        item = self._builder.build(samples, one.chunk, frames, bucket, rng, filler=one.filler, weighted=weighted)
+        return replace(item, text_tokens=text_tokens)
 
-def _pinned(item: WorkItem) -> WorkItem:
-    return replace(item, batch=item.batch.map(torch.Tensor.pin_memory), weights=item.weights.pin_memory())
+    def _through_method(self, item: WorkItem) -> WorkItem:
+        conditions = identities(item.batch.conditions)
+        prepared = self._method.prepare(item, item.rng)
+        if not isinstance(prepared, WorkItem):
+            raise UserError(f"A method's `prepare` must return the work item, not a {type(prepared).__name__}.")
+        # The length of the item's text says nothing about other conditions.
+        return prepared if identities(prepared.batch.conditions) == conditions else replace(prepared, text_tokens=None)

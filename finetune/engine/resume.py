@@ -8,14 +8,16 @@ from typing import Self
 
 from huggingface_hub import try_to_load_from_cache
 
-from finetune.artifacts.checkpoint import Checkpoints, trained_weights
+from finetune.artifacts.checkpoint import Checkpoints, read_manifest, trained_weights
 from finetune.artifacts.export.lora import adapters_of
 from finetune.artifacts.identity import Fingerprint, Identity, check_settings
-from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.changes import changed_keys, check_changes, fixed_settings, keep_defaults, on_resume
+from finetune.config.model import LoraSettings
 from finetune.config.recipe import Recipe, origin_of, own_keys
 from finetune.core.communicator import Communicator
 from finetune.data import Survey
+from finetune.engine.progress import Progress
 from finetune.engine.resolve import resolve
 from finetune.errors import UserError
 from finetune.families import load_family
@@ -104,7 +106,7 @@ class StoredRun:
         old, new = (one.lora and one.lora.init_from for one in (self.recipe, recipe))
         if not old or recipe.lora is None or old == new:
             return recipe
-        if not any(recipe.output_dir.glob("checkpoints/step-*")) or (new and _are_unlike(old, new, family)):
+        if not steps_in(RunFolder(recipe.output_dir).checkpoints) or (new and _are_unlike(old, new, family)):
             return recipe
         log.info("This run started from the LoRA %s. It goes on from its checkpoint, and reads no `init_from`.", old)
         return recipe.with_overrides({"lora.init_from": old})
@@ -130,15 +132,18 @@ class ResumePoint:
         )
         return recipe.with_overrides({"train.steps": self.step})
 
-    def adapters(self, recipe: Recipe, denoiser: str) -> Adapters | None:
-        """In place of those of `lora.init_from`, which may have brought layers that `lora.targets` does not name."""
-        if self.checkpoint is None or recipe.lora is None or recipe.lora.init_from is None:
-            return None
-        return adapters_of(trained_weights(self.checkpoint)[denoiser], recipe.lora.scale)
+    def adapters(self, lora: LoraSettings | None) -> dict[str, Adapters]:
+        """By denoiser, in place of those of `lora.init_from`, which may have layers that `lora.targets` lacks."""
+        if self.checkpoint is None or lora is None or lora.init_from is None:
+            return {}
+        return {name: adapters_of(tensors, lora.scale) for name, tensors in trained_weights(self.checkpoint).items()}
+
+    def progress(self) -> Progress:
+        return Progress(**read_manifest(self.checkpoint)["progress"]) if self.checkpoint else Progress()
 
 
 def find_resume_point(folder: RunFolder, stored: StoredRun | None, comm: Communicator) -> ResumePoint:
-    checkpoints = Checkpoints(folder.path / "checkpoints")
+    checkpoints = Checkpoints(folder.checkpoints)
     identity = comm.first(lambda: checkpoints.identify(stored.identity if stored else None))
     step, damaged = checkpoints.newest_whole(comm)
     if step is not None:

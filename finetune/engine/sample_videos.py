@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune.artifacts.run_folder import step_name
 from finetune.artifacts.video import write_video
+from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.errors import UserError
-from finetune.models.meta import with_other_experts
-from finetune.parallel.executor import StopRequested
 from finetune.parallel.lockstep import Lockstep, PeerLeft
 from finetune.sampling.rollout import generate
 from finetune.sampling.specs import VideoSpec, frame_rate
@@ -31,14 +29,14 @@ class VideoSampler:
         self._pipeline: Any = None
 
     def sample(self) -> list[dict[str, str]]:
-        """For each spec, its `prompt` and its `file` or `error`."""
+        """For each video, its `prompt` and its `file` or `error`."""
         run, errors = self._run, {}
         try:
             if failure := next(filter(None, run.runtime.comm.each(self._load)), None):
                 errors = dict.fromkeys(range(len(self._specs)), failure)
             else:
                 for indices in self._rounds():
-                    errors |= self._film(indices)
+                    errors |= self._run_round(indices)
         finally:
             self._pipeline = None
             free_memory(run.runtime.device)
@@ -53,7 +51,7 @@ class VideoSampler:
     def _load(self) -> str | None:
         run = self._run
         try:
-            denoisers = with_other_experts(run.unwrapped(), run.recipe, run.family, run.runtime.device)
+            denoisers = run.for_pipeline()
             self._pipeline = run.family.pipeline(denoisers, run.runtime.device, text=False)
             _pin_device(self._pipeline, run.runtime.device)
             # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
@@ -64,7 +62,7 @@ class VideoSampler:
         return None
 
     def _rounds(self) -> list[list[int]]:
-        """The specs that are made at once, one on each data rank. Sharded ranks need equal numbers of passes."""
+        """The videos that are made at once, one on each data rank. Sharded ranks need equal numbers of passes."""
         layout, alike = self._run.runtime.layout, dict[object, list[int]]()
         for index, spec in enumerate(self._specs):
             # The shift decides which of two experts takes each step.
@@ -73,13 +71,13 @@ class VideoSampler:
         ranks = layout.data_ranks
         return [pile[start : start + ranks] for pile in alike.values() for start in range(0, len(pile), ranks)]
 
-    def _film(self, indices: list[int]) -> dict[int, str]:
-        """One round. Returns the error of each spec that has no video."""
+    def _run_round(self, indices: list[int]) -> dict[int, str]:
+        """One round. Returns the error of each video that failed."""
         runtime = self._run.runtime
         place = runtime.layout.data_rank(runtime.rank)
         own = indices[place % len(indices)]
         keeps = place < len(indices) and runtime.layout.reports(runtime.rank)
-        # A rank with no spec of its own still holds shards that the others need, so it repeats one of theirs.
+        # A rank with no video of its own still holds shards that the others need, so it repeats one of theirs.
         work = partial(self._make, own, keeps) if keeps or runtime.layout.fsdp else lambda: None
         outcome = self._attempt(work)
         outcomes = runtime.comm.each(lambda: (own, keeps, outcome))
@@ -87,7 +85,7 @@ class VideoSampler:
         errors: dict[int, str] = {}
         for index, keeper, outcome in outcomes:
             if keeper and outcome == "" and len(indices) > 1:
-                errors |= self._film([index])  # another spec's failure cut it short
+                errors |= self._run_round([index])  # another video's failure cut it short
             elif keeper and outcome is not None:
                 errors[index] = outcome or cause
         return errors
@@ -111,12 +109,16 @@ class VideoSampler:
     def _make(self, index: int, keep: bool) -> None:
         run = self._run
         request = self._specs[index].request(lambda prompt: run.family.restore_text(run.cache.text(prompt)))
-        frames = generate(run.recipe, run.family, self._pipeline, request, run.runtime.device)
+        precision = run.recipe.train.precision
+        frames = generate(run.family, self._pipeline, request, run.recipe.objective, precision, run.runtime.device)
         if keep:
-            write_video(run.folder.path / self._file(index), frames, frame_rate(run.recipe, run.family))
+            write_video(
+                run.folder.sample_video(run.progress.step, index), frames, frame_rate(run.recipe.data, run.family)
+            )
 
     def _file(self, index: int) -> str:
-        return f"samples/{step_name(self._run.progress.step)}/prompt-{index:02d}.mp4"
+        folder = self._run.folder
+        return folder.sample_video(self._run.progress.step, index).relative_to(folder.path).as_posix()
 
     def _describe(self, error: Exception) -> str:
         runtime = self._run.runtime

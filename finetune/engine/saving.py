@@ -13,7 +13,6 @@ from typing import Any
 
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
 from finetune.artifacts.export import Format, write_export, write_snapshot
-from finetune.artifacts.run_folder import step_name
 from finetune.engine.run import Run
 from finetune.errors import TrainingError
 from finetune.parallel.storage import share_of_replicas
@@ -26,14 +25,14 @@ class Saver:
 
     def __init__(self, run: Run) -> None:
         self._recipe, self._family, self._runtime = run.recipe, run.family, run.runtime
-        self._folder, self._state, self._progress = run.folder, run.state, run.progress
+        self._folder, self._roles, self._progress = run.folder, run.roles, run.progress
         self._identity = run.identity
-        self._checkpoints = Checkpoints(run.folder.path / "checkpoints")
+        self._checkpoints = Checkpoints(run.folder.checkpoints)
         # The step of the last save that was begun.
         self._step = max(run.runtime.comm.first(self._checkpoints.steps), default=None)
         self._time = time.monotonic()
         self._failure: Exception | None = None
-        if run.runtime.is_main and self._step is not None and not self._snapshot_path(self._step).exists():
+        if run.runtime.is_main and self._step is not None and not self._folder.snapshot(self._step).exists():
             self._snapshot(self._step)  # the run was killed between the two
 
     def save_if_due(self) -> bool:
@@ -69,7 +68,7 @@ class Saver:
         self.wait()
         if self._progress.step - self._progress.skips <= (self._step or 0) and not self._failure:
             return
-        aside = Checkpoints(self._folder.path / "diverged")
+        aside = Checkpoints(self._folder.diverged)
         self._runtime.comm.first(lambda: shutil.rmtree(aside.path(self._progress.step), ignore_errors=True))
         self._write(aside, lambda: None)
         aside.wait()
@@ -102,19 +101,19 @@ class Saver:
         self.wait()
         step = self._progress.step
         self._step, self._time, self._failure = step, time.monotonic(), None
-        best = []
+        best = None
         if self._runtime.is_main:
-            best = self._best()
+            best = self._folder.best_step(self._checkpoints.steps())
             self._folder.metrics.sync()
 
         def then() -> None:
             self._snapshot(step)
-            self._checkpoints.rotate(self._recipe.checkpoint.keep, best)
+            self._checkpoints.rotate(self._recipe.checkpoint.keep, [] if best is None else [best])
 
         self._write(self._checkpoints, then)
 
     def _write(self, checkpoints: Checkpoints, then: Callable[[], None]) -> None:
-        runtime, tensors = self._runtime, self._state.tensors()
+        runtime, tensors = self._runtime, self._roles.tensors()
         if not runtime.layout.fsdp:
             tensors = share_of_replicas(tensors, runtime.rank, runtime.layout.processes)
         record: dict[str, Any] = {"run": self._identity.id, "adopted": self._identity.adopted}
@@ -125,7 +124,7 @@ class Saver:
 
     def _save_elsewhere(self) -> Path | None:
         """The last resort of a run that is about to end: another of this machine's disks, if one has room."""
-        comm, size = self._runtime.comm, sum(tensor.nbytes for tensor in self._state.tensors().values())
+        comm, size = self._runtime.comm, sum(tensor.nbytes for tensor in self._roles.tensors().values())
         machines = set(comm.each(socket.gethostname))
         spare = comm.first(lambda: _spare_folder(self._folder.path, size)) if len(machines) == 1 else None
         if spare is None:
@@ -144,18 +143,9 @@ class Saver:
         if self._recipe.lora:
             try:
                 trained = trained_weights(self._checkpoints.path(step))
-                write_snapshot(self._snapshot_path(step), self._recipe, self._family, trained, step=step)
+                write_snapshot(self._folder.snapshot(step), self._recipe, self._family, trained, step=step)
             except Exception as error:
                 log.warning("Step %d is saved, but has no snapshot: %s. `finetune export` can make one.", step, error)
-
-    def _snapshot_path(self, step: int) -> Path:
-        return self._folder.path / "snapshots" / step_name(step)
-
-    def _best(self) -> list[int]:
-        """The checkpoint with the lowest held-out loss, if there is one."""
-        saved = set(self._checkpoints.steps())
-        lines = [line for line in self._folder.validation if line["step"] in saved and line.get("loss") is not None]
-        return [min(lines, key=lambda line: line["loss"])["step"]] if lines else []
 
 
 def _spare_folder(full: Path, size: int) -> Path | None:

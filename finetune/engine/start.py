@@ -7,43 +7,44 @@ from statistics import fmean
 from typing import Any
 
 from finetune.artifacts.base_model import SCHEDULER, check_base, used_components
-from finetune.artifacts.checkpoint import Checkpoints, read_manifest
+from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.identity import Identity
 from finetune.artifacts.rewind import rewind
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
 from finetune.core.memory import free_memory
+from finetune.core.seeding import deterministic_kernels
 from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
-from finetune.engine.batches import BatchBuilder
-from finetune.engine.context import ContextChoice, choose_context, training_tokens
-from finetune.engine.determinism import deterministic_kernels
+from finetune.engine.context import settle_context, training_tokens
+from finetune.engine.executors import Executor, PipelineExecutor
 from finetune.engine.prefetch import Prefetcher
 from finetune.engine.progress import Progress
 from finetune.engine.resolve import batch_origin, resolve_hardware
 from finetune.engine.resume import ResumePoint, StoredRun, find_resume_point, next_identity, resolve_run
+from finetune.engine.roles import MetaRole, Roles, build_meta_roles
 from finetune.engine.run import Run
-from finetune.engine.summary import summarize
+from finetune.engine.summary import Choices, summarize
 from finetune.engine.validation import check_validation, validation_prompts
-from finetune.errors import writing_to
+from finetune.errors import UserError, writing_to
 from finetune.families.base import Family
 from finetune.families.downloads import check_download
 from finetune.memory.budget import expand_segments
-from finetune.memory.checkpointing import checkpointing_modes
+from finetune.memory.checkpointing import choose_checkpointing
 from finetune.memory.out_of_memory import explaining_loading
+from finetune.methods.batches import BatchBuilder
 from finetune.methods.custom import Functions, levels_per_frame
-from finetune.models.adapters import stored_name
+from finetune.methods.method import Method
+from finetune.methods.registry import configure_method, is_plain, name_of
 from finetune.models.attention import check_backend
 from finetune.models.checks import check_weight_options
 from finetune.models.compiling import compiles
+from finetune.models.fast_path import has_fast_path
 from finetune.models.forwards import Forwards
-from finetune.models.meta import DTYPES, MetaModel, build_meta_model, load_denoiser
-from finetune.objectives import build_objective
+from finetune.models.meta import DTYPES, MetaModel
+from finetune.models.prepare import prepare_model
 from finetune.optim.kinds import check_optimizer
-from finetune.optim.state import TrainingState
-from finetune.parallel.checks import check_layout, wrapped_classes
-from finetune.parallel.executor import Executor
+from finetune.parallel.checks import check_added_modules, check_layout, wrapped_classes
 from finetune.parallel.launch import Launch
-from finetune.parallel.pipeline import PipelineExecutor
 from finetune.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) 
     return build_cache(found, family, recipe.cache_dir, device=runtime.device, comm=runtime.comm, prompts=prompts)
 
 
-def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitStack) -> Run:
+def start_run(recipe: Recipe, dataset: Any, method: Method, functions: Functions, stack: ExitStack) -> Run:
     """A new run, or the one in `output_dir` at its last whole checkpoint."""
     recipe, runtime = join_launch(recipe, stack)
     free_memory(runtime.device)  # an earlier run's models, which a pipeline or an error may have held past its close
@@ -89,7 +90,7 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
     runtime.comm.first(folder.claim)
     stored = runtime.comm.first(lambda: StoredRun.read(folder))
     try:
-        return _assemble(recipe, stored, runtime, folder, dataset, functions)
+        return _assemble(recipe, stored, runtime, folder, dataset, method, functions)
     except (Exception, KeyboardInterrupt) as error:
         # A start that fails must leave a run that exists exactly as it was.
         if runtime.is_main and stored is None:
@@ -99,114 +100,119 @@ def start_run(recipe: Recipe, dataset: Any, functions: Functions, stack: ExitSta
 
 
 def _assemble(
-    asked: Recipe, stored: StoredRun | None, runtime: Runtime, folder: RunFolder, dataset: Any, functions: Functions
+    asked: Recipe,
+    stored: StoredRun | None,
+    runtime: Runtime,
+    folder: RunFolder,
+    dataset: Any,
+    method: Method,
+    functions: Functions,
 ) -> Run:
     comm, earlier = runtime.comm, stored.recipe if stored else None
+
+    # 1. Settle what the run is, and where it stands.
     recipe, family = resolve_run(asked, stored)
     recipe = resolve_hardware(recipe, earlier, precision=runtime.best_precision(), data_ranks=runtime.layout.data_ranks)
     changes = stored.check(recipe) if stored else []
     point = find_resume_point(folder, stored, comm)
-    recipe = point.reachable(recipe)
-    metas = [
-        build_meta_model(denoiser.name, recipe, family, point.adapters(recipe, denoiser.name))
-        for denoiser in family.denoisers
-    ]
-    found = survey_data(recipe, family, runtime, stored, dataset)
-    portable = recipe  # as it is stored, for any launch
-    recipe, context = _settle_context(recipe, family, runtime, metas[0], found)
-    longest = max(family.geometry.latent_size(sample.bucket.size)[0] for sample in (*found.samples, *found.holdout))
-    per_frame = levels_per_frame(recipe, family, functions, longest)
-    objective = build_objective(recipe.objective, family.process)
+    portable, progress = point.reachable(recipe), point.progress()  # `portable` is stored, and suits any launch
+    configure_method(method, portable, family, functions.loss)
+    changes += _note_functions(progress, method, functions, folder)
+
+    # 2. Read the data's facts and build the models without weights. Refuse whatever cannot work.
+    metas = build_meta_roles(method.roles, family, portable.lora, portable.seed, point.adapters(portable.lora))
+    found = survey_data(portable, family, runtime, stored, dataset)
+    recipe, context = settle_context(portable, family, runtime.layout, found)
+    if context:
+        runtime.share_tokens(context.size)
+    buckets = {sample.bucket for sample in (*found.samples, *found.holdout)}
+    per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
     _check(recipe, family, runtime, metas, found)
-    compiled = compiles(recipe.train, runtime.device, _mean_work(family, metas[0], found), comm)
+    compiled = compiles(recipe.train, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
     comm.each(partial(check_download, recipe, family))
     base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, comm)
 
+    # 3. Encode the data, and free the encoders.
     cache = fill_cache(recipe, family, runtime, found)
+    found, batches_per_step = cache.survey, int(recipe.train.batches_per_step)
     # Like lengths share an update, so that frame sync has less to even out.
-    group = int(recipe.train.batches_per_step) if recipe.objective.chunks else 1
-    sampler = BatchSampler(cache.survey.samples, recipe.seed, group)
-    modes = checkpointing_modes(recipe, family, runtime, cache.survey, cache, per_frame=per_frame)
-    passes = Forwards(recipe, family, modes, compiles=compiled, many_shapes=_many_shapes(recipe, cache.survey))
-    summary = summarize(
-        recipe,
-        family,
-        runtime,
-        metas,
-        cache.survey,
-        sampler,
-        modes=modes,
-        blocks=str(passes),
-        batch=batch_origin(asked, earlier, runtime.layout),
-        context=context,
+    group = batches_per_step if recipe.objective.chunks else 1
+    sampler = BatchSampler(found.samples, recipe.seed, group)
+    if progress.follow(f"{found.fingerprint}/{batches_per_step}/{group}", sampler.batches_per_epoch):
+        changes.append("the samples or their batching differ, so a new epoch starts here")
+
+    # 4. Load the models.
+    policy = choose_checkpointing(recipe, family, runtime, found, cache, per_frame=per_frame, plain=is_plain(method))
+    forwards = _forwards(recipe, family, runtime, found, compiled)
+    batch_note = batch_origin(asked, earlier, runtime.layout)
+    choices = Choices(policy, str(forwards), batch_note, context)
+    summary = summarize(recipe, family, runtime, method, metas[0], found, sampler, choices)
+    prepare = partial(
+        prepare_model, family=family, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory
     )
     with explaining_loading(recipe, runtime.layout, runtime.device):
-        models = {
-            one.name: passes.prepare(one.model, runtime.device, partial(load_denoiser, one, recipe, family, runtime))
-            for one in metas
-        }
-        parameters = {
-            f"{denoiser}/{stored_name(name)}": parameter
-            for denoiser, model in models.items()
-            for name, parameter in runtime.accelerator.unwrap_model(model).named_parameters()
-            if parameter.requires_grad
-        }
-        state, progress = TrainingState(models, parameters, recipe.optimizer, recipe.train.ema, runtime), Progress()
+        roles = Roles(metas, prepare, recipe.optimizer, recipe.train.ema, runtime)
     if checkpoint := point.checkpoint:
-        comm.each(lambda: state.restore(checkpoint))
-        progress = Progress(**read_manifest(checkpoint)["progress"])
+        comm.each(lambda: roles.restore(checkpoint))
         log.info("Resuming from step %d.", progress.step)
     elif stored:
         log.warning("The run in %s ended before its first checkpoint, so it starts again.", folder.path)
-    stream = f"{cache.survey.fingerprint}/{recipe.train.batches_per_step}/{group}"
-    _notice_changes(changes, progress, functions, stream, sampler)
-    identity = next_identity(point.identity, stored, asked, portable, base, cache.survey)
+
+    # 5. Only now is the folder changed.
+    for change in changes:
+        log.warning("Changed since the last start: %s.", change)
+    identity = next_identity(point.identity, stored, asked, portable, base, found)
     comm.first(lambda: _open_folder(folder, point, portable, identity, summary))
 
+    builder = _batch_builder(recipe, family, method, cache, functions, per_frame)
     kind = PipelineExecutor if runtime.layout.pipeline > 1 else Executor
-    executor = kind(runtime, family, DTYPES[recipe.train.precision], passes.running, lora=recipe.lora is not None)
-    drawer = BatchBuilder(
-        recipe=recipe, family=family, objective=objective, cache=cache, functions=functions, per_frame=per_frame
-    )
     runtime.start_clock()
     return Run(
         recipe=recipe,
         family=family,
+        method=method,
         runtime=runtime,
         folder=folder,
         identity=identity,
         cache=cache,
-        functions=functions,
-        models=models,
-        state=state,
+        roles=roles,
         progress=progress,
-        passes=passes,
-        executor=executor,
-        feed=Prefetcher(sampler, drawer, runtime),
+        forwards=forwards,
+        executor=kind(runtime, family, roles.models, forwards, policy, lora=recipe.lora is not None),
+        prefetcher=Prefetcher(sampler, builder, method, runtime, batches_per_step),
     )
 
 
-def _settle_context(
-    recipe: Recipe, family: Family, runtime: Runtime, meta: MetaModel, found: Survey
-) -> tuple[Recipe, ContextChoice | None]:
-    if recipe.parallel.context != "auto":
-        return recipe, None
-    choice = choose_context(recipe, family, runtime.layout, meta.model, found)
-    runtime.share_tokens(choice.size)
-    return recipe.with_overrides({"parallel.context": choice.size}), choice
+def _note_functions(progress: Progress, method: Method, functions: Functions, folder: RunFolder) -> list[str]:
+    """Record the user's own code by its names. Other functions deserve a notice; another method is another run."""
+    before, now = dict(progress.functions), functions.names()
+    earlier_method = before.pop("method", "finetune")
+    if progress.step and earlier_method != name_of(method):
+        raise UserError(
+            f"{folder.path} holds a run of the method {earlier_method}, which {name_of(method)} cannot continue. To "
+            "build on it, export it, name the export in `lora.init_from` or `model.path`, and use another `output_dir`."
+        )
+    progress.functions = now if is_plain(method) else now | {"method": name_of(method)}
+    if progress.step and before != now:
+        return [f"the custom functions were {before or None} and are {now or None}"]
+    return []
 
 
-def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaModel], found: Survey) -> None:
+def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRole], found: Survey) -> None:
+    layout, lora, denoisers = runtime.layout, recipe.lora is not None, metas[0].denoisers
     tokens = training_tokens(recipe, family, found)
-    for meta in metas:
-        check_layout(runtime.layout, family, meta.model, lora=recipe.lora is not None, tokens=tokens)
+    for meta in denoisers:
+        check_layout(layout, family, meta.model, lora=lora, tokens=tokens)
+        check_added_modules(layout, family, meta.model, meta.added)
         wrapped_classes(recipe.parallel.wrap, family, meta.model)
     if backend := recipe.train.attention_backend:
         dtype = DTYPES[recipe.train.precision]
-        check_backend(backend, metas[0].model, runtime.device, dtype, masked=family.masks_self_attention)
-    check_weight_options(recipe, runtime.layout)
-    check_optimizer(recipe.optimizer, runtime.layout, [name for meta in metas for name in meta.trained_names()])
-    check_validation(recipe, family, runtime, metas[0].model, found)
+        check_backend(backend, denoisers[0].model, runtime.device, dtype, masked=family.masks_self_attention)
+    check_weight_options(recipe.memory, layout, lora=lora)
+    for one in metas:
+        if one.role.trains:
+            check_optimizer(one.optimizer(recipe.optimizer), layout, list(one.parameters()))
+    check_validation(recipe, family, runtime, denoisers[0].model, found)
 
 
 def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:
@@ -215,20 +221,33 @@ def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:
     return 4 * meta.count() * fmean(b.batch_size * geometry.tokens(geometry.latent_size(b.size)) for b in buckets)
 
 
-def _many_shapes(recipe: Recipe, found: Survey) -> bool:
-    return recipe.objective.chunks is not None or len({sample.bucket for sample in found.samples}) > 1
+def _forwards(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, compiled: bool) -> Forwards:
+    return Forwards(
+        family,
+        runtime.layout,
+        recipe.train,
+        recipe.lora,
+        offloads=recipe.memory.offload_activations,
+        compiles=compiled,
+        many_shapes=recipe.objective.chunks is not None or len({sample.bucket for sample in found.samples}) > 1,
+    )
 
 
-def _notice_changes(
-    changes: list[str], progress: Progress, functions: Functions, stream: str, plan: BatchSampler
-) -> None:
-    if progress.step and progress.functions != functions.names():
-        changes.append(f"the custom functions were {progress.functions or None} and are {functions.names() or None}")
-    progress.functions = functions.names()
-    if progress.follow(stream, plan.batches_per_epoch):
-        changes.append("the samples or their batching differ, so a new epoch starts here")
-    for change in changes:
-        log.warning("Changed since the last start: %s.", change)
+def _batch_builder(
+    recipe: Recipe, family: Family, method: Method, cache: Cache, functions: Functions, per_frame: bool
+) -> BatchBuilder:
+    return BatchBuilder(
+        seed=recipe.seed,
+        settings=recipe.objective,
+        caption_dropout=recipe.data.caption_dropout,
+        inputs=recipe.data.inputs,
+        family=family,
+        objective=method.objective,
+        cache=cache,
+        functions=functions,
+        per_frame=per_frame,
+        counts_text=recipe.train.tuning and has_fast_path(family),
+    )
 
 
 def _open_folder(

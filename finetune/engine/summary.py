@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -12,9 +12,11 @@ from finetune.data import BatchSampler, Survey
 from finetune.data.outlook import cut_captions
 from finetune.engine.context import ContextChoice
 from finetune.engine.plan import build_update, share_out
+from finetune.engine.roles import MetaRole
 from finetune.families.base import Family
-from finetune.memory.checkpointing import CheckpointingPolicy
-from finetune.models.meta import MetaModel
+from finetune.memory.policy import CheckpointingPolicy
+from finetune.methods.method import Method
+from finetune.methods.registry import is_plain, name_of
 from finetune.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -23,28 +25,36 @@ _MANY_FILLERS = 0.2
 _FILES_SHOWN = 10
 
 
+@dataclass(frozen=True)
+class Choices:
+    """What start-up has decided for itself."""
+
+    checkpointing: CheckpointingPolicy
+    blocks: str  # whether they are tuned and compiled
+    batch: str | None  # where the size of an update came from, if it is `auto`
+    context: ContextChoice | None
+
+
 def summarize(
     recipe: Recipe,
     family: Family,
     runtime: Runtime,
-    metas: Iterable[MetaModel],
+    method: Method,
+    trained: MetaRole,
     survey: Survey,
     sampler: BatchSampler,
-    *,
-    modes: CheckpointingPolicy,
-    blocks: str,
-    batch: str | None,
-    context: ContextChoice | None,
+    choices: Choices,
 ) -> dict[str, Any]:
-    """Log the summary, and return it for `summary.json`. `batch` and `context` say how an `auto` was settled."""
+    """Log the summary, and return it for `summary.json`."""
+    context = choices.context
     geometry, train = family.geometry, recipe.train
     counts = Counter(sample.bucket for sample in survey.samples)
     buckets = sorted(counts, key=lambda bucket: bucket.size, reverse=True)
     summary: dict[str, Any] = {
         "layout": f"{runtime.layout}, {runtime.device.type}",
         "precision": train.precision,
-        "trainable_parameters": sum(meta.count(trainable=True) for meta in metas),
-        "total_parameters": sum(meta.count() for meta in metas),
+        "trainable_parameters": sum(parameter.numel() for parameter in trained.parameters().values()),
+        "total_parameters": sum(meta.count() for meta in trained.denoisers),
         "buckets": [
             dict(zip(("frames", "height", "width"), bucket.size, strict=True))
             | {"batch_size": bucket.batch_size, "samples": counts[bucket]}
@@ -55,19 +65,21 @@ def summarize(
     }
     batches = int(train.batches_per_step)
     per_update = len(survey.samples) / sampler.batches_per_epoch * batches
-    method = f"LoRA of rank {recipe.lora.rank}, alpha {recipe.lora.alpha:g}" if recipe.lora else "full finetune"
+    roles = ", ".join(role.name if role.trains else f"{role.name} (frozen)" for role in method.roles)
+    kind = f"LoRA of rank {recipe.lora.rank}, alpha {recipe.lora.alpha:g}" if recipe.lora else "full finetune"
     rows = [
         ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
+        ("Method", None if is_plain(method) else f"{name_of(method)}: {roles}"),
         ("Layout", f"{summary['layout']}, {train.precision}"),
         ("Context", context and f"{context.size} (auto): {context.reason}"),
-        ("Blocks", blocks),
-        ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({method})"),
+        ("Blocks", choices.blocks),
+        ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({kind})"),
         *(
-            ("Bucket", f"{_bucket(**facts)}; {modes.describe(bucket)}")
+            ("Bucket", f"{_bucket(**facts)}; {choices.checkpointing.describe(bucket)}")
             for bucket, facts in zip(buckets, summary["buckets"], strict=True)
         ),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
-        ("", batch),
+        ("", choices.batch),
         ("Steps", f"{train.steps:,}, {ceil(sampler.batches_per_epoch / batches):,} to an epoch"),
         ("Output", str(recipe.output_dir)),
     ]
@@ -95,8 +107,8 @@ def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, sample
     layout, count = runtime.layout, int(recipe.train.batches_per_step)
     passes = []
     for step in range(20):
-        plan = build_update(step, sampler.batches(step * count, count), family.denoisers[0], family.geometry)
-        shares = share_out(plan.slots, recipe.objective.chunks, layout.data_ranks, layout.group_size)
+        update = build_update(step, sampler.batches(step * count, count), family.denoisers[0], "any", family.geometry)
+        shares = share_out(update.slots, recipe.objective.chunks, layout.data_ranks, layout.group_size)
         passes += [one.filler for share in shares for group in share for one in group]
     if (idle := sum(passes) / len(passes)) >= _MANY_FILLERS:
         log.warning(

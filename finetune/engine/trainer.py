@@ -12,12 +12,13 @@ from finetune.artifacts.export import Format
 from finetune.config.recipe import Recipe
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
-from finetune.engine.report import StepReport
+from finetune.engine.progress import StepReport
 from finetune.engine.save_methods import replace_save_methods, with_save_methods
 from finetune.engine.start import start_run
 from finetune.errors import UserError
 from finetune.methods.custom import Functions, LevelsFunction, LossFunction
-from finetune.models.meta import with_other_experts
+from finetune.methods.method import Method
+from finetune.methods.registry import build_method
 from finetune.monitoring.console import show_messages
 from finetune.parallel.gathering import all_ranks
 
@@ -30,6 +31,7 @@ class Trainer:
     Args:
         recipe: a `Recipe`, or the path or bundled name of one.
         dataset: a `datasets.Dataset` or a list of dicts, in place of `data.sources`.
+        method: your own `Method`, in place of `method.name`. A class is built with the recipe's `method` keys.
         loss: `f(prediction, batch)` returns a loss per element, or that and a dict of named values.
         noise_levels: `g(latent_frames, generator)` returns one sample's final levels, [] or [F].
     """
@@ -41,17 +43,19 @@ class Trainer:
         recipe: Recipe | str | Path,
         *,
         dataset: Any = None,
+        method: Method | type[Method] | None = None,
         loss: LossFunction | None = None,
         noise_levels: LevelsFunction | None = None,
     ) -> None:
         recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
         functions = Functions.gather(recipe.objective, loss=loss, noise_levels=noise_levels)
+        method = build_method(recipe.method, method)
         if Trainer._open is not None:
             Trainer._open.close()
         show_messages()
         self._interrupts = Interrupts()
         with ExitStack() as stack:
-            run = start_run(recipe, dataset, functions, stack)
+            run = start_run(recipe, dataset, method, functions, stack)
             replace_save_methods(run)
             self._loop: Loop | None = Loop(run, self._interrupts)
             stack.callback(self._loop.close)
@@ -110,14 +114,13 @@ class Trainer:
         run = self._live.run
         if run.runtime.layout.pipeline > 1:
             raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `export`, and load that.")
-        denoisers = with_other_experts(run.unwrapped(), run.recipe, run.family, run.runtime.device)
-        return with_save_methods(run.family.pipeline(denoisers, run.runtime.device))
+        return with_save_methods(run.family.pipeline(run.for_pipeline(), run.runtime.device))
 
     def export(self, output: str | Path | None = None, *, format: Format = "diffusers", ema: bool = False) -> Path:
         """Save the current step and export it, by default to `export` in the run's folder."""
         loop = self._live
         all_ranks("trainer.export", patient=True)
-        return loop.saver.export(Path(output or loop.run.folder.path / "export"), format, ema)
+        return loop.saver.export(Path(output or loop.run.folder.export), format, ema)
 
     def close(self) -> None:
         """Save any unsaved steps, and free the folder, the models and Accelerate's state."""

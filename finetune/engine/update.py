@@ -6,128 +6,130 @@ from math import inf, isfinite
 
 from torch import Tensor, nn
 
+from finetune.core.memory import free_memory
+from finetune.engine.executors import Groups
+from finetune.engine.losses import Losses, LossRecorder
 from finetune.engine.plan import Update
-from finetune.engine.report import StepReport
+from finetune.engine.progress import StepReport
 from finetune.engine.run import Run
-from finetune.engine.scores import Scorer, Tally
 from finetune.errors import TrainingError
-from finetune.memory.retry import retreating
+from finetune.memory.retry import can_retry, recompute_more
 from finetune.optim.schedule import learning_rate
-from finetune.parallel.executor import Groups
 from finetune.parallel.norms import clip_grad_norm_, scale_gradients_, zero_nonfinite_
 
 log = logging.getLogger(__name__)
 
+Stop = Callable[[], bool]
 
-class Updater:
-    def __init__(self, run: Run) -> None:
-        self._started = run
-        self.recipe, self.state, self.progress = run.recipe, run.state, run.progress
-        self.models, self.feed, self.executor, self.functions = run.models, run.feed, run.executor, run.functions
 
-    def run(self, plan: Update, work: Groups, stop: Callable[[], bool]) -> StepReport:
-        """Attempt the update and advance `progress`. If this raises, nothing changed unless the state is `torn`."""
+def run_update(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
+    """Attempt the update and advance `run.progress`. If this raises, nothing changed unless the roles are `torn`."""
+    try:
+        return _attempt(run, update, work, stop)
+    finally:
+        run.roles.zero_grad()
+
+
+def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
+    train, progress = run.recipe.train, run.progress
+    loss_scale = progress.loss_scale if train.precision == "fp16" else None
+    losses, norm = _accumulate(run, update, work, loss_scale, stop)
+
+    dropped: list[str] = []
+    if losses.culprits and train.on_nonfinite == "drop":
+        dropped = update.holding(losses.culprits).paths
+        log.warning("Step %d drops %s: the loss is not finite.", update.step, ", ".join(dropped))
+        if (survivors := update.holding(losses.culprits, keep=False)).slots:
+            run.roles.zero_grad()
+            update = survivors
+            losses, norm = _accumulate(run, update, run.prefetcher.work(update), loss_scale, stop)
+
+    healthy, zeroed = isfinite(norm) and not losses.culprits, None
+    # Finite losses with an infinite gradient only say that the fp16 scale is too high, while it can still fall.
+    overflow = loss_scale is not None and loss_scale > 1 and not healthy and not losses.culprits
+    if not healthy and not overflow:
+        fault = _describe_fault(update, losses)
+        if train.on_nonfinite == "raise":
+            raise TrainingError(f"Step {update.step}: {fault}. Remove it, or set `train.on_nonfinite: drop`.")
+        if train.on_nonfinite == "zero":
+            zeroed = zero_nonfinite_(_parameters(run, update), run.runtime.pipeline_mesh)
+            norm = _clip(run, update).item()
+            healthy = isfinite(norm)
+        action = f"zeroes {zeroed} gradient values" if healthy else "is skipped"
+        log.warning("Step %d %s: %s.", update.step, action, fault)
+
+    lr, values = learning_rate(run.roles.optimizers[update.role], progress.applied, train.steps), losses.values
+    if healthy:
+        run.roles.states[update.role].apply(update.denoiser.name, lr)
+    progress.advance(run.prefetcher.batches_per_step, applied=healthy, overflow=overflow if loss_scale else None)
+    return StepReport(
+        step=update.step,
+        loss=losses.mean,
+        grad_norm=norm,
+        lr=lr,
+        skipped=not healthy,
+        samples=update.paths,
+        dropped=dropped,
+        denoiser=update.denoiser.name,
+        role=update.role if len(run.roles.states) > 1 else None,
+        losses=list(losses.by_position.values()),
+        levels=list(losses.levels.values()),
+        values=values,
+        frames_lost=update.frames_lost if run.recipe.parallel.frame_sync == "truncate" else None,
+        zeroed=zeroed,
+        loss_scale=loss_scale,
+        **_mean_norms(run, update, norm if healthy else None),
+    )
+
+
+def _accumulate(run: Run, update: Update, work: Groups, loss_scale: float | None, stop: Stop) -> tuple[Losses, float]:
+    """Leave the clipped gradient of the mean loss on the parameters. Returns the losses, and the norm from before."""
+    recorder = _forward_and_backward(run, update, work, (loss_scale or 1.0) / len(update.paths), stop)
+    run.forwards.check_compiler(run.runtime.update_comm)
+    if loss_scale:
+        scale_gradients_(_parameters(run, update), 1 / loss_scale)
+    return recorder.totals(run.runtime, _clip(run, update))
+
+
+def _forward_and_backward(run: Run, update: Update, work: Groups, scale: float, stop: Stop) -> LossRecorder:
+    """Again with more recomputation, for as long as the device runs out of memory and that can help."""
+    executor = run.executor
+    while True:
+        executor.current = None
         try:
-            return self._run(plan, work, stop)
-        finally:
-            self.state.optimizer.zero_grad()
-
-    def _run(self, plan: Update, work: Groups, stop: Callable[[], bool]) -> StepReport:
-        policy, progress = self.recipe.train.on_nonfinite, self.progress
-        scale = progress.loss_scale if self.recipe.train.precision == "fp16" else None
-        dropped: list[str] = []
-        zeroed = None
-        tally, norm = self._accumulate(plan, work, scale, stop)
-
-        if tally.culprits and policy == "drop":
-            dropped = plan.holding(tally.culprits).paths
-            log.warning("Step %d drops %s: the loss is not finite.", plan.step, ", ".join(dropped))
-            if (survivors := plan.holding(tally.culprits, keep=False)).slots:
-                self.state.optimizer.zero_grad()
-                plan = survivors
-                tally, norm = self._accumulate(plan, self.feed.work(plan), scale, stop)
-
-        healthy = isfinite(norm) and not tally.culprits
-        # Finite losses with an infinite gradient only say that the fp16 scale is too high, while it can still fall.
-        overflow = scale is not None and scale > 1 and not healthy and not tally.culprits
-        if not healthy and not overflow:
-            fault = _describe_fault(plan, tally)
-            if policy == "raise":
-                raise TrainingError(f"Step {plan.step}: {fault}. Remove it, or set `train.on_nonfinite: drop`.")
-            if policy == "zero":
-                zeroed = zero_nonfinite_(self._parameters(plan), self.executor.runtime.pipeline_mesh)
-                norm = self._clip(plan).item()
-                healthy = isfinite(norm)
-            action = f"zeroes {zeroed} gradient values" if healthy else "is skipped"
-            log.warning("Step %d %s: %s.", plan.step, action, fault)
-
-        lr = learning_rate(self.recipe.optimizer, progress.applied, self.recipe.train.steps)
-        if healthy:
-            self.state.apply(plan.denoiser.name, lr)
-        self._advance(applied=healthy, overflow=overflow if scale else None)
-        return StepReport(
-            step=plan.step,
-            loss=tally.loss,
-            grad_norm=norm,
-            lr=lr,
-            skipped=not healthy,
-            samples=plan.paths,
-            dropped=dropped,
-            denoiser=plan.denoiser.name,
-            losses=list(tally.losses.values()),
-            levels=list(tally.levels.values()),
-            values=tally.values,
-            frames_lost=plan.frames_lost if self.recipe.parallel.frame_sync == "truncate" else None,
-            zeroed=zeroed,
-            loss_scale=scale,
-            **self._mean_norms(plan, norm if healthy else None),
-        )
-
-    def _accumulate(
-        self, plan: Update, work: Groups, scale: float | None, stop: Callable[[], bool]
-    ) -> tuple[Tally, float]:
-        """Leave the clipped gradient of the mean loss on the parameters."""
-
-        def passes() -> Scorer:
-            scorer = Scorer(self.functions, (scale or 1.0) / len(plan.paths))
-            self.executor.train(self.models[plan.denoiser.name], work, scorer, stop)
-            return scorer
-
-        scorer = retreating(self._started, passes)
-        self._started.passes.check_compiler(self.executor.runtime.update_comm)
-        if scale:
-            scale_gradients_(self._parameters(plan), 1 / scale)
-        return scorer.tally(self.executor.runtime, self._clip(plan))
-
-    def _clip(self, plan: Update) -> Tensor:
-        limit = self.recipe.train.max_grad_norm or inf
-        return clip_grad_norm_(self._parameters(plan), limit, pp_mesh=self.executor.runtime.pipeline_mesh)
-
-    def _parameters(self, plan: Update) -> list[nn.Parameter]:
-        return list(self.state.of(plan.denoiser.name).values())
-
-    def _advance(self, *, applied: bool, overflow: bool | None) -> None:
-        progress = self.progress
-        progress.step += 1
-        progress.position += self.feed.batches_per_step
-        progress.applied += applied
-        progress.skips = 0 if applied else progress.skips + (not overflow)
-        if overflow or (applied and overflow is not None):
-            progress.adapt_loss_scale(overflow=overflow)
-
-    def _mean_norms(self, plan: Update, norm: float | None) -> dict[str, float]:
-        """Stills and clips have norms of different sizes, so one mean of both would hide a change in either."""
-        norms = self.progress.norms
-        if norm is not None:
-            norms.setdefault(plan.kind, []).append(norm)
-        if plan.step % self.recipe.logging.every and plan.step != self.recipe.train.steps:
-            return {}
-        self.progress.norms = {}
-        return {f"grad_norm_{kind}": sum(values) / len(values) for kind, values in norms.items()}
+            return executor.train(run.method, update, work, scale, stop)
+        except (RuntimeError, MemoryError) as error:
+            item = executor.current
+            if item is None or not can_retry(error, executor.checkpointing(item.batch), run.recipe.train, run.runtime):
+                raise
+            executor.checkpointing = recompute_more(error, executor.checkpointing, item, run.recipe, run.runtime)
+        # Only out here has the error let go of the pass's tensors.
+        run.roles.zero_grad()
+        free_memory(run.runtime.device)
 
 
-def _describe_fault(plan: Update, tally: Tally) -> str:
-    if tally.culprits:
-        pairs = (pair for slot in plan.slots for pair in zip(slot.samples, slot.positions, strict=True))
-        return f"the loss of {', '.join(s.path for s, position in pairs if position in tally.culprits)} is not finite"
-    return f"a gradient is not finite, though every loss is; the cause is among {', '.join(plan.paths)}"
+def _clip(run: Run, update: Update) -> Tensor:
+    limit = run.recipe.train.max_grad_norm or inf
+    return clip_grad_norm_(_parameters(run, update), limit, pp_mesh=run.runtime.pipeline_mesh)
+
+
+def _parameters(run: Run, update: Update) -> list[nn.Parameter]:
+    return list(run.roles.states[update.role].of(update.denoiser.name).values())
+
+
+def _mean_norms(run: Run, update: Update, norm: float | None) -> dict[str, float]:
+    """Of the first role. Stills and clips have norms of unlike sizes, so one mean would hide a change in either."""
+    norms = run.progress.norms
+    if norm is not None and update.role == run.roles.first:
+        norms.setdefault(update.kind, []).append(norm)
+    if update.step % run.recipe.logging.every and update.step != run.recipe.train.steps:
+        return {}
+    run.progress.norms = {}
+    return {f"grad_norm_{kind}": sum(values) / len(values) for kind, values in norms.items()}
+
+
+def _describe_fault(update: Update, losses: Losses) -> str:
+    if losses.culprits:
+        pairs = (pair for slot in update.slots for pair in zip(slot.samples, slot.positions, strict=True))
+        return f"the loss of {', '.join(s.path for s, position in pairs if position in losses.culprits)} is not finite"
+    return f"a gradient is not finite, though every loss is; the cause is among {', '.join(update.paths)}"

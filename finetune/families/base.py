@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
-from finetune.core.batch import Batch, Tensors
+from finetune.core.batch import Batch, StreamSpec, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.core.objective import Process
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
@@ -79,6 +80,7 @@ class Family(ABC):
     geometry: Geometry
     denoisers: tuple[Denoiser, ...] = (Denoiser(),)  # those that this run trains
     lora_targets: tuple[str, ...]  # globs of module names
+    streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
     masks_self_attention = False  # which rules some attention kernels out
@@ -261,8 +263,8 @@ class Family(ABC):
     def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
         """The denoiser's keyword arguments. Latents and text are cast to `dtype`; timesteps and positions never are."""
 
-    def unpack(self, output: Any, batch: Batch) -> Tensor:
-        """What the denoiser returned, as a prediction of `batch.target`."""
+    def unpack(self, output: Any, batch: Batch) -> Tensor | Tensors:
+        """The denoiser's output as a prediction of `batch.target`. With scored streams: one for each, and `video`."""
         return output[0]
 
     def tuning(self, model: nn.Module) -> FastPath | None:
@@ -357,6 +359,12 @@ def configure_family(family: Family, recipe: Recipe) -> None:
         )
     if recipe.memory.tile_vae is not None:
         family.tile_vae = recipe.memory.tile_vae
+
+
+def vouches_for(family: Family, method: str) -> bool:
+    """An outside subclass may pack other arguments or add modules, so it must define such a method for itself."""
+    kind = type(family)
+    return kind.__module__.startswith("finetune.families.") or method in vars(kind)
 
 
 def to_frames(video: Tensor) -> Tensor:

@@ -1,55 +1,27 @@
-"""Which checkpointing mode each pass runs with."""
+"""`train.activation_checkpointing: auto`: for each bucket, the fastest mode that fits."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 
+from finetune.config.memory import MemorySettings
 from finetune.config.recipe import Recipe
-from finetune.core.batch import Batch
+from finetune.config.training import TrainSettings
 from finetune.data import Bucket, Cache, Survey
 from finetune.families.base import Family
 from finetune.memory.budget import GB, device_budget, gigabytes, host_budget
-from finetune.memory.estimate import Estimator, NoEstimate, Shape, upper_bound
+from finetune.memory.estimate import OWN_METHOD, Estimator, NoEstimate, Shape, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies
-from finetune.memory.retry import OomRecord, earlier_shortfalls, retreats
+from finetune.memory.policy import MODES, CheckpointingPolicy, OomRecord
+from finetune.memory.retry import earlier_failures, retries
 from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-MODES = ("none", "attention", "full")  # from the fastest
-
-
-@dataclass(frozen=True)
-class CheckpointingPolicy:
-    """Call it with a batch. It starts out the same on every rank."""
-
-    usual: str  # for a pass that no bucket's choice covers
-    chosen: Mapping[Shape, str] = field(default_factory=dict)  # by a bucket's largest pass
-    notes: Mapping[Bucket, str] = field(default_factory=dict)
-    shortfalls: tuple[OomRecord, ...] = ()
-
-    def __call__(self, batch: Batch) -> str:
-        return self.of(Shape.of(batch))
-
-    def of(self, own: Shape) -> str:
-        """A short micro-batch or chunk takes the fastest mode that fits a larger one, unless that has failed."""
-        fitting = (
-            mode
-            for shape, mode in self.chosen.items()
-            if shape.size[1:] == own.size[1:] and shape.batch >= own.batch and shape.frames >= own.frames
-        )
-        planned = min(fitting, key=MODES.index, default=self.usual)
-        following = (MODES[MODES.index(one.mode) + 1] for one in self.shortfalls if own.cells >= one.cells)
-        return max([planned, *following], key=MODES.index)
-
-    def after(self, *shortfalls: OomRecord) -> "CheckpointingPolicy":
-        return replace(self, shortfalls=(*self.shortfalls, *shortfalls))
-
-    def describe(self, bucket: Bucket) -> str:
-        return f"checkpointing {self.notes.get(bucket, self.usual)}"
+_FASTER = "`train.activation_checkpointing: attention` or `none` is faster, if it fits."
 
 
 @dataclass(frozen=True)
@@ -60,7 +32,17 @@ class Budget:
     host: float = inf
 
 
-def checkpointing_modes(
+def fixed_mode(train: TrainSettings, memory: MemorySettings, *, gpu: bool) -> str | None:
+    """The mode of every pass, where no estimate decides it."""
+    if train.activation_checkpointing != "auto":
+        return train.activation_checkpointing
+    if train.deterministic and not memory.device_gb:
+        # Free memory differs between starts, and each mode compiles to code that rounds in its own way.
+        return "full" if gpu else "none"
+    return None
+
+
+def choose_checkpointing(
     recipe: Recipe,
     family: Family,
     runtime: Runtime,
@@ -68,32 +50,30 @@ def checkpointing_modes(
     cache: Cache | None = None,
     *,
     per_frame: bool | None = None,
+    plain: bool = True,
 ) -> CheckpointingPolicy:
-    """All ranks call it, when the encoders are gone and before the denoisers load."""
-    if (mode := recipe.train.activation_checkpointing) != "auto":
+    """All ranks call it, between freeing the encoders and loading the denoisers. `plain`: the method is `finetune`."""
+    gpu, given = runtime.device.type != "cpu", recipe.memory.device_gb
+    if mode := fixed_mode(recipe.train, recipe.memory, gpu=gpu):
         return CheckpointingPolicy(mode)
-    given = recipe.memory.device_gb
-    if recipe.train.deterministic and not given:
-        # Free memory differs between starts, and each mode compiles to code that rounds in its own way.
-        return CheckpointingPolicy("none" if runtime.device.type == "cpu" else "full")
+    if not plain:
+        log.info("Checkpointing is `full`, as %s. %s", OWN_METHOD, _FASTER)
+        return CheckpointingPolicy("full")
     budgets = runtime.comm.each(lambda: (given * GB if given else device_budget(runtime.device), host_budget()))
     budget = Budget(*map(min, zip(*budgets, strict=True)))
-    gpu = runtime.device.type != "cpu"
     estimate = partial(Estimator, recipe, family, runtime.layout, survey, gpu=gpu, stored=cache, per_frame=per_frame)
 
     def decide() -> CheckpointingPolicy:
         try:
             return _decide(recipe, family, runtime.layout, survey, estimate, budget, gpu=gpu)
         except NoEstimate as reason:
-            log.warning(
-                "Memory cannot be estimated, as %s. Checkpointing is `full`; `train.activation_checkpointing: "
-                "attention` or `none` is faster, if it fits.",
-                reason,
-            )
+            log.warning("Memory cannot be estimated, as %s. Checkpointing is `full`; %s", reason, _FASTER)
             return CheckpointingPolicy("full")
 
     modes = runtime.comm.first(decide)
-    return _heeding(modes, earlier_shortfalls(recipe, runtime), recipe, family, survey) if retreats(recipe) else modes
+    if not retries(recipe.train):
+        return modes
+    return _heeding(modes, earlier_failures(recipe, runtime), recipe, family, survey)
 
 
 def fastest_modes(
@@ -117,9 +97,9 @@ def fastest_modes(
 
 
 def _heeding(
-    planned: CheckpointingPolicy, shortfalls: list[OomRecord], recipe: Recipe, family: Family, survey: Survey
+    planned: CheckpointingPolicy, failures: list[OomRecord], recipe: Recipe, family: Family, survey: Survey
 ) -> CheckpointingPolicy:
-    modes, notes = planned.after(*shortfalls), dict(planned.notes)
+    modes, notes = planned.after(*failures), dict(planned.notes)
     for bucket in {sample.bucket for sample in survey.samples}:
         shape = Shape.largest(bucket, family.geometry, recipe.objective.chunks)
         if modes.of(shape) != planned.of(shape):
@@ -143,7 +123,8 @@ def _decide(
     modes = fastest_modes(recipe, layout, estimator, sorted(estimator.shapes), budget, gpu=gpu)
     footprints = {bucket: estimator.footprint(bucket, mode) for bucket, mode in modes.items()}
     needs = {bucket: one.device + (0 if gpu else one.host) for bucket, one in footprints.items()}
-    if needs[worst := max(needs, key=needs.__getitem__)] > budget.device:
+    worst = max(needs, key=needs.__getitem__)
+    if needs[worst] > budget.device:
         recomputing = recipe.with_overrides({"train.activation_checkpointing": "full"})
         log.warning(
             "Even with full checkpointing, %s needs an estimated %s, and %s can be planned for. If it fails, try: %s.",

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,9 +10,7 @@ from finetune.data.sample import Bucket
 from finetune.errors import TrainingError
 from finetune.families.base import Family
 from finetune.parallel.layout import Layout
-
-if TYPE_CHECKING:
-    from finetune.engine.run import Run
+from finetune.parallel.runtime import Runtime
 
 _CPU_ALLOCATOR = "DefaultCPUAllocator"  # raises a plain RuntimeError
 
@@ -27,29 +24,25 @@ def explaining_loading(recipe: Recipe, layout: Layout, device: torch.device) -> 
         tries = _weight_remedies(recipe, layout, apart=device.type != "cpu" and not on_host)
         return f"Loading the model ran out of {_place(device, on_host)}. {_advice(tries, recipe, device, on_host)}"
 
-    return _explaining(explain)
+    return explaining(explain)
 
 
-def explaining_step(run: "Run") -> AbstractContextManager[None]:
-    """Of the step that comes next."""
-    step, device = run.progress.step + 1, run.runtime.device
-
-    def explain(on_host: bool) -> str:
-        bucket = _current_bucket(run, step)
-        where = f"in {bucket_name(bucket)}" if bucket else "outside of the model's passes"
-        recipe = run.recipe
-        if item := run.executor.current:  # `auto` may have come to `full` by itself
-            recipe = recipe.with_overrides({"train.activation_checkpointing": run.passes.modes(item.batch)})
-        tries = remedies(recipe, run.family, run.runtime.layout, bucket, on_cpu=device.type == "cpu" or on_host)
-        advice = _advice(tries, recipe, device, on_host)
-        return f"Step {step} ran out of {_place(device, on_host)} {where}. {advice}"
-
-    return _explaining(explain)
+def explain_step(
+    step: int, failed: tuple[Bucket, str] | None, recipe: Recipe, family: Family, runtime: Runtime, *, on_host: bool
+) -> str:
+    """`failed` is the bucket and the checkpointing mode of the last pass that was begun."""
+    device, bucket, where = runtime.device, None, "outside of the model's passes"
+    if failed:
+        bucket, mode = failed
+        where = f"in {bucket_name(bucket)}"
+        recipe = recipe.with_overrides({"train.activation_checkpointing": mode})  # `auto` may have come to `full`
+    tries = remedies(recipe, family, runtime.layout, bucket, on_cpu=device.type == "cpu" or on_host)
+    return f"Step {step} ran out of {_place(device, on_host)} {where}. {_advice(tries, recipe, device, on_host)}"
 
 
 def explaining_sampling(device: torch.device) -> AbstractContextManager[None]:
     advice = "Stop whatever else uses it, such as the run itself, or lower --frames, --height or --width."
-    return _explaining(lambda on_host: f"Sampling ran out of {_place(device, on_host)}. {advice}")
+    return explaining(lambda on_host: f"Sampling ran out of {_place(device, on_host)}. {advice}")
 
 
 def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | None, *, on_cpu: bool) -> list[str]:
@@ -68,7 +61,7 @@ def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | No
     sizes = {
         "`objective.chunks`, which trains a clip in parts": can_chunk,
         "a smaller size in `data.buckets`": recipe.data.buckets,
-        f"a lower `data.resolution`{' or `data.frames`' * clip}": not recipe.data.buckets,
+        "a lower `data.resolution` or `data.frames`" if clip else "a lower `data.resolution`": not recipe.data.buckets,
     }
     return [*_applying(activations), *_weight_remedies(recipe, layout, apart=apart), *_applying(sizes)]
 
@@ -83,7 +76,7 @@ def bucket_name(bucket: Bucket) -> str:
 
 
 @contextmanager
-def _explaining(explain: Callable[[bool], str]) -> Iterator[None]:
+def explaining(explain: Callable[[bool], str]) -> Iterator[None]:
     """`explain` is told whether it was the host's memory."""
     try:
         yield
@@ -135,14 +128,3 @@ def _advice(tries: list[str], recipe: Recipe, device: torch.device, on_host: boo
         tries = [*(f"`{key}: false`" for key in _applying(moved)), *tries]
     lines = "".join(f"\n  {text}" for text in tries or ["a smaller model"])
     return f"Try, in this order:{lines}\n`finetune plan` estimates what a change saves."
-
-
-def _current_bucket(run: "Run", step: int) -> Bucket | None:
-    item, progress = run.executor.current, run.progress
-    if item is None:
-        return None
-    slots = run.feed.plan(step, progress.position, progress.first_epoch).slots
-    # A filler has no positions, but the shape of the micro-batch that it borrows from.
-    alike = [slot for slot in slots if slot.size[1:] == item.batch.noisy.shape[3:]]
-    own = [slot for slot in alike if slot.positions == item.positions]
-    return next((slot.samples[0].bucket for slot in own or alike), None)

@@ -3,29 +3,24 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
+from finetune.config.training import TrainSettings
 from finetune.core.files import write_text
-from finetune.core.memory import free_memory
 from finetune.memory.estimate import Shape
 from finetune.memory.out_of_memory import OutOfMemory, is_out_of_memory
+from finetune.memory.policy import CheckpointingPolicy, OomRecord
+from finetune.methods.work_item import WorkItem
 from finetune.parallel.runtime import Runtime
-
-if TYPE_CHECKING:
-    from finetune.engine.run import Run
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_FOLDER = "out-of-memory"
 _NEAR = 0.8  # A pass with this share of the failed one's size would likely be the next to fail.
 # What a pass's need of memory depends on, besides its shape and its mode.
 _BEARING: dict[str, Any] = {
@@ -35,51 +30,38 @@ _BEARING: dict[str, Any] = {
 }
 
 
-class OomRecord(BaseModel, frozen=True):
-    """`mode` does not fit passes of this many latent cells, or more."""
-
-    mode: Literal["none", "attention"]
-    cells: int
-
-
-def retreats(recipe: Recipe) -> bool:
+def retries(train: TrainSettings) -> bool:
     """Each mode compiles to code that rounds in its own way, so a deterministic run keeps its own."""
-    return recipe.train.activation_checkpointing == "auto" and not recipe.train.deterministic
+    return train.activation_checkpointing == "auto" and not train.deterministic
 
 
-def retreating(run: "Run", passes: Callable[[], T]) -> T:
-    """Run an update's `passes`, again with more recomputation for as long as they run out of device memory."""
-    runtime, layout = run.runtime, run.runtime.layout
-    while True:
-        run.executor.current = None
-        try:
-            return passes()
-        except (RuntimeError, MemoryError) as error:
-            item = run.executor.current
-            if item is None or not retreats(run.recipe) or not is_out_of_memory(error, runtime.device):
-                raise
-            if (failed := run.passes.modes(item.batch)) == "full":
-                raise
-            # Ranks in unlike buckets must gather the units of `parallel.wrap` alike, and so keep to one mode.
-            cells = 0 if layout.fsdp and run.recipe.parallel.wrap else int(_NEAR * Shape.of(item.batch).cells)
-            shortfall = OomRecord(mode=failed, cells=cells)
-            run.passes.modes = run.passes.modes.after(shortfall)
-            remembered, following = _remember(shortfall, run.recipe, runtime), run.passes.modes(item.batch)
-            event = f"Step {run.progress.step + 1} ran out of {runtime.device} memory with checkpointing `{failed}`."
-            # DDP and FSDP2 are left in the middle of a pass, and the other ranks in the middle of a collective.
-            if torch.distributed.is_initialized():
-                if not remembered:
-                    raise
-                raise OutOfMemory(f"{event} Run the same command again: it goes on with `{following}`.") from error
-            log.warning("%s It is made again with `%s`, as are all passes of about that size.", event, following)
-        # Only out here has the error let go of the pass's tensors.
-        run.state.optimizer.zero_grad()
-        free_memory(runtime.device)
+def can_retry(error: Exception, mode: str, train: TrainSettings, runtime: Runtime) -> bool:
+    """Whether more recomputation could spare a pass in this `mode` its error."""
+    return retries(train) and mode != "full" and is_out_of_memory(error, runtime.device)
 
 
-def earlier_shortfalls(recipe: Recipe, runtime: Runtime) -> list[OomRecord]:
+def recompute_more(
+    error: Exception, policy: CheckpointingPolicy, item: WorkItem, recipe: Recipe, runtime: Runtime
+) -> CheckpointingPolicy:
+    """The policy to try the update again with. Several processes cannot: they end, and the next start knows."""
+    failed = policy(item.batch)
+    # Ranks in unlike buckets must gather the units of `parallel.wrap` alike, and so keep to one mode.
+    cells = 0 if runtime.layout.fsdp and recipe.parallel.wrap else int(_NEAR * Shape.of(item.batch).cells)
+    failure = OomRecord(mode=failed, cells=cells)
+    policy, remembered = policy.after(failure), _remember(failure, recipe, runtime)
+    event = f"Step {item.rng.step} ran out of {runtime.device} memory with checkpointing `{failed}`."
+    # DDP and FSDP2 are left in the middle of a pass, and the other ranks in the middle of a collective.
+    if torch.distributed.is_initialized():
+        if not remembered:
+            raise error
+        raise OutOfMemory(f"{event} Run the same command again: it goes on with `{policy(item.batch)}`.") from error
+    log.warning("%s It is made again with `%s`, as are all passes of about that size.", event, policy(item.batch))
+    return policy
+
+
+def earlier_failures(recipe: Recipe, runtime: Runtime) -> list[OomRecord]:
     """What did not fit any rank in earlier starts, with these settings on such devices. All ranks call it."""
-    folder = _folder(recipe)
+    folder = RunFolder(recipe.output_dir).out_of_memory
 
     def read() -> list[OomRecord]:
         found = []
@@ -88,25 +70,21 @@ def earlier_shortfalls(recipe: Recipe, runtime: Runtime) -> list[OomRecord]:
                 found.append(OomRecord.model_validate_json(path.read_bytes()))
         return found
 
-    shortfalls = list(dict.fromkeys(one for own in runtime.comm.each(read) for one in own))
-    if shortfalls:
+    failures = list(dict.fromkeys(one for own in runtime.comm.each(read) for one in own))
+    if failures:
         log.info("An earlier start ran out of memory, so this one recomputes more. Delete %s to try again.", folder)
-    return shortfalls
+    return failures
 
 
-def _remember(shortfall: OomRecord, recipe: Recipe, runtime: Runtime) -> bool:
+def _remember(failure: OomRecord, recipe: Recipe, runtime: Runtime) -> bool:
     """The rank that failed writes it, since it may never reach the others again."""
-    name = f"{_circumstances(recipe, runtime)}-{shortfall.mode}-{shortfall.cells}.json"
+    name = f"{_circumstances(recipe, runtime)}-{failure.mode}-{failure.cells}.json"
     try:
-        write_text(_folder(recipe) / name, shortfall.model_dump_json() + "\n")
+        write_text(RunFolder(recipe.output_dir).out_of_memory / name, failure.model_dump_json() + "\n")
     except OSError as error:
         log.warning("The next start will not know that memory ran out: %s", error)
         return False
     return True
-
-
-def _folder(recipe: Recipe) -> Path:
-    return recipe.output_dir / _FOLDER
 
 
 def _circumstances(recipe: Recipe, runtime: Runtime) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from finetune.config.objective import ObjectiveSettings
-from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch
 from finetune.core.plugins import import_named
 from finetune.core.seeding import generator
+from finetune.data import Bucket
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 
@@ -48,22 +48,6 @@ class Functions:
     def names(self) -> dict[str, str]:
         given = {key: function for key, function in vars(self).items() if function is not None}
         return {key: getattr(function, "__name__", type(function).__name__) for key, function in given.items()}
-
-    def errors(self, prediction: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss of each element, and the mean of each named value."""
-        if self.loss is None:
-            return (prediction - batch.target).square(), {}
-        result = self.loss(prediction, batch)
-        errors, values = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-        if not isinstance(errors, Tensor) or errors.shape != prediction.shape:
-            found = f"shape {list(errors.shape)}" if isinstance(errors, Tensor) else f"a {type(errors).__name__}"
-            raise UserError(
-                f"The custom loss returned {found}. It must return one loss per element, {list(prediction.shape)}, "
-                "or that and a dict of named values. Do not reduce it: masks and weights are applied afterwards."
-            )
-        if prediction.requires_grad and not errors.requires_grad:
-            raise UserError("The custom loss does not depend on the prediction. Do not detach it.")
-        return errors.float(), _means(values)
 
     def probe_levels(self, family: Family, frames: int) -> bool:
         """Try `noise_levels` before any weights load. Returns whether it gives a level per frame."""
@@ -110,28 +94,33 @@ class Functions:
         return levels
 
 
-def levels_per_frame(recipe: Recipe, family: Family, functions: Functions, frames: int) -> bool:
-    """Whether levels can differ inside a sample of this run. `frames` is its longest latent."""
-    if functions.noise_levels and functions.probe_levels(family, frames):
-        return True
-    settings = recipe.objective
-    return bool(settings.frames_per_timestep or settings.chunks or settings.first_frame)
-
-
-def _means(values: Any) -> dict[str, Tensor]:
+def custom_errors(loss: LossFunction, prediction: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
+    """The loss of each element, and any named values."""
+    result = loss(prediction, batch)
+    errors, values = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(errors, Tensor) or errors.shape != prediction.shape:
+        found = f"shape {list(errors.shape)}" if isinstance(errors, Tensor) else f"a {type(errors).__name__}"
+        raise UserError(
+            f"The custom loss returned {found}. It must return one loss per element, {list(prediction.shape)}, "
+            "or that and a dict of named values. Do not reduce it: masks and weights are applied afterwards."
+        )
+    if prediction.requires_grad and not errors.requires_grad:
+        raise UserError("The custom loss does not depend on the prediction. Do not detach it.")
     if not isinstance(values, Mapping):
         raise UserError(
             f"The custom loss returned a {type(values).__name__} as its second result. Name it: {{'name': value}}."
         )
-    means = {}
-    for name, value in values.items():
-        try:
-            means[str(name)] = torch.as_tensor(value).detach().float().mean()
-        except (TypeError, ValueError, RuntimeError):
-            raise UserError(
-                f"The custom loss named a {type(value).__name__} as {name!r}. Give a number or a tensor."
-            ) from None
-    return means
+    return errors.float(), dict(values)
+
+
+def levels_per_frame(
+    settings: ObjectiveSettings, family: Family, functions: Functions, buckets: Iterable[Bucket]
+) -> bool:
+    """Whether noise levels can differ inside a sample of this run."""
+    longest = max(family.geometry.latent_size(bucket.size)[0] for bucket in buckets)
+    if functions.noise_levels and functions.probe_levels(family, longest):
+        return True
+    return bool(settings.frames_per_timestep or settings.chunks or settings.first_frame)
 
 
 def _check_signature(function: Any, name: str) -> None:

@@ -3,12 +3,16 @@
 import difflib
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from finetune.config.model import LoraSettings
@@ -16,14 +20,48 @@ from finetune.core.seeding import generator
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.models.skeleton import skeleton
+from finetune.parallel import workarounds
 from finetune.weights.lora import Adapters, locate, read_adapters
 
 log = logging.getLogger(__name__)
 
+DEFAULT_ADAPTER = "default"  # the one that is exported
+_ADAPTER_NAME = re.compile(r"(\.lora_[AB])\.(\w+)\.weight$")
+
+
+class AdapterSwitch:
+    """Which of a model's adapters its forward passes use."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        self._current: str | None = DEFAULT_ADAPTER
+
+    @contextmanager
+    def using(self, adapter: str | None) -> Iterator[None]:
+        """Recomputation reads the choice again, so a backward pass must run under that of its forward pass."""
+        before = self._current
+        self._choose(adapter)
+        try:
+            yield
+        finally:
+            self._choose(before)
+
+    def _choose(self, adapter: str | None) -> None:
+        if adapter != self._current:
+            for layer in self.layers:
+                workarounds.choose_adapter(layer, adapter)
+            self._current = adapter
+
 
 def stored_name(name: str) -> str:
     """A parameter's name in checkpoints and exports: as it would be without peft's wrappers."""
-    return re.sub(r"(\.lora_[AB])\.default\.", r"\1.", name).replace(".base_layer.", ".")
+    return _ADAPTER_NAME.sub(r"\1.weight", name).replace(".base_layer.", ".")
+
+
+def adapter_of(name: str) -> str | None:
+    """The adapter that a parameter belongs to."""
+    match = _ADAPTER_NAME.search(name)
+    return match[2] if match else None
 
 
 def read_lora(reference: str, family: Family, denoiser: Denoiser | str) -> Adapters:
@@ -71,6 +109,20 @@ def add_adapters(
         down, up = _first_values(linear[name], settings, start.get(name), generator(*seed, name))
         values |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
     return values
+
+
+def add_further_adapter(model: Any, name: str, *, dropout: bool) -> None:
+    """One more adapter on every adapted layer. It has the stored names of the first, and so its first values."""
+    first = model.peft_config[DEFAULT_ADAPTER]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        inject_adapter_in_model(replace(first, lora_dropout=first.lora_dropout if dropout else 0.0), model, name)
+    for layer in AdapterSwitch(model).layers:
+        workarounds.choose_adapter(layer, DEFAULT_ADAPTER)
+        trained += [layer.lora_A[name].weight, layer.lora_B[name].weight]
+    for parameter in trained:
+        parameter.requires_grad_(True)
 
 
 def unfreeze(model: nn.Module, patterns: list[str] | None, unused: Collection[str]) -> None:

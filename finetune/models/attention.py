@@ -24,7 +24,9 @@ def check_backend(name: str, model: nn.Module, device: torch.device, dtype: torc
     try:
         found = _gradient(name, device, dtype, masked)
     except Exception as error:
-        kind = "masked " * masked + str(dtype).removeprefix("torch.")
+        kind = str(dtype).removeprefix("torch.")
+        if masked:
+            kind = f"masked {kind}"
         raise UserError(f"{subject} cannot train with {kind} attention on {device.type} ({error}). {remedy}") from None
     expected = _gradient("native", device, dtype, masked)
     if not (found - expected).norm() <= _TOLERANCE * expected.norm():

@@ -4,16 +4,15 @@ from importlib.util import find_spec
 
 import torch
 
-from finetune.config.recipe import Recipe
+from finetune.config.memory import MemorySettings
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
 
 _OFFLOAD = "`parallel.cpu_offload: true`"
 
 
-def check_weight_options(recipe: Recipe, layout: Layout) -> None:
-    memory = recipe.memory
-    if recipe.lora is None and (memory.quantize or memory.stream_blocks):
+def check_weight_options(memory: MemorySettings, layout: Layout, *, lora: bool) -> None:
+    if not lora and (memory.quantize or memory.stream_blocks):
         key = "`memory.quantize`" if memory.quantize else "`memory.stream_blocks`"
         raise UserError(
             f"{key} is for a LoRA's frozen weights, and a full finetune updates its weights. Remove it, and "

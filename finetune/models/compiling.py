@@ -43,7 +43,7 @@ def compiler_works(settings: TrainSettings, comm: Communicator, fault: Callable[
     for rank, found in enumerate(comm.each(fault)):
         if found is None:
             continue
-        where = f" on rank {rank}" * (comm.size > 1)
+        where = f" on rank {rank}" if comm.size > 1 else ""
         if settings.compile != "auto":
             raise UserError(f"`train.compile` cannot work{where}. {found} Or set the key to false.")
         log.warning("This run goes on uncompiled, and so slower, as compiling fails%s. %s", where, found)

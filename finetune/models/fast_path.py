@@ -9,46 +9,41 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from finetune.config.recipe import Recipe
 from finetune.core.tuning import Arguments, FastPath, Redundancy
-from finetune.families.base import Family
+from finetune.families.base import Family, vouches_for
 
 # On an H100, cuDNN's masked attention can give NaN gradients if the keys number 64 more than a multiple of 128.
 _SHORTEST_TEXT = 128
 
 
-def tune(model: nn.Module, family: Family, recipe: Recipe) -> FastPath | None:
+def install_fast_path(model: nn.Module, family: Family) -> FastPath | None:
     """Returns what `shortened` needs, if anything can be shortened. Call it before anything else wraps a `forward`."""
-    if not recipe.train.tuning:
-        return None
     for module in model.modules():
         if type(module) is LoraLinear:
             _stand_in(module, _adapted)
-    tuning = family.tuning(model) if is_tuned(recipe, family) else None
-    if tuning is None:
+    fast_path = family.tuning(model) if has_fast_path(family) else None
+    if fast_path is None:
         return None
-    for module, forward in tuning.parts.items():
+    for module, forward in fast_path.parts.items():
         _stand_in(module, forward)
-    if any(_drops_out(module) for embedder in tuning.embedders for module in embedder.modules()):
+    if any(drops_out(module) for embedder in fast_path.embedders for module in embedder.modules()):
         return None  # Dropout there makes every token's embedding differ.
-    stock, tuned = model.forward, partial(tuning.forward, model) if tuning.forward else model.forward
+    stock, tuned = model.forward, partial(fast_path.forward, model) if fast_path.forward else model.forward
 
     def either(*args: Any, shortened: bool = False, **kwargs: Any) -> Any:
         return (tuned if shortened else stock)(*args, **kwargs)
 
     model.forward = update_wrapper(either, stock)
-    return tuning
+    return fast_path
 
 
-def is_tuned(recipe: Recipe, family: Family) -> bool:
-    """A subclass from outside may pack other arguments or add modules, and so inherits no tuning."""
-    kind = type(family)
-    return recipe.train.tuning and (kind.__module__.startswith("finetune.families.") or "tuning" in vars(kind))
+def has_fast_path(family: Family) -> bool:
+    return vouches_for(family, "tuning")
 
 
-def shortened(tuning: FastPath, arguments: Arguments, redundancy: Redundancy) -> Arguments:
+def shortened(fast_path: FastPath, arguments: Arguments, redundancy: Redundancy) -> Arguments:
     """The arguments with which a tuned model takes its shortcuts."""
-    return tuning.shorten(arguments, redundancy) | {"shortened": True}
+    return fast_path.shorten(arguments, redundancy) | {"shortened": True}
 
 
 def text_length(tokens: int) -> int:
@@ -56,7 +51,7 @@ def text_length(tokens: int) -> int:
     return max(_SHORTEST_TEXT, 1 << (tokens + 1).bit_length())
 
 
-def _drops_out(module: nn.Module) -> bool:
+def drops_out(module: nn.Module) -> bool:
     return isinstance(module, nn.Dropout) and module.p > 0
 
 
@@ -76,10 +71,12 @@ def _in_training(tuned: Callable[..., Any]) -> Callable[..., Any]:
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
     """peft copies the input to fp32, only for autocast to copy it back, and scales the wide output, not the narrow."""
-    plain = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
+    one_adapter = len(layer.active_adapters) == 1 and layer.active_adapters[0] in layer.lora_A
+    plain = one_adapter and not (layer.disable_adapters or layer.merged or layer.lora_variant)
     if not plain or not (inputs.dtype == torch.float32 or torch.is_autocast_enabled(inputs.device.type)):
         return LoraLinear.forward(layer, inputs)
-    down, dropout = layer.lora_A["default"], layer.lora_dropout["default"]
+    (name,) = layer.active_adapters
+    down, dropout = layer.lora_A[name], layer.lora_dropout[name]
     # Dropout does need the copy: which elements a GPU drops can depend on their width.
-    narrow = down(dropout(inputs.to(down.weight.dtype)) if _drops_out(dropout) else inputs)
-    return layer.lora_B["default"](narrow * layer.scaling["default"]) + layer.base_layer(inputs)
+    narrow = down(dropout(inputs.to(down.weight.dtype)) if drops_out(dropout) else inputs)
+    return layer.lora_B[name](narrow * layer.scaling[name]) + layer.base_layer(inputs)

@@ -1,111 +1,107 @@
-"""Calling a denoiser the fast way: tuned, recomputed as its bucket needs, and compiled block by block."""
+"""Calling a prepared denoiser, and the wrappers that `prepare.py` puts around it and its blocks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, update_wrapper
+from collections.abc import Callable, Mapping
 from math import gcd
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from finetune.config.recipe import Recipe
+from finetune.config.model import LoraSettings
+from finetune.config.training import TrainSettings
+from finetune.core.batch import Batch
 from finetune.core.communicator import Communicator
 from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.families.base import Family
-from finetune.models.attention import keep_one_dtype, set_backend
 from finetune.models.compiling import Compiled, compiler_works
-from finetune.models.fast_path import is_tuned, shortened, text_length, tune
-from finetune.models.offload import offload_activations
+from finetune.models.fast_path import has_fast_path, shortened, text_length
+from finetune.models.meta import DTYPES
 from finetune.models.recompute import call_recomputed, last_block_mode
 from finetune.parallel import workarounds
-from finetune.parallel.executor import WorkItem
+from finetune.parallel.layout import Layout
+
+Identities = dict[str, tuple[int, int]]
 
 
 class Forwards:
-    """Wraps models from the inside out, and tells its wrappers about the pass that is running.
+    """One for all of a run's denoisers. Its wrappers know the call that is under way."""
 
-    Hooks on a model stay outside of all this, and see the stock arguments.
-    """
-
-    def __init__(self, recipe: Recipe, family: Family, modes: Any, *, compiles: bool, many_shapes: bool) -> None:
-        self._recipe, self._family, self.modes = recipe, family, modes
-        dropout = recipe.lora is not None and recipe.lora.dropout > 0
+    def __init__(
+        self,
+        family: Family,
+        layout: Layout,
+        train: TrainSettings,
+        lora: LoraSettings | None,
+        *,
+        offloads: bool = False,
+        compiles: bool = False,
+        many_shapes: bool = False,
+    ) -> None:
+        self._family, self._layout, self._train, self._offloads = family, layout, train, offloads
+        self._dropout = lora is not None and lora.dropout > 0
         # One function for all blocks, so that they share its graphs.
-        self._compiled = Compiled(call_recomputed, many_shapes=many_shapes, dropout=dropout) if compiles else None
-        self._mode = "full"
-        self._item: WorkItem | None = None
-        self._packed: dict[str, tuple[int, int]] = {}
+        self._compiled = Compiled(call_recomputed, many_shapes=many_shapes, dropout=self._dropout) if compiles else None
+        self.checkpointing = "full"  # the mode of the next passes
+        self._call: tuple[Identities, Redundancy] | None = None
 
     def __str__(self) -> str:
-        recipe, family = self._recipe, self._family
-        untuned = f"not tuned, as {type(family).__name__} defines no `tuning`" if recipe.train.tuning else "not tuned"
-        return f"{'tuned' if is_tuned(recipe, family) else untuned}; {'compiled' if self._compiled else 'not compiled'}"
+        tuned = "tuned"
+        if not self._train.tuning:
+            tuned = "not tuned"
+        elif not has_fast_path(self._family):
+            tuned = f"not tuned, as {type(self._family).__name__} defines no `tuning`"
+        return f"{tuned}; {'compiled' if self._compiled else 'not compiled'}"
 
-    def prepare(self, model: nn.Module, device: torch.device, load: Callable[[], nn.Module]) -> nn.Module:
-        """`load` splits, shards and fills `model`, and returns the module to call."""
-        tuning, blocks = tune(model, self._family, self._recipe), self._family.blocks(model)
-        if self._recipe.train.attention_backend or int(self._recipe.parallel.context) > 1:
-            keep_one_dtype(model)
-        for block in blocks:
-            block.forward = partial(self._block, block, block is blocks[-1], block.forward)
-        if self._recipe.memory.offload_activations:
-            offload_activations(blocks, device)
-        prepared = load()
-        if self._recipe.train.attention_backend:
-            set_backend(self._recipe.train.attention_backend, model)
-        if tuning:
-            model.forward = update_wrapper(partial(self._model, model, tuning, model.forward), model.forward)
-        return prepared
-
-    @contextmanager
-    def running(self, item: WorkItem, arguments: Arguments) -> Iterator[None]:
-        self._item, self._packed = item, _identities(arguments)
-        if torch.is_grad_enabled():
-            self._mode = self.modes(item.batch)
+    def call(self, model: nn.Module, batch: Batch, text_tokens: int | None, *carried: Tensor, **options: Any) -> Any:
+        """The forward pass. `text_tokens` is the length of the longest caption, if that is known."""
+        arguments = self._family.pack(batch, DTYPES[self._train.precision])
+        self._call = identities(arguments), self._redundancy(batch, text_tokens)
         try:
-            yield
+            return model(*carried, **arguments, **options)
         finally:
-            self._item = None
+            self._call = None
 
     def check_compiler(self, comm: Communicator) -> None:
         """All ranks call it after their passes. If the compiler has failed on one, none uses it again."""
         compiled = self._compiled
         if compiled and comm.any(compiled.fault is not None):
-            compiler_works(self._recipe.train, comm, lambda: compiled.fault)
+            compiler_works(self._train, comm, lambda: compiled.fault)
             self._compiled = None
 
-    def _block(self, block: nn.Module, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
+    def run_block(self, block: nn.Module, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mode = self.checkpointing
+        if last:
+            mode = last_block_mode(mode, self._layout, offloads=self._offloads)
         # Only training is compiled. Anything else would use up graphs on shapes that never come back.
         call = self._compiled if self._compiled and block.training else call_recomputed
-        return call(forward, last_block_mode(self._mode, self._recipe) if last else self._mode, *args, **kwargs)
+        return call(forward, mode, *args, **kwargs)
 
-    def _model(
-        self, model: nn.Module, tuning: FastPath, forward: Callable[..., Any], /, *args: Any, **given: Any
+    def run_model(
+        self, model: nn.Module, fast_path: FastPath, forward: Callable[..., Any], /, *args: Any, **given: Any
     ) -> Any:
-        if self._item and model.training and not self._meddled_with(tuning, given):
-            given = shortened(tuning, given, self._redundancy(self._item))
+        if self._call and model.training:
+            packed, redundancy = self._call
+            if not self._meddled_with(fast_path, given, packed):
+                given = shortened(fast_path, given, redundancy)
         return forward(*args, **given)
 
-    def _meddled_with(self, tuning: FastPath, arguments: Arguments) -> bool:
+    def _meddled_with(self, fast_path: FastPath, arguments: Arguments, packed: Identities) -> bool:
         """What a hook has changed may no longer be redundant."""
         # Only the first stage has the embedders, and the stages must agree.
-        hooked = self._recipe.parallel.pipeline == 1 and any(map(workarounds.has_hooks, tuning.embedders))
-        return hooked or _identities(arguments) != self._packed
+        hooked = self._layout.pipeline == 1 and any(map(workarounds.has_hooks, fast_path.embedders))
+        return hooked or identities(arguments) != packed
 
-    def _redundancy(self, item: WorkItem) -> Redundancy:
-        geometry, lora = self._family.geometry, self._recipe.lora
-        frames, height, width = item.batch.noisy.shape[2:]
+    def _redundancy(self, batch: Batch, text_tokens: int | None) -> Redundancy:
+        geometry = self._family.geometry
+        frames, height, width = batch.noisy.shape[2:]
         tokens = geometry.tokens((frames, height, width))
         # A context rank's share may end inside a frame, and the groups must not cross that edge.
-        span = gcd(tokens * geometry.patch[0] // frames, tokens // int(self._recipe.parallel.context))
-        # Dropout makes padding tokens differ.
-        keep = item.text_tokens is None or (lora is not None and lora.dropout > 0)
-        return Redundancy(text=None if keep else text_length(item.text_tokens or 0), span=span)
+        span = gcd(tokens * geometry.patch[0] // frames, tokens // self._layout.context)
+        if text_tokens is None or self._dropout:  # Dropout makes padding tokens differ.
+            return Redundancy(text=None, span=span)
+        return Redundancy(text=text_length(text_tokens), span=span)
 
 
-def _identities(arguments: Arguments) -> dict[str, tuple[int, int]]:
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+def identities(values: Mapping[str, Any]) -> Identities:
+    """These differ once any of the tensors has been replaced or changed in place."""
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     return {name: (id(value), workarounds.edits(value)) for name, value in tensors.items()}

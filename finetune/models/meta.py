@@ -1,23 +1,17 @@
-"""A run's denoisers: drafted on the meta device, where every check is free, and only then loaded."""
+"""A denoiser on the meta device, where every check is free, and the weights that will fill it."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from finetune.config.recipe import Recipe
+from finetune.config.model import LoraSettings
 from finetune.core.seeding import derive_seed
 from finetune.errors import UserError
-from finetune.families.base import DENOISERS, Family
-from finetune.models.adapters import add_adapters, read_lora, stored_name, unfreeze
-from finetune.models.quantize import quantize_blocks
-from finetune.models.streaming import streamed_blocks
-from finetune.parallel.loading import load_weights
-from finetune.parallel.prepare import prepare_model
-from finetune.parallel.runtime import Runtime
+from finetune.families.base import Family
+from finetune.models.adapters import DEFAULT_ADAPTER, adapter_of, add_adapters, read_lora, stored_name, unfreeze
 from finetune.weights.lora import Adapters
 from finetune.weights.tensors import Weights
 
@@ -31,99 +25,53 @@ class MetaModel:
     name: str
     model: nn.Module
     new_values: Mapping[str, Tensor]  # of all that is in no pretrained file
+    added: tuple[str, ...] = ()  # the modules that the family has added
 
-    def trained_names(self) -> list[str]:
-        """As checkpoints and `optimizer.groups` know them: `<denoiser>/<parameter>`."""
-        trained = (name for name, parameter in self.model.named_parameters() if parameter.requires_grad)
-        return [f"{self.name}/{stored_name(name)}" for name in trained]
+    def trained(self, adapter: str | None = DEFAULT_ADAPTER) -> dict[str, nn.Parameter]:
+        """What trains with this adapter, as checkpoints and `optimizer.groups` name it: `<denoiser>/<parameter>`."""
+        return {
+            f"{self.name}/{stored_name(name)}": parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad and adapter_of(name) in (None, adapter)
+        }
 
-    def count(self, *, trainable: bool = False) -> int:
-        return sum(p.numel() for p in self.model.parameters() if p.requires_grad or not trainable)
+    def count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def starting_weights(self, family: Family) -> Weights:
+        """A value for every tensor. Files that do not fit the config are refused."""
+        weights = _StartingWeights(family.weights(self.name), self.new_values)
+        stored = set(weights.keys())
+        for name, tensor in self.model.state_dict().items():
+            found = weights.shape(name) if stored_name(name) in stored else "no such tensor"
+            if found != tuple(tensor.shape):
+                raise UserError(
+                    f"The weights of `{self.name}` do not fit its config: {stored_name(name)} should be "
+                    f"{tuple(tensor.shape)}, but the files have {found}. Download the model again."
+                )
+        return weights
 
 
-def build_meta_model(name: str, recipe: Recipe, family: Family, start: Adapters | None = None) -> MetaModel:
+def build_meta_model(
+    name: str, family: Family, lora: LoraSettings | None, seed: int, start: Adapters | None = None
+) -> MetaModel:
     """`start` is a LoRA to begin with, in place of `lora.init_from`."""
-    lora = recipe.lora
     if start is None:
         start = read_lora(lora.init_from, family, name) if lora and lora.init_from else {}
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(recipe.seed, name, "added modules"))
+        torch.default_generator.manual_seed(derive_seed(seed, name, "added modules"))
         added = family.added_modules(name)
         with init_empty_weights(include_buffers=False):
             model = family.build_denoiser(name).eval().requires_grad_(False)
             unused = family.unused_modules(model)
-            values = add_adapters(model, lora, unused, start, recipe.seed, name) if lora else {}
+            values = add_adapters(model, lora, unused, start, seed, name) if lora else {}
     if not lora:
-        unfreeze(model, recipe.model.trainable, unused)
+        unfreeze(model, family.settings.trainable, unused)
     for attribute, module in added.items():
-        _check_added(attribute, module, model, recipe, family)
+        _check_added(attribute, module, model, family)
         values |= module.state_dict(prefix=f"{attribute}.")
         model.add_module(attribute, _parameters_to_meta(module.requires_grad_(True)))
-    return MetaModel(name, model.eval(), values)
-
-
-def load_denoiser(meta: MetaModel, recipe: Recipe, family: Family, runtime: Runtime) -> nn.Module:
-    """This rank's part of the denoiser, ready to call."""
-    dtype = DTYPES[recipe.train.precision]
-    set_dtypes(meta.model, dtype)
-    weights = _StartingWeights(family.weights(meta.name), meta.new_values)
-    _check_weights(meta, weights)
-    with _storing(meta.model, weights, recipe, family, runtime.device) as stored:
-        return prepare_model(meta.model, stored, family, runtime, dtype=dtype)
-
-
-def load_pretrained(name: str, recipe: Recipe, family: Family, device: torch.device) -> nn.Module:
-    """A whole denoiser with no adapters, for sampling. It is stored and computes as in training."""
-    dtype = DTYPES[recipe.train.precision]
-    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-        model = family.build_denoiser(name).eval().requires_grad_(False)
-    set_dtypes(model, dtype)
-    weights = family.weights(name)
-    _check_weights(MetaModel(name, model, {}), weights)
-    with _storing(model, weights, recipe, family, device) as stored:
-        load_weights(model, stored, device)
-    if dtype != torch.float32:
-        model.forward = torch.autocast(device.type, dtype)(model.forward)
-    return model
-
-
-def with_other_experts(
-    models: Mapping[str, nn.Module], recipe: Recipe, family: Family, device: torch.device
-) -> dict[str, nn.Module]:
-    """The denoisers to build a pipeline around. Left to itself, it would load an untrained expert whole."""
-    if not (recipe.memory.quantize or recipe.memory.stream_blocks):
-        return dict(models)
-    others = [name for name in DENOISERS if name in family.source.components and name not in models]
-    return {**models, **{name: load_pretrained(name, recipe, family, device) for name in others}}
-
-
-@contextmanager
-def _storing(
-    model: nn.Module, weights: Weights, recipe: Recipe, family: Family, device: torch.device
-) -> Iterator[Weights]:
-    """Apply `memory.quantize` and `memory.stream_blocks` to a meta model, which is loaded from what this yields."""
-    if recipe.memory.quantize:
-        weights = quantize_blocks(model, weights, family, recipe.memory.quantize, device)
-    with streamed_blocks(model, weights, family, device) if recipe.memory.stream_blocks else nullcontext():
-        yield weights
-
-
-def _check_added(attribute: str, module: nn.Module, model: nn.Module, recipe: Recipe, family: Family) -> None:
-    subject = f"`{attribute}`, which {family.name} adds to its denoiser,"
-    if not attribute.isidentifier() or hasattr(model, attribute):
-        raise UserError(f"{subject} needs a name that is free and has no dots. Rename it in `added_modules`.")
-    if unsaved := sorted(module.state_dict().keys() - dict(module.named_parameters()).keys()):
-        raise UserError(
-            f"{subject} has a buffer or a tied weight, `{unsaved[0]}`, which no checkpoint or export would hold. "
-            "Make it a parameter of its own, or register a constant with persistent=False."
-        )
-    # Stages replace the model's `forward`, so a module that none of them calls would be left out in silence.
-    split = family.pipeline_split(model) if recipe.parallel.pipeline > 1 else None
-    if split is not None and attribute not in (*split.first, *split.last):
-        raise UserError(
-            f"{subject} belongs to no pipeline stage. Name it in `first` or `last` of the family's `pipeline_split` "
-            "and call it there, or remove `parallel.pipeline`."
-        )
+    return MetaModel(name, model.eval(), values, tuple(added))
 
 
 def set_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
@@ -134,15 +82,15 @@ def set_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
         parameter.data = parameter.data.to(torch.float32 if full else dtype)
 
 
-def _check_weights(meta: MetaModel, weights: Weights) -> None:
-    stored = set(weights.keys())
-    for name, tensor in meta.model.state_dict().items():
-        found = weights.shape(name) if stored_name(name) in stored else "no such tensor"
-        if found != tuple(tensor.shape):
-            raise UserError(
-                f"The weights of `{meta.name}` do not fit its config: {stored_name(name)} should be "
-                f"{tuple(tensor.shape)}, but the files have {found}. Download the model again."
-            )
+def _check_added(attribute: str, module: nn.Module, model: nn.Module, family: Family) -> None:
+    subject = f"`{attribute}`, which {family.name} adds to its denoiser,"
+    if not attribute.isidentifier() or hasattr(model, attribute):
+        raise UserError(f"{subject} needs a name that is free and has no dots. Rename it in `added_modules`.")
+    if unsaved := sorted(module.state_dict().keys() - dict(module.named_parameters()).keys()):
+        raise UserError(
+            f"{subject} has a buffer or a tied weight, `{unsaved[0]}`, which no checkpoint or export would hold. "
+            "Make it a parameter of its own, or register a constant with persistent=False."
+        )
 
 
 def _parameters_to_meta(module: nn.Module) -> nn.Module:

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from finetune.config.recipe import Recipe
+from finetune.parallel.layout import Layout
 
 _NARROW = 8  # a layer that narrows its input this many times is an adapter's first half
 
 
-def last_block_mode(mode: str, recipe: Recipe) -> str:
+def last_block_mode(mode: str, layout: Layout, *, offloads: bool) -> str:
     """Its backward pass comes first, so it would recompute at once what it has just dropped.
 
     A pipeline stage has other passes in between. Who asks for `full` or for offloading wants every byte, and the
     compiler can free a recomputed block's tensors a little sooner.
     """
-    spare = recipe.parallel.pipeline == 1 and not recipe.memory.offload_activations
+    spare = layout.pipeline == 1 and not offloads
     return "none" if mode == "attention" and spare else mode
 
 

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from finetune.core.splits import ContextSplit
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.parallel.layout import Layout
@@ -26,6 +27,17 @@ def check_layout(layout: Layout, family: Family, model: nn.Module, *, lora: bool
         _require("pipeline", layout.pipeline, layout, lambda n: n <= blocks, f"the model has {blocks} blocks")
 
 
+def check_added_modules(layout: Layout, family: Family, model: nn.Module, added: Iterable[str]) -> None:
+    """Stages replace the model's `forward`, so a module that none of them calls would be left out in silence."""
+    split = family.pipeline_split(model) if layout.pipeline > 1 else None
+    for attribute in sorted(added):
+        if split is not None and attribute not in (*split.first, *split.last):
+            raise UserError(
+                f"`{attribute}`, which {family.name} adds to its denoiser, belongs to no pipeline stage. Name it in "
+                "`first` or `last` of the family's `pipeline_split` and call it there, or remove `parallel.pipeline`."
+            )
+
+
 def wrapped_classes(patterns: list[str] | None, family: Family, model: nn.Module) -> list[str]:
     """Names of the classes that FSDP2 shards as units of their own."""
     if patterns is None:
@@ -38,6 +50,12 @@ def wrapped_classes(patterns: list[str] | None, family: Family, model: nn.Module
         if not _matching(classes, [pattern]):
             raise UserError(f"`parallel.wrap`: {pattern!r} matches no class. The model has: {', '.join(classes)}.")
     return _matching(classes, patterns)
+
+
+def shared_by_context(split: ContextSplit, tokens: dict[str, int], tensor: int = 1) -> dict[str, int]:
+    """All that the number of context ranks must divide, under names for messages."""
+    sizes = {"the attention heads": split.heads // tensor, "the text tokens": split.text_tokens}
+    return sizes | {f"the tokens of {name}": count for name, count in tokens.items()}
 
 
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
@@ -69,8 +87,7 @@ def _check_context(layout: Layout, family: Family, model: nn.Module, tokens: dic
     split = family.context_split(model)
     if split is None:
         raise UserError(f"{family.name} has no context parallelism. {_PLAIN.format('context')}")
-    sizes = {"the attention heads": split.heads // layout.tensor, "the text tokens": split.text_tokens}
-    sizes |= {f"the tokens of {name}": count for name, count in tokens.items()}
+    sizes = shared_by_context(split, tokens, layout.tensor)
     undivided = [f"{name} ({size})" for name, size in sizes.items() if size % layout.context]
     _require(
         "context",

@@ -25,6 +25,18 @@ class GlooCommunicator(Communicator):
         # A gather would pad every rank's message to the size of this one, which may list a whole dataset.
         return self._share(work, self._broadcast)[0] if self.rank == 0 else _results(self._broadcast(None))[0]
 
+    def together(self, work: Callable[[], T]) -> T:
+        # Every step calls this, so only a flag travels unless some rank fails.
+        try:
+            result = work()
+        except Exception as error:
+            self.any(True)
+            self._gather((None, self._for_others(error)))
+            raise
+        if self.any(False):
+            _results(self._gather((None, None)))
+        return result
+
     def any(self, flag: bool) -> bool:
         votes = torch.tensor([int(flag)])
         dist.all_reduce(votes, group=self.group)
@@ -34,10 +46,14 @@ class GlooCommunicator(Communicator):
         try:
             result = work()
         except Exception as error:
-            told = TrainingError(f"Rank {self.rank} failed: {type(error).__name__}: {error}")
-            send((None, UserError(str(error)) if isinstance(error, UserError) else told))
+            send((None, self._for_others(error)))
             raise
         return _results(send((result, None)))
+
+    def _for_others(self, error: Exception) -> Exception:
+        if isinstance(error, UserError):
+            return UserError(str(error))
+        return TrainingError(f"Rank {self.rank} failed: {type(error).__name__}: {error}")
 
     def _gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size

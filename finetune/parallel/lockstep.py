@@ -8,9 +8,8 @@ from typing import Literal, TypeVar
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from finetune.core.communicator import Communicator
+from finetune.core.communicator import Communicator, StopRequested
 from finetune.parallel import workarounds
-from finetune.parallel.executor import StopRequested
 from finetune.parallel.shards import reshard
 
 T = TypeVar("T")

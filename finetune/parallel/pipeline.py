@@ -1,4 +1,4 @@
-"""The executor for pipeline parallelism, on `torch.distributed.pipelining`."""
+"""Pipeline parallelism, on `torch.distributed.pipelining`: a model cut down to one stage, and the stages' schedule."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,80 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from finetune.families.base import Family
-from finetune.parallel.executor import Around, Executor, Score, WorkItem
+from finetune.core.splits import PipelineSplit
 from finetune.parallel.runtime import Runtime
 
-_Specs = list[tuple[torch.Size, torch.dtype]]
+Specs = list[tuple[torch.Size, torch.dtype]]  # of the tensors that travel between stages
+
+
+def cut_stage(model: nn.Module, split: PipelineSplit, stage: int, stages: int) -> None:
+    """Remove the other stages' parts, keeping every name, and give the model a stage's `forward`.
+
+    That takes the tensors of the stage before, if any, and the usual keyword arguments. With `entry_only`, the first
+    stage stops before its blocks, which shows the shapes that will travel.
+    """
+    first, last = stage == 0, stage == stages - 1
+    blocks = list(getattr(model, split.blocks))
+    own = range(len(blocks) * stage // stages, len(blocks) * (stage + 1) // stages)
+    setattr(model, split.blocks, nn.ModuleDict({str(index): blocks[index] for index in own}))
+    for name in (() if first else split.first) + (() if last else split.last):
+        setattr(model, name, None)
+
+    def forward(*carried: Tensor, entry_only: bool = False, **arguments: Any) -> Any:
+        if first:
+            carried = split.enter(model, arguments)
+        if not entry_only:
+            carried = split.run(model, list(getattr(model, split.blocks).values()), carried, arguments)
+        return split.leave(model, carried, arguments) if last else tuple(tensor.contiguous() for tensor in carried)
+
+    model.forward = forward
+
+
+class Stage:
+    """This rank's place in its pipeline. All stages make the same calls."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        assert runtime.stage_group is not None
+        self._runtime, self._group = runtime, runtime.stage_group
+        self.is_first, self.is_last = self._group.rank() == 0, self._group.rank() == self._group.size() - 1
+
+    def find_specs(self, enter: Callable[[], tuple[Tensor, ...]]) -> Specs:
+        """The first stage calls `enter`, and tells the others what it made."""
+        specs: list[Any] = [None]
+        if self.is_first:
+            with torch.no_grad():
+                specs = [[(tensor.shape, tensor.dtype) for tensor in enter()]]
+        dist.broadcast_object_list(specs, group=self._group, group_src=0)
+        return specs[0]
+
+    def run(self, forward: Callable[[int, tuple[Tensor, ...]], Any], count: int, specs: Specs) -> None:
+        """Run `count` micro-batches of one shape, forward and, if gradients are on, backward.
+
+        `forward` takes a micro-batch's index and what the stage before made of it. On the last it returns the loss.
+        """
+        indices = torch.arange(count)  # the schedule deals these out, in place of the micro-batches
+
+        def call(*carried: Tensor, index: Tensor) -> Any:
+            output = forward(int(index), () if self.is_first else carried)
+            return output[None] if self.is_last else output
+
+        # With the shapes stated, torch makes no trial pass through the blocks to find them.
+        carried = tuple(torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape, dtype in specs)
+        stage = PipelineStage(
+            _Opaque(call),
+            self._group.rank(),
+            self._group.size(),
+            self._runtime.device,
+            input_args=indices[:1] if self.is_first else carried,
+            output_args=torch.empty(1, device="meta") if self.is_last else carried,
+            group=self._group,
+        )
+        # With fewer micro-batches than stages there is nothing for 1F1B to interleave, and the two orders are one.
+        interleave = self._runtime.settings.pipeline_schedule == "1f1b" and count >= self._group.size()
+        kind = Schedule1F1B if interleave else ScheduleGPipe
+        schedule = kind(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+        step = schedule.step if torch.is_grad_enabled() else schedule.eval
+        step(*([indices] if self.is_first else []), target=indices, return_outputs=False, index=indices)
 
 
 class _Opaque(nn.Module):
@@ -21,60 +90,3 @@ class _Opaque(nn.Module):
     def __init__(self, forward: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = forward
-
-
-class PipelineExecutor(Executor):
-    """Runs each group of items as one schedule. A schedule takes one shape, so an update has several."""
-
-    def __init__(self, runtime: Runtime, family: Family, dtype: torch.dtype, around: Around, *, lora: bool) -> None:
-        super().__init__(runtime, family, dtype, around, lora=lora)
-        assert runtime.stage_group is not None
-        self._group = runtime.stage_group
-        self._stage, self._stages = self._group.rank(), self._group.size()
-        self._specs: dict[tuple[Any, ...], _Specs] = {}
-
-    def _run(self, model: nn.Module, group: list[WorkItem], score: Score) -> None:
-        self.current = group[0]
-        items = [item.to(self.runtime.device) for item in group]
-        first, last = self._stage == 0, self._stage == self._stages - 1
-        indices = torch.arange(len(items))  # the schedule deals these out, and each stage looks its item up
-
-        def forward(*carried: Tensor, index: Tensor) -> Any:
-            item = items[int(index)]
-            output = self._call(model, item, *(() if first else carried))
-            return self.family.unpack(output, item.batch) if last else output
-
-        def loss(prediction: Tensor, index: Tensor) -> Tensor:
-            return score(prediction, items[int(index)])
-
-        # With the shapes stated, torch makes no trial pass through the blocks to find them.
-        carried = tuple(
-            torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
-            for shape, dtype in self._carried(model, items[0])
-        )
-        stage = PipelineStage(
-            _Opaque(forward),
-            self._stage,
-            self._stages,
-            self.runtime.device,
-            input_args=indices[:1] if first else carried,
-            output_args=items[0].batch.target if last else carried,
-            group=self._group,
-        )
-        # With fewer items than stages there is nothing for 1F1B to interleave, and the two orders are one.
-        interleave = self.runtime.settings.pipeline_schedule == "1f1b" and len(items) >= self._stages
-        schedule = (Schedule1F1B if interleave else ScheduleGPipe)(stage, len(items), loss_fn=loss, scale_grads=False)
-        step = schedule.step if torch.is_grad_enabled() else schedule.eval
-        step(*([indices] if first else []), target=indices, return_outputs=False, index=indices)
-
-    def _carried(self, model: nn.Module, item: WorkItem) -> _Specs:
-        """The shapes that travel between stages. The first stage finds them, once for each shape of item."""
-        key = (model, item.batch.noisy.shape, item.batch.per_frame, item.text_tokens, model.training)
-        if key not in self._specs:
-            specs: list[Any] = [None]
-            if self._stage == 0:
-                with torch.no_grad():
-                    specs = [[(tensor.shape, tensor.dtype) for tensor in self._call(model, item, entry_only=True)]]
-            dist.broadcast_object_list(specs, group=self._group, group_src=0)
-            self._specs[key] = specs[0]
-        return self._specs[key]

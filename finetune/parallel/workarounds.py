@@ -72,6 +72,13 @@ def has_hooks(module: nn.Module) -> bool:
     return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
 
 
+def choose_adapter(layer: Any, name: str | None) -> None:
+    """peft's own switches also change `requires_grad`, which DDP and FSDP2 have read once and for all."""
+    layer._disable_adapters = name is None
+    if name is not None:
+        layer._active_adapter = [name]
+
+
 def edits(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. Torch has no public name for it."""
     return tensor._version

@@ -13,7 +13,7 @@ from torch import Tensor
 from finetune.artifacts.base_model import used_components
 from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.export.run import check_run_base, choose_step, open_run
-from finetune.artifacts.run_folder import step_name
+from finetune.artifacts.run_folder import RunFolder, step_name
 from finetune.artifacts.sizes import trained_sizes, usual_size
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
@@ -23,7 +23,7 @@ from finetune.errors import UserError, writing_to
 from finetune.families.base import Family, SampleRequest
 from finetune.memory.out_of_memory import explaining_sampling
 from finetune.models.checks import check_library
-from finetune.models.meta import with_other_experts
+from finetune.models.prepare import with_other_experts
 from finetune.sampling.grid import Grid
 from finetune.sampling.rollout import generate
 from finetune.sampling.saved_model import SavedModel, SavedStep
@@ -52,8 +52,8 @@ def sample_run(
     recipe, family = open_run(run)
     check_library(recipe.memory.quantize)
     spec = video_spec(prompt, recipe.validation, usual_size(recipe, family.geometry, trained_sizes(run)))
-    check_video(spec, recipe, family, "--{}".format)
-    checkpoints = Checkpoints(run / "checkpoints").steps()
+    check_video(spec, recipe.objective.chunks, family, "--{}".format)
+    checkpoints = Checkpoints(RunFolder(run).checkpoints).steps()
     wanted: Sequence[int | None] = steps or [None]
     steps = list(dict.fromkeys(choose_step(run, step, checkpoints, ema) for step in wanted))
     labels = {f"{strength + 0.0:g}": strength for strength in strengths or [1.0]}
@@ -63,37 +63,39 @@ def sample_run(
     folder = _claim(run, output, [*names.values(), _GRID, _SETTINGS])
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    precision = recipe.train.precision
     with explaining_sampling(device):
         request = _encode(spec, family, device)
         free_memory(device)
-        model = SavedModel(recipe, family, device)
-        pipeline = family.pipeline(with_other_experts(model.denoisers, recipe, family, device), device, text=False)
+        model = SavedModel(family, precision, recipe.memory, device)
+        denoisers = with_other_experts(model.denoisers, family, precision, recipe.memory, device)
+        pipeline = family.pipeline(denoisers, device, text=False)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=None)
-    rows = [f"step {step:,}" + " EMA" * ema for step in steps]
+    rows = [f"step {step:,} EMA" if ema else f"step {step:,}" for step in steps]
     grid = Grid(rows, [f"strength {label}" for label in labels], spec.size)
     # At strength 0 every step is the pretrained model, unless the family trains modules of its own.
     same_base, base = not any(family.added_modules(one.name) for one in family.denoisers), dict[float, Tensor]()
     for (row, step), (column, (label, strength)) in product(enumerate(steps), enumerate(labels.items())):
         if (video := base.get(strength)) is None:
             with explaining_sampling(device), model.at(saved[step], strength):
-                video = generate(recipe, family, pipeline, request, device)
+                video = generate(family, pipeline, request, recipe.objective, precision, device)
         if strength == 0 and same_base:
             base[strength] = video
         with writing_to(folder, _ELSEWHERE):
-            write_video(folder / names[step, label], video, frame_rate(recipe, family))
+            write_video(folder / names[step, label], video, frame_rate(recipe.data, family))
         log.info("Wrote %s", folder / names[step, label])
         grid.place(row, column, video)
     videos = [{"step": step, "strength": labels[label], "file": name} for (step, label), name in names.items()]
     settings = {"version": SETTINGS_VERSION, **asdict(spec), "ema": ema, "videos": videos}
     with writing_to(folder, _ELSEWHERE):
-        write_video(folder / _GRID, grid.frames, frame_rate(recipe, family))
+        write_video(folder / _GRID, grid.frames, frame_rate(recipe.data, family))
         write_text(folder / _SETTINGS, json.dumps(settings, indent=1) + "\n")
     return folder / _GRID
 
 
 def _claim(run: Path, output: Path | None, names: list[str]) -> Path:
     """A folder that can be written and in which nothing would be overwritten."""
-    numbered = (run / "samples" / f"compare-{number:03d}" for number in count(1))
+    numbered = (RunFolder(run).samples / f"compare-{number:03d}" for number in count(1))
     folder = output or next(folder for folder in numbered if not folder.exists())
     if taken := [name for name in names if (folder / name).exists()]:
         raise UserError(f"{folder / taken[0]} exists and would be lost. Choose another --output, or move it away.")

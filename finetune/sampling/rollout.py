@@ -7,36 +7,50 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.config.recipe import Recipe
-from finetune.core.batch import Batch, Tensors
+from finetune.config.objective import ObjectiveSettings
+from finetune.core.batch import VIDEO, Batch, Tensors
 from finetune.core.seeding import generator
 from finetune.families.base import Family, SampleRequest
 from finetune.families.parts.schedule import shifted_scheduler
+from finetune.methods.roles import unpack_streams
 from finetune.models.meta import DTYPES
 from finetune.objectives import build_objective, training_shift
 from finetune.objectives.chunks import Chunk, chunks_of
 
 
-def generate(recipe: Recipe, family: Family, pipeline: Any, request: SampleRequest, device: torch.device) -> Tensor:
+def generate(
+    family: Family,
+    pipeline: Any,
+    request: SampleRequest,
+    settings: ObjectiveSettings,
+    precision: str,
+    device: torch.device,
+) -> Tensor:
     """uint8 frames [F,H,W,3] on the CPU: rolled out if the run trains in chunks, and else by the stock pipeline."""
-    if recipe.objective.chunks is None:
+    if settings.chunks is None:
         return family.generate(pipeline, request)
     # For the family's refusals, such as a safety checker's, which a rollout must meet too.
     family.call_arguments(pipeline, request)
-    return family.decode(pipeline, Rollout(recipe, family, pipeline, request, device).latents())
+    return family.decode(pipeline, Rollout(family, pipeline, request, settings, precision, device).latents())
 
 
 class Rollout:
     """One video. Each chunk has draws of its own, so a longer video starts with the latents of a shorter one."""
 
     def __init__(
-        self, recipe: Recipe, family: Family, pipeline: Any, request: SampleRequest, device: torch.device
+        self,
+        family: Family,
+        pipeline: Any,
+        request: SampleRequest,
+        settings: ObjectiveSettings,
+        precision: str,
+        device: torch.device,
     ) -> None:
-        assert recipe.objective.chunks is not None
-        self._recipe, self._chunks, self._family = recipe, recipe.objective.chunks, family
+        assert settings.chunks is not None
+        self._settings, self._chunks, self._family, self._dtype = settings, settings.chunks, family, DTYPES[precision]
         self._pipeline, self._request, self._device = pipeline, request, device
         self._model = getattr(pipeline, family.denoisers[0].name)
-        self._objective = build_objective(recipe.objective, family.process)
+        self._objective = build_objective(settings, family.process)
         self._size = family.geometry.latent_size((request.frames, request.height, request.width))
         self._guidance = _usual_guidance(pipeline) if request.guidance is None else request.guidance
         texts = [request.text, request.negative] if self._guidance > 1 else [request.text]
@@ -79,7 +93,7 @@ class Rollout:
             levels[:, given:] = level
             noisy = torch.cat([context, sample], dim=2)
             prediction, *negative = (
-                self._predict(_batch(clean, noise, noisy, levels.clone(), given, text))[:, :, given:]
+                self._predict(_batch(clean, noise, noisy, levels.clone(), given, text, chunk))[:, :, given:]
                 for text in self._texts
             )
             if negative:
@@ -88,8 +102,8 @@ class Rollout:
         return sample
 
     def _predict(self, batch: Batch) -> Tensor:
-        output = self._model(**self._family.pack(batch, DTYPES[self._recipe.train.precision]))
-        return self._family.unpack(output, batch).float()
+        output = self._model(**self._family.pack(batch, self._dtype))
+        return unpack_streams(self._family, output, batch)[VIDEO]
 
     def _scheduler(self) -> Any:
         """A fresh stock scheduler whose sigmas are noise levels. Solvers remember their steps, so chunks share none."""
@@ -104,7 +118,7 @@ class Rollout:
             _, height, width = self._size
             tokens = self._family.geometry.tokens((self._chunks.frames + self._chunks.context, height, width))
             scheduler = FlowMatchEulerDiscreteScheduler(
-                shift=shift or training_shift(self._recipe.objective, self._family.process, tokens),
+                shift=shift or training_shift(self._settings, self._family.process, tokens),
                 shift_terminal=own.config.get("shift_terminal") if steps > 1 else None,
             )
             scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), device=self._device)
@@ -112,7 +126,9 @@ class Rollout:
         return scheduler
 
 
-def _batch(clean: Tensor, noise: Tensor, noisy: Tensor, levels: Tensor, given: int, text: Tensors) -> Batch:
+def _batch(
+    clean: Tensor, noise: Tensor, noisy: Tensor, levels: Tensor, given: int, text: Tensors, chunk: Chunk
+) -> Batch:
     """What is still unknown, the target and the chunk's clean latents, is zero."""
     is_given = (torch.arange(levels.shape[1], device=levels.device) < given)[None]
     return Batch(
@@ -125,6 +141,7 @@ def _batch(clean: Tensor, noise: Tensor, noisy: Tensor, levels: Tensor, given: i
         mask=torch.ones_like(noisy[:, :1]) * ~is_given[:, None, :, None, None],
         per_frame=True,
         conditions=text,
+        start=chunk.start,
     )
 
 

@@ -15,11 +15,12 @@ from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
 from finetune.artifacts.export import read_snapshot, write_snapshot
 from finetune.artifacts.export.check import load_stock
 from finetune.artifacts.export.lora import Trained, beside_adapters, home_of
-from finetune.artifacts.run_folder import step_name
+from finetune.artifacts.run_folder import RunFolder
+from finetune.config.memory import MemorySettings
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families.base import Family
-from finetune.models.meta import load_pretrained
+from finetune.models.prepare import load_pretrained
 from finetune.weights.lora import Adapters
 
 
@@ -29,7 +30,7 @@ class SavedStep:
     def __init__(self, recipe: Recipe, family: Family, step: int, ema: bool) -> None:
         self.adapters: dict[str, Adapters] = {}
         self.tensors: Trained
-        snapshot = recipe.output_dir / "snapshots" / step_name(step)
+        snapshot = RunFolder(recipe.output_dir).snapshot(step)
         if recipe.lora is None:
             self.tensors = _read_checkpoint(recipe, step, ema)
         elif snapshot.is_dir() and not ema:
@@ -51,9 +52,14 @@ class SavedStep:
 class SavedModel:
     """The pretrained denoisers, loaded once and computing as they did in training."""
 
-    def __init__(self, recipe: Recipe, family: Family, device: torch.device) -> None:
+    def __init__(self, family: Family, precision: str, memory: MemorySettings, device: torch.device) -> None:
         self._family, self._device = family, device
-        self.denoisers = {one.name: _load_denoiser(one.name, recipe, family, device) for one in family.denoisers}
+        self.denoisers: dict[str, nn.Module] = {}
+        for denoiser in family.denoisers:
+            model = load_pretrained(denoiser.name, family, precision, memory, device)
+            for attribute, module in family.added_modules(denoiser.name).items():
+                model.add_module(attribute, module.to(device))
+            self.denoisers[denoiser.name] = model.eval().requires_grad_(False)
 
     @contextmanager
     def at(self, saved: SavedStep, strength: float) -> Iterator[None]:
@@ -79,17 +85,10 @@ class SavedModel:
 
 
 def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> Trained:
-    path = Checkpoints(recipe.output_dir / "checkpoints").path(step)
+    path = Checkpoints(RunFolder(recipe.output_dir).checkpoints).path(step)
     if problem := damage(path):
         raise UserError(f"{path} is damaged: {problem}. Choose another step with --step.")
     return trained_weights(path, ema)
-
-
-def _load_denoiser(name: str, recipe: Recipe, family: Family, device: torch.device) -> nn.Module:
-    model = load_pretrained(name, recipe, family, device)
-    for attribute, module in family.added_modules(name).items():
-        model.add_module(attribute, module.to(device))
-    return model.eval().requires_grad_(False)
 
 
 def _adapt(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from finetune.config.data import MAX_PIXELS
+from finetune.config.data import MAX_PIXELS, DataSettings
 from finetune.config.monitoring import PromptSettings, SampleSettings
-from finetune.config.recipe import Recipe
+from finetune.config.objective import ChunkSettings
 from finetune.core.batch import Tensors
 from finetune.core.geometry import Size
 from finetune.data.media.facts import BadMedia, Cut, Location
@@ -65,15 +65,15 @@ def video_spec(prompt: PromptSettings, common: SampleSettings, size: Size) -> Vi
     return VideoSpec(**values | prompt.model_dump(exclude_none=True))
 
 
-def frame_rate(recipe: Recipe, family: Family) -> float:
+def frame_rate(data: DataSettings, family: Family) -> float:
     """The rate that the clips were resampled to, which is the model's own unless the recipe says otherwise."""
-    return recipe.data.fps or family.geometry.fps
+    return data.fps or family.geometry.fps
 
 
-def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Callable[[str], str]) -> None:
+def check_video(spec: VideoSpec, chunks: ChunkSettings | None, family: Family, name: Callable[[str], str]) -> None:
     """Refuse a video that the model cannot make. `name` spells a setting as the user would give it."""
     geometry, subject = family.geometry, f"The video for {spec.prompt[:60]!r}"
-    if recipe.objective.chunks:
+    if chunks:
         # A rollout may outlast the model's positions, since each chunk starts them anew.
         geometry = replace(geometry, max_frames=None)
     keys = ", ".join(map(name, ("frames", "height", "width")))
@@ -87,7 +87,7 @@ def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Callable[
         )
     if spec.shift is not None and not family.takes_sampling_shift:
         raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
-    if recipe.objective.chunks and family.process.kind != "flow":
+    if chunks and family.process.kind != "flow":
         raise UserError(f"{subject} cannot be made: only flow-matching models can be rolled out chunk by chunk.")
     if spec.image is None and family.task == "i2v":
         raise UserError(f"{subject} needs an image, since the model is image-to-video. Set {name('image')}.")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from finetune import Trainer, UserError, synchronize_frames
+from finetune.engine.update import run_update
 from tests.support.media import write_clip, write_still
 from tests.support.ranks import DDP, FSDP2, config, rank, run_ranks
 from tests.support.runs import assert_same_run, observe
@@ -26,8 +27,8 @@ def clips(tmp_path_factory):
 
 
 def items_of(trainer, step=1):
-    feed = trainer._live.run.feed
-    return [item for [item] in feed.work(feed.plan(step, 0, 0))]
+    prefetcher = trainer._live.run.prefetcher
+    return [item for [item] in prefetcher.work(prefetcher.plan(step, 0, 0))]
 
 
 def run_all(cases):
@@ -73,7 +74,9 @@ def test_a_clips_loss_is_the_mean_over_all_its_chunks(new_recipe, clips):
     items, report = items_of(trainer), trainer.step()
     assert max(item.batch.clean.shape[2] for item in items) == 3
     for position, path in enumerate(report.samples):
-        own = torch.cat([error for error, item in zip(errors, items, strict=True) if item.positions == (position,)], 1)
+        own = torch.cat(
+            [error for error, item in zip(errors, items, strict=True) if item.rng.positions == (position,)], 1
+        )
         assert path.endswith((f"/{4 * own.shape[1] - 3}.mp4", "/1.png"))
         assert report.losses[position] == pytest.approx(own.mean().item(), rel=1e-5)
     for batch in (item.batch for item in items):
@@ -91,19 +94,18 @@ def test_a_later_frame_never_changes_an_earlier_chunks_loss(new_recipe, clips, v
 
         trainer = Trainer(new_recipe(clips, CHUNKS, variant=variant), loss=note)
         run = trainer._live.run
-        media = run.cache.media
+        read = run.cache.read
 
         def changed(sample):
-            stored = dict(media(sample))
-            stored["mean"] = stored["mean"] + (torch.arange(9) == changed_frame)[:, None, None]
-            return stored
+            cached = read(sample)
+            return replace(cached, mean=cached.mean + (torch.arange(9) == changed_frame)[:, None, None])
 
-        plan = run.feed.plan(1, 0, 0)
+        plan = run.prefetcher.plan(1, 0, 0)
         plan = replace(plan, slots=tuple(slot for slot in plan.slots if slot.size[0] == 9))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(type(run.cache), "media", lambda self, sample: changed(sample))
-            work = sorted(run.feed.work(plan), key=lambda group: group[0].batch.given.sum())
-        trainer._live.updater.run(plan, work, lambda: False)
+            patch.setattr(type(run.cache), "read", lambda self, sample: changed(sample))
+            work = sorted(run.prefetcher.work(plan), key=lambda group: group[0].batch.given.sum())
+        run_update(run, plan, work, lambda: False)
         return losses
 
     base = chunk_losses(-1)
@@ -125,8 +127,8 @@ def test_a_given_first_frame_is_clean_and_unscored_and_never_a_still(new_recipe,
     for item in given:
         assert item.batch.given[0].tolist() == [True] + [False] * (item.batch.given.shape[1] - 1) != [True]
         assert item.batch.noisy[:, :, 0].equal(item.batch.clean[:, :, 0])
-        assert not item.weights[:, :, 0].any()
-        assert (item.weights.sum() * item.batch.clean.shape[1]).item() == pytest.approx(1)
+        assert not item.weights["video"][:, :, 0].any()
+        assert (item.weights["video"].sum() * item.batch.clean.shape[1]).item() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("keys", [CHUNKS, {"objective.frames_per_timestep": 1}, {"objective.first_frame": 0.5}])

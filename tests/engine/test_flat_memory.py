@@ -16,8 +16,8 @@ RESIDENT_SLACK = 4 * 2**20  # the allocators' own drift
 
 def held(trainer):
     """Bytes of live tensors, and resident bytes."""
-    ahead = trainer._live.run.feed._ahead
-    while ahead:  # The next step's batch has another size every time. The feed makes it again.
+    ahead = trainer._live.run.prefetcher._ahead
+    while ahead:  # The next step's batch has another size every time. The prefetcher makes it again.
         ahead.popitem()[1].result()
     gc.collect()
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]

@@ -123,7 +123,7 @@ def test_a_full_finetune_on_one_clip_halves_its_loss_at_fixed_noise(new_recipe, 
         (tmp_path / name).write_bytes((mixed_clips / name).read_bytes())
     keys = {"data.sources": [str(tmp_path)], "train.batches_per_step": 1, "train.max_grad_norm": 1.0}
     trainer = Trainer(new_recipe(FULL, keys, {"optimizer.lr": 5e-3, "train.steps": 100}))
-    batch = trainer._live.run.feed.work(trainer._live.run.feed.plan(0, 0, 0), level=0.7)[0][0].batch
+    batch = trainer._live.run.prefetcher.work(trainer._live.run.prefetcher.plan(0, 0, 0), level=0.7)[0][0].batch
 
     @torch.no_grad()
     def loss():

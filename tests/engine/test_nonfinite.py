@@ -45,14 +45,14 @@ class Fault:
 
     def __call__(self, trainer, facts):
         run = trainer._live.run
-        plan = run.feed.plan(1, 0, 0)
+        plan = run.prefetcher.plan(1, 0, 0)
         by_cost = sorted(plan.slots, key=lambda slot: -len(slot.samples) * math.prod(slot.size) ** 2)
-        victim, call, hit = by_cost[self.which], run.executor._call, [False]
+        victim, begin, hit = by_cost[self.which], run.executor._begin, [False]
         facts["victims"], facts["planned"] = [sample.path for sample in victim.samples], plan.paths
 
-        def marking(model, item, *carried, **options):
-            hit[0] = run.progress.step == 0 and item.positions == victim.positions
-            return call(model, item, *carried, **options)
+        def marking(item):
+            hit[0] = run.progress.step == 0 and item.rng.positions == victim.positions and not item.filler
+            begin(item)
 
         def spoil(module, inputs, output):
             if hit[0] and self.place == "loss":
@@ -61,7 +61,7 @@ class Fault:
                 output.register_hook(lambda gradient: gradient * self.value)
             return None
 
-        run.executor._call = marking
+        run.executor._begin = marking
         name = "proj_out" if self.place == "loss" else "blocks.0.ffn"
         if module := dict(run.unwrapped()["transformer"].named_modules()).get(name):
             module.register_forward_hook(spoil)
@@ -151,10 +151,10 @@ def test_drop_trains_the_mean_over_the_survivors_with_their_draws(new_recipe, ca
     assert victims[0] in caplog.text
 
     def without_victims(trainer, facts):
-        feed = trainer._live.run.feed
-        plan = feed.plan(1, 0, 0)
+        prefetcher = trainer._live.run.prefetcher
+        plan = prefetcher.plan(1, 0, 0)
         plan = replace(plan, slots=tuple(slot for slot in plan.slots if slot.samples[0].path not in victims))
-        feed.next = lambda progress: (plan, feed.work(plan))
+        prefetcher.next = lambda progress: (plan, prefetcher.work(plan))
 
     assert_same_tensors(faulty.gradients[0], observe(new_recipe(unclipped), 1, without_victims).gradients[0], 1e-6)
 

@@ -28,7 +28,7 @@ updates = st.lists(
 
 @given(updates, chunkings, st.integers(1, 6), st.sampled_from([1, 2, 8]))
 def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chunks, ranks, group_size):
-    plan = build_update(1, batches, Denoiser(), GEOMETRY)
+    plan = build_update(1, batches, Denoiser(), "student", GEOMETRY)
     shares = share_out(plan.slots, chunks, ranks, group_size)
 
     assert len({tuple(map(len, share)) for share in shares}) == 1
@@ -51,7 +51,7 @@ def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chu
 
 @given(updates)
 def test_truncation_cuts_to_the_shortest_clip_that_is_not_a_still(batches):
-    plan = build_update(1, batches, Denoiser(), GEOMETRY, truncate=True)
+    plan = build_update(1, batches, Denoiser(), "student", GEOMETRY, truncate=True)
     frames = [batch.bucket.frames for batch in batches]
     shortest = min((count for count in frames if count > 1), default=1)
     assert [4 * slot.size[0] - 3 for slot in plan.slots] == [min(count, shortest) for count in frames]

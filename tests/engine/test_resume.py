@@ -48,8 +48,8 @@ def test_four_steps_a_stop_and_six_more_equal_ten(new_recipe, method, monkeypatc
     expected = train(straight)
     train(stopped, until=4)
 
-    trainer, read, media = Trainer(stopped), [], Cache.media
-    monkeypatch.setattr(Cache, "media", lambda self, sample: read.append(sample.path) or media(self, sample))
+    trainer, read, original = Trainer(stopped), [], Cache.read
+    monkeypatch.setattr(Cache, "read", lambda self, sample: read.append(sample.path) or original(self, sample))
     report = trainer.step()
     assert sorted(read[: len(report.samples)]) == sorted(report.samples), "no earlier sample is read again"
     trainer.fit()

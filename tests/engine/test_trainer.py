@@ -79,8 +79,8 @@ def test_a_model_that_outlived_its_run_is_freed_before_the_next_one_loads(new_re
         pipeline = trainer.pipeline()
     block = weakref.ref(pipeline.transformer.blocks[0])
     del pipeline
-    load, alive = start.load_denoiser, []
-    monkeypatch.setattr(start, "load_denoiser", lambda *given: alive.append(block() is not None) or load(*given))
+    load, alive = start.prepare_model, []
+    monkeypatch.setattr(start, "prepare_model", lambda meta, **k: alive.append(block() is not None) or load(meta, **k))
     Trainer(new_recipe())
     assert alive == [False]
 
@@ -113,7 +113,7 @@ def test_every_sample_draws_its_own_noise_and_captions_drop_at_their_rate(new_re
     trainer = Trainer(new_recipe({"train.batches_per_step": 7}))
     run = trainer._live.run
     empty = run.family.restore_text(run.cache.text(""))["prompt_embeds"]
-    batches = [item.batch for step in range(1, 31) for [item] in run.feed.work(run.feed.plan(step, 0, 0))]
+    batches = [item.batch for step in range(1, 31) for [item] in run.prefetcher.work(run.prefetcher.plan(step, 0, 0))]
     for name in ("noise", "levels", "clean"):
         draws = [tuple(sample.flatten()[:4].tolist()) for batch in batches for sample in getattr(batch, name)]
         assert len(set(draws)) == len(draws) == 300, name

@@ -93,15 +93,13 @@ def test_samples_take_the_makers_settings_unless_told_otherwise(name, shift, neg
 def test_a_shift_is_refused_where_the_scheduler_would_ignore_it(name, tiny_model):
     variant = Variant(name, tiny_model(name))
     with pytest.raises(UserError, match=r"scheduler takes none\. Remove --shift"):
-        check_video(
-            VideoSpec(prompt="a", frames=9, height=32, width=32, shift=3), variant.recipe, variant.family, "--{}".format
-        )
+        check_video(VideoSpec(prompt="a", frames=9, height=32, width=32, shift=3), None, variant.family, "--{}".format)
 
 
 def test_a_video_at_a_size_that_the_makers_do_not_support_gets_a_warning(tiny_model, caplog):
     variant = Variant("cogvideox-2b", tiny_model("cogvideox-2b"))
     for width in (80, 64):
-        check_video(VideoSpec(prompt="a", frames=9, height=96, width=width), variant.recipe, variant.family, str)
+        check_video(VideoSpec(prompt="a", frames=9, height=96, width=width), None, variant.family, str)
         assert ("makers support only 80x96" in caplog.text) == (width == 64)
 
 
@@ -122,7 +120,7 @@ def test_an_absurd_number_is_refused_by_name(override):
 def test_an_absurd_area_is_refused(tiny_model):
     variant = Variant("ltx-t2v", tiny_model("ltx-t2v"))
     with pytest.raises(UserError, match=r"at most 67,108,864 pixels\. See frames, height, width"):
-        check_video(VideoSpec(prompt="a", frames=1, height=16384, width=16384), variant.recipe, variant.family, str)
+        check_video(VideoSpec(prompt="a", frames=1, height=16384, width=16384), None, variant.family, str)
 
 
 def test_an_image_is_cropped_and_not_squeezed(tmp_path):

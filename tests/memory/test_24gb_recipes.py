@@ -87,7 +87,7 @@ def test_caching_fits(released):
 def test_sampling_fits_beside_the_training_state(released):
     """The pipeline holds the text encoder too, where a prompt is not cached. Its denoisers run the stock code."""
     recipe, family = resolve(released(RECIPES[1]))
-    model = build_meta_model("transformer", recipe, family).model
+    model = build_meta_model("transformer", family, recipe.lora, recipe.seed).model
     model.blocks = model.blocks[:2]
     set_dtypes(model, torch.bfloat16)
 

@@ -12,8 +12,7 @@ from finetune.cli import main
 from finetune.data import Bucket
 from finetune.engine.resolve import resolve
 from finetune.errors import TrainingError
-from finetune.memory import budget
-from finetune.memory import checkpointing as choice
+from finetune.memory import budget, checkpointing
 from finetune.memory.estimate import Estimator
 from finetune.memory.out_of_memory import remedies
 from finetune.parallel.layout import Layout
@@ -70,7 +69,7 @@ def test_where_nothing_fits_auto_warns_and_recomputes_all(new_recipe, messages):
 
 @pytest.mark.parametrize(("mode", "times"), [("auto", 1), ("full", 2)])
 def test_nothing_is_traced_for_a_small_model_or_a_given_mode(new_recipe, monkeypatch, mode, times):
-    monkeypatch.setattr(choice, "Estimator", lambda *_, **__: pytest.fail("it was traced"))
+    monkeypatch.setattr(checkpointing, "Estimator", lambda *_, **__: pytest.fail("it was traced"))
     assert set(block_calls(new_recipe({"train.activation_checkpointing": mode})).values()) == {times}
 
 
@@ -131,7 +130,7 @@ def test_running_out_of_memory_saves_and_names_the_bucket_and_what_to_try(new_re
 
 @pytest.mark.parametrize("fail", [too_much, no_room])
 def test_a_model_too_large_to_load_is_offered_only_what_shrinks_its_weights(new_recipe, monkeypatch, fail):
-    monkeypatch.setattr("finetune.parallel.prepare.load_weights", lambda *_: fail())
+    monkeypatch.setattr("finetune.models.prepare.load_weights", lambda *_: fail())
     with pytest.raises(TrainingError, match="Loading the model ran out of") as caught:
         Trainer(new_recipe())
     assert "`memory.quantize: int8`" in str(caught.value) and "checkpointing" not in str(caught.value)
@@ -164,8 +163,8 @@ def test_only_settings_that_are_unused_and_valid_are_offered(new_recipe):
 
 
 def test_a_deterministic_run_does_not_look_at_free_memory(new_recipe, monkeypatch):
-    monkeypatch.setattr(choice, "device_budget", lambda device: 1)
+    monkeypatch.setattr(checkpointing, "device_budget", lambda device: 1)
     run = Trainer(new_recipe({"train.deterministic": True}))._live.run
-    assert choice.checkpointing_modes(
+    assert checkpointing.choose_checkpointing(
         run.recipe, run.family, run.runtime, run.cache.survey
     ) == choice.CheckpointingPolicy("none")

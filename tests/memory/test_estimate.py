@@ -11,9 +11,9 @@ from benchmarks.step.widening import widened_kernels
 from finetune import Trainer
 from finetune.data import Bucket
 from finetune.engine.resolve import resolve
-from finetune.memory.checkpointing import MODES
 from finetune.memory.estimate import Estimator
 from finetune.memory.estimate.fake_tensors import GpuCasts
+from finetune.memory.policy import MODES
 from finetune.parallel.layout import Layout
 from finetune.parallel.shards import local
 from tests.support.low_memory import planned
@@ -134,7 +134,7 @@ def test_custom_levels_for_each_frame_count_as_the_recipes_own_do(new_recipe):
 def test_a_trainers_own_levels_reach_the_estimate(sized_recipe):
     def estimates(keys, **functions):
         recipe = sized_recipe(SMALL, {"train.tuning": False, "memory.device_gb": 0.1} | keys)
-        return Trainer(recipe, **functions)._live.run.passes.modes.notes
+        return Trainer(recipe, **functions)._live.run.executor.checkpointing.notes
 
     assert estimates({}, noise_levels=frame_levels) == estimates({"objective.frames_per_timestep": 1}) != estimates({})
 

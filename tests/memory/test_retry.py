@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from finetune import Trainer
-from finetune.memory import budget
-from finetune.memory import retry as retreat
+from finetune.memory import budget, retry
 from finetune.parallel import workarounds
 from tests.support.ranks import DDP, FSDP2, rank, run_ranks
 from tests.support.runs import assert_same_run, observe
@@ -27,7 +26,7 @@ def short_of_memory(trainer, facts, *, fits=("full",), backward=False, on_rank=0
 
     def check(block, args, output):
         batch = run.executor.current.batch
-        shape, mode = (len(batch.noisy), batch.noisy.shape[2]), run.passes.modes(batch)
+        shape, mode = (len(batch.noisy), batch.noisy.shape[2]), run.executor.checkpointing(batch)
         if mode not in facts.setdefault(shape, []):
             facts[shape].append(mode)
         if shape == LARGEST and mode not in fits and rank() == on_rank:
@@ -81,11 +80,11 @@ def test_where_nothing_fits_more_checkpointing_is_not_offered(new_recipe):
     assert "activation_checkpointing" not in str(caught.value)
 
 
-def test_a_full_disk_does_not_stop_the_retreat(new_recipe, monkeypatch, caplog):
+def test_a_full_disk_does_not_stop_the_retry(new_recipe, monkeypatch, caplog):
     def full_disk(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(retreat, "write_text", full_disk)
+    monkeypatch.setattr(retry, "write_text", full_disk)
     assert observe(new_recipe(EPOCH, DEVICE), 1, short_of_memory).facts[LARGEST] == ["none", "attention", "full"]
     assert "The next start will not know" in caplog.text
 

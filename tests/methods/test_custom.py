@@ -64,7 +64,7 @@ def plain(new_recipe):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(start, "load_denoiser", lambda *_: pytest.fail("weights were loaded before the refusal"))
+    monkeypatch.setattr(start, "prepare_model", lambda *_, **__: pytest.fail("weights were loaded before the refusal"))
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def test_a_broken_compiler_shows_before_caching(
     with pytest.raises(UserError, match=r"Python\.h: No such file.*python3-dev.*set the key to false"):
         Trainer(new_recipe({"train.compile": True, "data.cache_dir": tmp_path}))
     assert not list(tmp_path.rglob("*.safetensors"))
-    assert str(Trainer(new_recipe())._live.run.passes).endswith("not compiled")
+    assert str(Trainer(new_recipe())._live.run.forwards).endswith("not compiled")
     assert "goes on uncompiled" in caplog.text and "python3-dev" in caplog.text
 
 
@@ -116,7 +116,7 @@ def with_a_broken_second_rank(recipe, probe_sees_it):
     if not probe_sees_it:
         compiling.compiler_fault = lambda device: None
     with Trainer(recipe) as trainer:
-        passes = trainer._live.run.passes
+        passes = trainer._live.run.forwards
         before = str(passes)
         trainer.step()
     with pytest.raises(UserError, match=r"cannot work on rank 1.*python3-dev"):

@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.peak import tensor_memory
 from finetune import Trainer
-from finetune.models import host_pool as offload_host
+from finetune.models import host_pool
 from finetune.models.host_pool import Host
 from finetune.models.offload import offload_activations
 from finetune.models.recompute import recomputed
@@ -30,7 +30,7 @@ WIDTH = 64
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
     """Storages then span pages, and share them, as a real model's do."""
-    monkeypatch.setattr(offload_host, "_PAGE", 1 << 14)
+    monkeypatch.setattr(host_pool, "_PAGE", 1 << 14)
     Host._hosts.clear()
 
 

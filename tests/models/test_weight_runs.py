@@ -145,17 +145,17 @@ def test_every_way_to_sample_stores_an_untrained_expert_alike(new_recipe, tiny_m
 )
 def test_refusals(new_recipe, monkeypatch, keys, layout, message):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    check_weight_options(new_recipe(BOTH), Layout(replicas=2))
+    check_weight_options(new_recipe(BOTH).memory, Layout(replicas=2), lora=True)
     with pytest.raises(UserError, match=message):
-        check_weight_options(new_recipe(keys), layout)
+        check_weight_options(new_recipe(keys).memory, layout, lora="lora" not in keys)
 
 
 def test_an_older_torch_refuses_to_shard_quantised_weights(new_recipe, monkeypatch):
     recipe = new_recipe({"memory.quantize": "int8"})
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
-    check_weight_options(recipe, Layout(replicas=2))
+    check_weight_options(recipe.memory, Layout(replicas=2), lora=True)
     with pytest.raises(UserError, match=r"needs torch 2\.13.*Upgrade torch"):
-        check_weight_options(recipe, Layout(fsdp=True))
+        check_weight_options(recipe.memory, Layout(fsdp=True), lora=True)
 
 
 def test_a_refusal_comes_before_caching(new_recipe, tmp_path):

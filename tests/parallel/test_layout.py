@@ -64,7 +64,7 @@ def test_the_remaining_processes_shard_or_the_nearest_count_is_named(launch, set
 )
 def test_an_impossible_layout_names_the_nearest(new_recipe, variant, sizes, lora, message):
     recipe, family = resolve(new_recipe(variant=variant))
-    model = build_meta_model("transformer", recipe, family).model
+    model = build_meta_model("transformer", family, recipe.lora, recipe.seed).model
     assert all(parameter.is_meta for parameter in model.parameters())
     with pytest.raises(UserError, match=message):
         check_layout(Layout(fsdp=True, **sizes), family, model, lora=lora, tokens={"bucket A": 6})

@@ -34,16 +34,16 @@ def peak_since_reset():
 
 
 def load_and_save(recipe):
-    load, peaks = start.load_denoiser, []
+    load, peaks = start.prepare_model, []
 
-    def measured(*arguments):
+    def measured(*arguments, **options):
         peak_since_reset()
         baseline = psutil.Process().memory_info().rss
-        model = load(*arguments)
+        model = load(*arguments, **options)
         peaks.append(peak_since_reset() - baseline)
         return model
 
-    start.load_denoiser = measured
+    start.prepare_model = measured
     with Trainer(recipe) as trainer:
         trainer._live.saver.save()
     return peaks[0]
@@ -77,8 +77,8 @@ def held_between_passes(recipes):
     for recipe in recipes:
         with config(FSDP2):
             trainer, seen = Trainer(recipe), []
-            call = trainer._live.run.executor._call
-            trainer._live.run.executor._call = lambda *a, seen=seen, call=call: seen.append(live_bytes()) or call(*a)
+            call = trainer._live.run.executor._begin
+            trainer._live.run.executor._begin = lambda *a, seen=seen, call=call: seen.append(live_bytes()) or call(*a)
             trainer.step()
             growth.append(max(seen) - seen[0])
             trainer._failed = True

@@ -49,11 +49,11 @@ def test_a_rollout_gives_the_denoiser_what_training_gave_it(name, tiny_model, tm
     variant = long_variant(name, tiny_model, 5)
     trainer = Trainer(variant.training_recipe(tmp_path, {"objective.weighting": "uniform"}))
     run, calls, noises, levels = trainer._live.run, [], [], []
-    drawer, spans = run.feed._drawer, chunks_of(5, trainer.recipe.objective.chunks)
-    plan = run.feed.plan(1, 0, 0)
+    builder, spans = run.prefetcher._builder, chunks_of(5, trainer.recipe.objective.chunks)
+    plan = run.prefetcher.plan(1, 0, 0)
     (sample,) = plan.slots[0].samples
-    drawn = drawer._draw(plan, sample, 0, None)
-    clip = drawn.clean.clone()
+    drawn = builder.draw(sample, plan.step, 0, plan.denoiser)
+    clip = drawn.clean["video"].clone()
     if variant.image:
         clip[:, :1] = variant.media["mean"][:, :1]
 
@@ -68,15 +68,20 @@ def test_a_rollout_gives_the_denoiser_what_training_gave_it(name, tiny_model, tm
         patch.setattr(run.family, "unpack", answer)
         pipeline = run.family.pipeline(run.unwrapped(), CPU, text=False)
         request = request_for(variant, text=variant.text(sample.captions[0]))
-        latents = Rollout(trainer.recipe, run.family, pipeline, request, CPU).latents()
+        latents = Rollout(run.family, pipeline, request, trainer.recipe.objective, "fp32", CPU).latents()
     torch.testing.assert_close(latents[0], clip, atol=1e-4, rtol=0)
     assert len(calls) == 9 and levels[0] > 0.99 and levels[0] > levels[1] > levels[2] > 0
 
     # Each chunk's first step, at which its input is its own noise.
     rolled = calls[::3]
     noise = torch.cat(noises[::3], dim=1)
-    same = replace(drawn, clean=clip, noise=noise, levels=torch.full((5,), levels[0]).masked_fill(drawn.given, 0))
-    monkeypatch.setattr(type(drawer), "_draw", lambda *_: same)
+    same = replace(
+        drawn,
+        clean={"video": clip},
+        noise={"video": noise},
+        levels=torch.full((5,), levels[0]).masked_fill(drawn.given, 0),
+    )
+    monkeypatch.setattr(type(builder), "draw", lambda *_: same)
     calls.clear()
     trainer.step()
     assert len(calls) == 3
@@ -100,7 +105,7 @@ def test_a_longer_video_starts_as_the_shorter_one(skyreels):
     variant, pipeline = skyreels
     request = request_for(variant, steps=2)
     short, long, other = (
-        Rollout(variant.recipe, variant.family, pipeline, one, CPU).latents()
+        Rollout(variant.family, pipeline, one, variant.recipe.objective, "fp32", CPU).latents()
         for one in (request, replace(request, frames=29), replace(request, seed=1))
     )
     assert long.shape[2] == 8 and torch.equal(long[:, :, :4], short)
@@ -111,7 +116,9 @@ def test_a_longer_video_starts_as_the_shorter_one(skyreels):
 def test_a_rollout_samples_with_the_shift_that_is_asked_for(name, tiny_model):
     variant = long_variant(name, tiny_model, 2)
     pipeline = variant.family.pipeline({"transformer": variant.denoiser()}, CPU, text=False)
-    rollout = Rollout(variant.recipe, variant.family, pipeline, request_for(variant, steps=4, shift=1), CPU)
+    rollout = Rollout(
+        variant.family, pipeline, request_for(variant, steps=4, shift=1), variant.recipe.objective, "fp32", CPU
+    )
     gaps = rollout._scheduler().sigmas[:4].diff()
     assert gaps.tolist() == pytest.approx([gaps[0].item()] * 3, abs=1e-3)
 
@@ -120,7 +127,9 @@ def test_context_is_noised_to_the_middle_of_its_trained_range(skyreels, monkeypa
     variant, pipeline = skyreels
     batches, pack = [], variant.family.pack
     monkeypatch.setattr(variant.family, "pack", lambda batch, dtype: pack(batches.append(batch) or batch, dtype))
-    latents = Rollout(variant.recipe, variant.family, pipeline, request_for(variant, steps=1), CPU).latents()
+    latents = Rollout(
+        variant.family, pipeline, request_for(variant, steps=1), variant.recipe.objective, "fp32", CPU
+    ).latents()
     last = batches[-1]
     assert last.given.tolist() == [[True, True, False, False]] and last.levels[0, :2].tolist() == pytest.approx(
         [0.1] * 2
@@ -141,9 +150,9 @@ def test_one_chunk_is_the_stock_pipelines_video(tiny_model, monkeypatch):
     pipeline.transformer.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"timestep": kwargs["timestep"].long()}), with_kwargs=True
     )
-    ours = generate(variant.recipe, variant.family, pipeline, request, CPU)
+    ours = generate(variant.family, pipeline, request, variant.recipe.objective, "fp32", CPU)
     assert (ours.int() - variant.family.generate(pipeline, request).int()).abs().max() <= 1
-    unguided = generate(variant.recipe, variant.family, pipeline, replace(request, guidance=1), CPU)
+    unguided = generate(variant.family, pipeline, replace(request, guidance=1), variant.recipe.objective, "fp32", CPU)
     assert (ours.int() - unguided.int()).abs().max() > 1
 
 
@@ -161,8 +170,8 @@ def test_a_rollout_may_outlast_the_models_positions(skyreels, monkeypatch):
     variant, _ = skyreels
     family, spec = variant.family, VideoSpec(prompt="a", frames=101, height=32, width=32)
     monkeypatch.setattr(family, "geometry", replace(family.geometry, max_frames=33))
-    check_video(spec, variant.recipe, family, str)
+    check_video(spec, variant.recipe.objective.chunks, family, str)
     with pytest.raises(UserError, match="at most 33"):
-        check_video(spec, variant.recipe.with_overrides({"objective.chunks": None}), family, str)
+        check_video(spec, None, family, str)
     with pytest.raises(UserError, match=r"4k\+1, such as 101 or 105"):
-        check_video(replace(spec, frames=102), variant.recipe, family, str)
+        check_video(replace(spec, frames=102), variant.recipe.objective.chunks, family, str)

@@ -13,7 +13,9 @@ from finetune.core.seeding import generator
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.memory.estimate import Estimator, upper_bound
 from finetune.models import streaming
-from finetune.models.meta import build_meta_model, load_denoiser
+from finetune.models.forwards import Forwards
+from finetune.models.meta import build_meta_model
+from finetune.models.prepare import prepare_model
 from finetune.models.quantize import decode, encode
 from finetune.models.streaming import BlockWeights
 from finetune.parallel.launch import Launch
@@ -59,15 +61,18 @@ class Traffic:
 
 def lora_denoiser(folder, *overrides, wrap=None):
     """The `model`, with non-zero adapters, its `blocks` and its `family`. `wrap` replaces each block's forward."""
-    values = {"output_dir": "unused", "model": {"path": folder}, "lora": {"rank": 4}, "train": {"precision": "fp32"}}
+    train = {"precision": "fp32", "tuning": False}
+    values = {"output_dir": "unused", "model": {"path": folder}, "lora": {"rank": 4}, "train": train}
     merged = {key: value for layer in overrides for key, value in layer.items()}
     recipe, family = resolve(Recipe.model_validate(values).with_overrides(merged))
-    meta = build_meta_model(family.denoisers[0].name, recipe, family)
+    meta = build_meta_model(family.denoisers[0].name, family, recipe.lora, recipe.seed)
     blocks = family.blocks(meta.model)
     for block in blocks if wrap else ():
         block.forward = wrap(block.forward)
     runtime = Runtime(Launch.from_environment(), recipe.parallel)
-    model = load_denoiser(meta, recipe, family, runtime)
+    forwards = Forwards(family, runtime.layout, recipe.train, recipe.lora)
+    forwards.checkpointing = "none"
+    model = prepare_model(meta, family, runtime, forwards, recipe.train, recipe.memory)
     runtime.close()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:

@@ -21,6 +21,8 @@ from finetune.models.skeleton import skeleton
 from finetune.objectives.chunks import chunks_of
 from finetune.parallel.layout import Layout
 
+OWN_METHOD = "a method of your own may make any number of forward passes"
+
 _NEAR = 0.85  # A pass with this share of the largest one's tokens is scaled from it, and not traced.
 
 
@@ -57,6 +59,8 @@ class Estimator:
         per_frame: bool | None = None,
     ) -> None:
         """`per_frame` is whether noise levels differ inside a sample. Without it, the recipe tells."""
+        if recipe.method.name != "finetune":
+            raise NoEstimate(OWN_METHOD)
         self._recipe, self._family, self._layout, self._gpu = recipe, family, layout, gpu
         buckets = {sample.bucket for sample in survey.samples}
         self.shapes = {bucket: Shape.largest(bucket, family.geometry, recipe.objective.chunks) for bucket in buckets}
@@ -64,8 +68,7 @@ class Estimator:
         self._passes = ceil(int(recipe.train.batches_per_step) * chunks / layout.data_ranks)
         if per_frame is None:
             functions = Functions.gather(recipe.objective, noise_levels=None)
-            longest = max(family.geometry.latent_size(bucket.size)[0] for bucket in buckets)
-            per_frame = levels_per_frame(recipe, family, functions, longest)
+            per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
         self._per_frame = per_frame
         self._traced = cache(self._trace)
         with _attempt():
@@ -75,7 +78,8 @@ class Estimator:
             self._inputs = Inputs(family, survey.samples[0], stored, fakes)
             # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
-            self._tracer = Tracer(model, family, recipe, fakes, gpu=gpu)
+            offloads = recipe.memory.offload_activations
+            self._tracer = Tracer(model, family, recipe.train, layout, fakes, offloads=offloads, gpu=gpu)
 
     def footprint(self, bucket: Bucket, mode: str) -> Footprint:
         held, recipe, experts = self._held, self._recipe, len(self._family.denoisers)
@@ -92,10 +96,8 @@ class Estimator:
     def _model(self) -> nn.Module:
         """The largest of the experts stands for each."""
         recipe, family, names = self._recipe, self._family, [one.name for one in self._family.denoisers]
-        if recipe.lora and recipe.lora.init_from:
-            recipe = recipe.with_overrides({"lora.init_from": None})
         name = max(names, key=lambda name: _count(skeleton(family, name))) if len(names) > 1 else names[0]
-        model = build_meta_model(name, recipe, family).model
+        model = build_meta_model(name, family, recipe.lora, recipe.seed, start={}).model
         set_dtypes(model, DTYPES[recipe.train.precision])
         if self._layout.tensor > 1 and (split := family.tensor_split(model)):
             narrow_layers(model, split, self._layout.tensor)

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from finetune.config.objective import ChunkSettings
-from finetune.core.batch import Batch, Tensors
+from finetune.core.batch import Batch, Stream, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.data import Bucket, Cache, Sample
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.objectives.chunks import chunks_of
-
-_NOT_CONDITIONS = ("mean", "std", "mask")
 
 
 class Shape(NamedTuple):
@@ -48,9 +46,10 @@ class Inputs:
 
     def __init__(self, family: Family, sample: Sample, cache: Cache | None, fakes: FakeTensors) -> None:
         self._family, self._sample, self._fakes = family, sample, fakes
-        self._media: Tensors = {}
+        self._media: Tensors = {}  # a latent as `mean`, and the conditions that came with it
         if cache is not None:
-            text, self._media = cache.text(sample.captions[0]), cache.media(sample)
+            cached = cache.read(sample)
+            text, self._media = cache.text(sample.captions[0]), {"mean": cached.mean, **cached.conditions}
         else:
             text = self._encode_text()
         self._text = family.restore_text({name: _ones(value.shape, value.dtype) for name, value in text.items()})
@@ -68,26 +67,28 @@ class Inputs:
         return batch
 
     def _batch(self, shape: Shape, per_frame: bool) -> Batch:
-        count, geometry, empty = shape.batch, self._family.geometry, self._fakes.empty
-        clean, noise, noisy, target = (empty(count, geometry.channels, *shape.size) for _ in range(4))
+        count, geometry = shape.batch, self._family.geometry
         conditions = {name: _ones((count, *value.shape), value.dtype) for name, value in self._text.items()}
         for name, value in self._media.items():
-            if name not in _NOT_CONDITIONS and not name.startswith("extras."):
+            if name not in ("mean", "std"):
                 conditions[name] = _ones((count, *self._resized(value, shape)), value.dtype)
         pixel_frames = (shape.frames - 1) * geometry.time + 1
         extras = {name: (pixel_frames, *rows[1:]) if rows else () for name, rows, _ in self._sample.extras}
         return Batch(
-            clean=clean,
-            noise=noise,
-            noisy=noisy,
-            target=target,
-            levels=torch.full((count, shape.frames), 0.5),
-            given=torch.zeros(count, shape.frames, dtype=torch.bool),
-            mask=empty(count, 1, *shape.size),
+            **vars(self._stream(shape)),
+            streams={name: self._stream(shape) for name in self._family.streams},
             per_frame=per_frame,
             conditions=conditions,
             extras={name: _ones((count, *rows), torch.float32) for name, rows in extras.items()},
         )
+
+    def _stream(self, shape: Shape) -> Stream:
+        """An input that is not aligned counts at its longest, which is the clip's length."""
+        count, empty = shape.batch, self._fakes.empty
+        clean, noise, noisy, target = (empty(count, self._family.geometry.channels, *shape.size) for _ in range(4))
+        levels, given = torch.full((count, shape.frames), 0.5), torch.zeros(count, shape.frames, dtype=torch.bool)
+        mask = empty(count, 1, *shape.size)
+        return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=given, mask=mask)
 
     def _resized(self, condition: Tensor, shape: Shape) -> tuple[int, ...]:
         """A condition that has the size of its own latent grows with the latent."""

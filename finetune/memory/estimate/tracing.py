@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from finetune.config.recipe import Recipe
-from finetune.core.batch import Batch
+from finetune.config.training import TrainSettings
+from finetune.core.batch import VIDEO, Batch
 from finetune.core.tuning import Redundancy
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
-from finetune.models.fast_path import shortened, tune
+from finetune.methods.roles import unpack_streams
+from finetune.models.fast_path import install_fast_path, shortened
 from finetune.models.meta import DTYPES
 from finetune.models.recompute import last_block_mode, recomputed
+from finetune.parallel.layout import Layout
 
 _LEADING = 2  # The first block of a kind may need no gradient for its input, so the second is the typical one.
 
@@ -44,10 +46,21 @@ class Tracer:
     Memory is linear in the number of blocks passed, so its peak lies in one of those that run.
     """
 
-    def __init__(self, model: nn.Module, family: Family, recipe: Recipe, fakes: FakeTensors, *, gpu: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        family: Family,
+        train: TrainSettings,
+        layout: Layout,
+        fakes: FakeTensors,
+        *,
+        offloads: bool,
+        gpu: bool,
+    ) -> None:
         self._model, self._family, self._fakes = model.train(), family, fakes
-        self._recipe = recipe
-        self._dtype, self._tuning = DTYPES[recipe.train.precision], tune(model, family, recipe)
+        self._last_mode = partial(last_block_mode, layout=layout, offloads=offloads)
+        self._dtype = DTYPES[train.precision]
+        self._fast_path = install_fast_path(model, family) if train.tuning else None
         self._casts: Callable[[], Any] = GpuCasts if gpu and self._dtype != torch.float32 else nullcontext
         self._series = [list(series) for _, series in groupby(family.blocks(model), _kind)]
         self._forwards = {block: self._with_casts(block.forward) for series in self._series for block in series}
@@ -64,10 +77,11 @@ class Tracer:
         for series in self._series:
             for index, block in enumerate(series):
                 last = block is self._series[-1][-1]
-                forward = recomputed(self._forwards[block], last_block_mode(mode, self._recipe) if last else mode)
+                forward = recomputed(self._forwards[block], self._last_mode(mode) if last else mode)
                 skipped = _LEADING <= index < len(series) - 1
                 block.forward = partial(self._skip, block) if skipped else partial(self._run, forward)
-        size = sum(tensor.nbytes for tensor in tree_leaves(vars(batch)) if isinstance(tensor, Tensor))
+        streams = [vars(stream) for stream in (batch, *batch.streams.values())]
+        size = sum(tensor.nbytes for tensor in tree_leaves(streams) if isinstance(tensor, Tensor))
         self._fakes.forget()
         with self._fakes:
             self._loss(batch).backward()
@@ -75,13 +89,15 @@ class Tracer:
 
     def _loss(self, batch: Batch) -> Tensor:
         arguments = self._family.pack(batch, self._dtype)
-        if self._tuning:
+        if self._fast_path:
             one_frame = self._family.geometry.tokens((1, batch.noisy.shape[3], batch.noisy.shape[4]))
-            arguments = shortened(self._tuning, arguments, Redundancy(text=None, span=one_frame))
+            arguments = shortened(self._fast_path, arguments, Redundancy(text=None, span=one_frame))
         with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32), self._casts():
             output = self._model(**arguments)
         self._output = None
-        return ((self._family.unpack(output, batch).float() - batch.target).square() * batch.mask).sum()
+        predictions, streams = unpack_streams(self._family, output, batch), {VIDEO: batch, **batch.streams}
+        errors = ((one - streams[name].target).square() * streams[name].mask for name, one in predictions.items())
+        return torch.stack([error.sum() for error in errors]).sum()
 
     def _with_casts(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def cast(*args: Any, **kwargs: Any) -> Any:

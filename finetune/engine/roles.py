@@ -1,0 +1,140 @@
+"""Giving each of a method's roles its weights and its optimizer.
+
+The roles of a LoRA run are adapters on one frozen model. Otherwise each role has a model of its own.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from finetune.config.model import LoraSettings
+from finetune.config.training import OptimizerSettings
+from finetune.errors import UserError
+from finetune.families.base import Family
+from finetune.methods.roles import Role, RoleModel
+from finetune.models.adapters import DEFAULT_ADAPTER, AdapterSwitch, add_further_adapter
+from finetune.models.meta import MetaModel, build_meta_model
+from finetune.optim.state import TrainingState
+from finetune.parallel.runtime import Runtime
+from finetune.parallel.storage import StoredTensors
+from finetune.weights.lora import Adapters
+
+
+@dataclass(frozen=True)
+class MetaRole:
+    """A role before any weights load."""
+
+    role: Role
+    denoisers: Sequence[MetaModel]
+    adapter: str | None = DEFAULT_ADAPTER
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that are the role's own, and that a checkpoint must hold."""
+        return {name: value for meta in self.denoisers for name, value in meta.trained(self.adapter).items()}
+
+    def optimizer(self, settings: OptimizerSettings) -> OptimizerSettings:
+        """With the role's own rate, and the schedule's floor in proportion."""
+        if self.role.lr is None:
+            return settings
+        floor = settings.min_lr * self.role.lr / settings.lr if settings.lr else 0.0
+        return settings.model_copy(update={"lr": self.role.lr, "min_lr": floor})
+
+
+def build_meta_roles(
+    roles: Sequence[Role], family: Family, lora: LoraSettings | None, seed: int, starts: Mapping[str, Adapters]
+) -> list[MetaRole]:
+    """`starts` has, by denoiser, a LoRA to begin with in place of `lora.init_from`."""
+
+    def denoisers() -> list[MetaModel]:
+        return [build_meta_model(one.name, family, lora, seed, starts.get(one.name)) for one in family.denoisers]
+
+    first = denoisers()
+    built = [MetaRole(roles[0], first)]
+    for role in roles[1:]:
+        # Added modules train beside the first role's adapter, and would change every role that shared them.
+        if lora is None or any(meta.added for meta in first):
+            built.append(MetaRole(role, denoisers()))
+            if not role.trains:
+                _freeze(built[-1].denoisers, whole=lora is None)
+        elif role.trains or lora.init_from:
+            built.append(MetaRole(role, first, f"role_{role.name}"))
+            for meta in first:
+                with init_empty_weights(include_buffers=False):
+                    add_further_adapter(meta.model, f"role_{role.name}", dropout=role.trains)
+        else:
+            built.append(MetaRole(role, first, None))
+    return built
+
+
+class Roles:
+    """This rank's part of every role. The first role's tensors have plain names in a checkpoint."""
+
+    def __init__(
+        self,
+        metas: Sequence[MetaRole],
+        prepare: Callable[[MetaModel], nn.Module],
+        optimizer: OptimizerSettings,
+        ema: float | None,
+        runtime: Runtime,
+    ) -> None:
+        self.models: dict[str, dict[str, RoleModel]] = {}  # by denoiser, then by role
+        self.states: dict[str, TrainingState] = {}  # of the roles that train
+        self.optimizers: dict[str, OptimizerSettings] = {}
+        self._frozen: dict[str, Tensor] = {}  # the LoRA that a frozen role started from, whose file may go
+        prepared: dict[nn.Module, tuple[nn.Module, AdapterSwitch]] = {}
+        for one in metas:
+            name, first = one.role.name, one is metas[0]
+            for meta in one.denoisers:
+                if meta.model not in prepared:
+                    prepared[meta.model] = prepare(meta), AdapterSwitch(meta.model)
+                self.models.setdefault(meta.name, {})[name] = RoleModel(*prepared[meta.model], one.adapter)
+            prefix = "" if first else f"roles/{name}/"
+            if one.role.trains:
+                settings = self.optimizers[name] = one.optimizer(optimizer)
+                modules, decay = self.modules(name), ema if first else None
+                self.states[name] = TrainingState(modules, one.parameters(), settings, decay, runtime, prefix)
+            else:
+                self._frozen |= {f"{prefix}weights/{key}": value.detach() for key, value in one.parameters().items()}
+        self.first = metas[0].role.name
+
+    @property
+    def torn(self) -> bool:
+        """Whether an error came in the middle of an optimizer step."""
+        return any(state.torn for state in self.states.values())
+
+    def modules(self, role: str) -> dict[str, nn.Module]:
+        """The role's prepared denoisers."""
+        return {denoiser: by_role[role].module for denoiser, by_role in self.models.items()}
+
+    def zero_grad(self) -> None:
+        for state in self.states.values():
+            state.zero_grad()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds."""
+        tensors = dict(self._frozen)
+        for state in self.states.values():
+            tensors |= state.tensors()
+        return tensors
+
+    def restore(self, checkpoint: Path) -> None:
+        for state in self.states.values():
+            state.restore(checkpoint)
+        if self._frozen:
+            stored = StoredTensors(checkpoint)
+            if missing := [name for name in self._frozen if name not in stored]:
+                raise UserError(f"{checkpoint} lacks {missing[0]}, so it had other roles. Use another `output_dir`.")
+            stored.read_into(self._frozen)
+
+
+def _freeze(denoisers: Sequence[MetaModel], *, whole: bool) -> None:
+    """A LoRA keeps `requires_grad`, so that it is neither cast nor quantised, and is saved. It gets no gradient."""
+    for meta in denoisers:
+        if whole:
+            meta.model.requires_grad_(False)
+        for module in meta.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0

@@ -1,0 +1,177 @@
+"""From cached samples to noised work items.
+
+Every draw is made per sample, on the CPU, at full shape, from a generator keyed by (seed, step, position, purpose).
+Nothing here knows of ranks, which is why the layout cannot change a run.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from finetune.config.objective import ObjectiveSettings
+from finetune.core.batch import VIDEO, Batch, Stream, Tensors
+from finetune.core.objective import Objective
+from finetune.core.seeding import generator
+from finetune.data import Bucket, Cache, Sample
+from finetune.errors import UserError
+from finetune.families.base import Denoiser, Family
+from finetune.methods.custom import Functions
+from finetune.methods.work_item import Rng, WorkItem
+from finetune.objectives.chunks import Chunk, tokens_for_shift
+from finetune.objectives.levels import shifted
+
+Source = Callable[[str], torch.Generator]  # one sample's generator for each purpose
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drawn:
+    """One sample with all its draws."""
+
+    clean: Tensors  # by stream, each [C,F,H,W]
+    noise: Tensors  # of the streams that are scored
+    levels: Tensor  # [F]
+    given: Tensor  # [F]
+    mask: Tensor  # [1,F,H,W]
+    context_levels: Tensor  # [F]: for the chunk that starts at each frame
+    conditions: Tensors
+    extras: Tensors
+    text_tokens: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchBuilder:
+    seed: int
+    settings: ObjectiveSettings
+    caption_dropout: float
+    inputs: Mapping[str, str]  # `data.inputs`
+    family: Family
+    objective: Objective
+    cache: Cache
+    functions: Functions
+    per_frame: bool
+    counts_text: bool  # whether the model has a fast path, which needs each caption's length
+
+    def draw(self, sample: Sample, step: int, position: int, denoiser: Denoiser, level: float | None = None) -> Drawn:
+        """A fixed `level` is for validation, which also drops no caption."""
+        source = partial(generator, self.seed, step, position)
+
+        def chance(purpose: str) -> float:
+            return torch.rand((), generator=source(purpose)).item()
+
+        def gaussian(like: Tensor, purpose: str) -> Tensor:
+            return torch.randn(like.shape, generator=source(purpose))
+
+        cached = self.cache.read(sample)
+        clean = {VIDEO: cached.mean + cached.std * gaussian(cached.mean, "posterior")}
+        noise = {VIDEO: gaussian(cached.mean, "noise")}
+        for name, (mean, std) in cached.inputs.items():
+            clean[name] = mean + std * gaussian(mean, f"posterior of {name}")
+            if name in self.family.streams and self.family.streams[name].scored:
+                noise[name] = gaussian(mean, f"noise of {name}")
+
+        dropped = level is None and chance("caption dropout") < self.caption_dropout
+        caption = "" if dropped else sample.captions[int(chance("caption") * len(sample.captions))]
+        text = self.cache.text(caption)
+
+        frames = cached.mean.shape[1]
+        given = torch.zeros(frames, dtype=torch.bool)
+        given[0] = frames > 1 and chance("first frame") < self.settings.first_frame
+        levels = self._draw_levels(cached.mean, denoiser, source) if level is None else torch.full((frames,), level)
+        context_noise = self.settings.chunks.context_noise if self.settings.chunks else 0.0
+        mask = torch.ones(1, *cached.mean.shape[1:]) if cached.mask is None else cached.mask.float()
+        return Drawn(
+            clean=clean,
+            noise=noise,
+            levels=levels.masked_fill(given, 0.0),
+            given=given,
+            mask=mask * ~given[:, None, None],
+            context_levels=context_noise * torch.rand(frames, generator=source("context")),
+            conditions=cached.conditions | self.family.restore_text(text),
+            extras=cached.extras,
+            text_tokens=self.family.text_tokens(text) if self.counts_text else None,
+        )
+
+    def build(
+        self, samples: list[Drawn], chunk: Chunk, frames: int, bucket: Bucket, rng: Rng, *, filler: bool, weighted: bool
+    ) -> WorkItem:
+        """One chunk of samples whose first `frames` latent frames train. Validation is not `weighted` by level."""
+        span, context = slice(chunk.start, chunk.stop), slice(0, chunk.scored - chunk.start)
+        levels = torch.stack([sample.levels[span] for sample in samples])
+        given = torch.stack([sample.given[span] for sample in samples])
+        mask = torch.stack([sample.mask[:, span] for sample in samples])
+        levels[:, context] = torch.stack([sample.context_levels[chunk.scored] for sample in samples])[:, None]
+        given[:, context] = True
+        mask[:, :, context] = 0.0
+        if filler:
+            mask.zero_()
+        # The denominator is the whole clip's, so that its chunks add up to one mean.
+        scored_cells = torch.stack([sample.mask[:, :frames].sum() for sample in samples])
+
+        streams, weights = {}, {}
+        for name in samples[0].clean:
+            cut = slice(None) if self.inputs.get(name) == "free" else span
+            clean = torch.stack([sample.clean[name][:, cut] for sample in samples])
+            if filler:
+                clean.zero_()
+            if name not in samples[0].noise:
+                streams[name] = self._condition(clean)
+                continue
+            noise = torch.stack([sample.noise[name][:, cut] for sample in samples])
+            own_levels = levels if name == VIDEO else shifted(levels, self.family.streams[name].shift)
+            streams[name] = self._noised(clean, noise, own_levels, given, mask)
+            by_level = self.objective.weight(own_levels) if weighted else torch.ones_like(levels)
+            by_frame = by_level / (scored_cells * clean.shape[1]).clamp(min=1e-12)[:, None]
+            weights[name] = mask * by_frame[:, None, :, None, None]
+
+        # A chunk's first latent frame stands for one pixel frame, as a clip's does.
+        pixels = slice(chunk.start * self.family.geometry.time, (chunk.stop - 1) * self.family.geometry.time + 1)
+        extras = [{name: rows[pixels] if rows.ndim else rows for name, rows in one.extras.items()} for one in samples]
+        batch = Batch(
+            **vars(streams.pop(VIDEO)),
+            per_frame=self.per_frame,
+            conditions=_stacked([sample.conditions for sample in samples], filler),
+            extras=_stacked(extras, filler),
+            streams=streams,
+            start=chunk.start,
+        )
+        return WorkItem(batch=batch, weights=weights, rng=rng, bucket=bucket, filler=filler)
+
+    def _draw_levels(self, latent: Tensor, denoiser: Denoiser, source: Source) -> Tensor:
+        _, frames, height, width = latent.shape
+        if self.functions.noise_levels:
+            levels = self.functions.levels_for(denoiser, frames, source("levels"))
+            if levels.numel() > 1 and not self.per_frame:
+                raise UserError("The custom `noise_levels` returns now one level and now one per frame. Keep to one.")
+            return levels.expand(frames)
+        chunks = self.settings.chunks
+        sharing = self.settings.frames_per_timestep or (chunks.frames if chunks else frames)
+        tokens = tokens_for_shift((frames, height, width), self.family.geometry, chunks)
+        count = ceil(frames / sharing)
+        levels = self.objective.draw_levels(count, source("levels"), tokens=tokens, bounds=denoiser.levels)
+        return levels.repeat_interleave(sharing)[:frames]
+
+    def _noised(self, clean: Tensor, noise: Tensor, levels: Tensor, given: Tensor, mask: Tensor) -> Stream:
+        noisy, target = self.objective.corrupt(clean, noise, levels)
+        return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=given, mask=mask)
+
+    def _condition(self, clean: Tensor) -> Stream:
+        levels = torch.zeros(len(clean), clean.shape[2])
+        return self._noised(clean, torch.zeros_like(clean), levels, levels == 0, torch.zeros_like(clean[:, :1]))
+
+
+def longest_text(samples: Iterable[Drawn]) -> int | None:
+    return max((sample.text_tokens for sample in samples if sample.text_tokens is not None), default=None)
+
+
+def _stacked(rows: list[Tensors], filler: bool) -> Tensors:
+    stacked = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+    return {name: _tamed(tensor) for name, tensor in stacked.items()} if filler else stacked
+
+
+def _tamed(value: Tensor) -> Tensor:
+    """A filler borrows its conditions from a sample that may be the faulty one. Masks of 0 and 1 stay valid."""
+    return value.nan_to_num(0.0, 0.0, 0.0).clamp(-1, 1) if value.is_floating_point() else value

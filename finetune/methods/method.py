@@ -1,0 +1,65 @@
+"""A training method: its forward passes and its loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from torch import Tensor
+
+from finetune.config.recipe import Recipe
+from finetune.core.batch import VIDEO, StreamSpec
+from finetune.core.objective import Objective
+from finetune.methods.custom import LossFunction, custom_errors
+from finetune.methods.roles import Models, Role
+from finetune.methods.work_item import Rng, WorkItem
+
+
+@dataclass(frozen=True)
+class Loss:
+    per_sample: Tensor  # [B]. The engine averages it over the update, whatever ranks hold the samples.
+    values: Mapping[str, Tensor | float] = field(default_factory=dict)  # their means go to the logs
+
+
+class Method:
+    """The `finetune` method, and the base class of all others. A subclass replaces what it does differently.
+
+    A method says what is computed. The engine runs backward, measures the gradient norm and takes the step. For a run
+    to be the same on any hardware, a method keeps no state between calls, draws from `rng` alone, and makes the same
+    calls to the models for every item of an update.
+    """
+
+    roles: Sequence[Role] = (Role("student"),)  # the first is the one that is validated and exported
+    streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that it reads
+
+    # Both are set before `configure` is called.
+    objective: Objective  # the model's own way of noising
+    custom_loss: LossFunction | None = None  # `objective.loss`
+
+    def configure(self, recipe: Recipe) -> None:
+        """Meet the resolved recipe, before any weights load. Raise a UserError if this method cannot train it."""
+
+    def turn(self, step: int) -> str:
+        """The role that this update trains. Steps count from 1."""
+        return self.roles[0].name
+
+    def prepare(self, item: WorkItem, rng: Rng) -> WorkItem:
+        """Change an item that is noised as the recipe's `objective` says. This runs on the CPU, a step ahead."""
+        return item
+
+    def loss(self, item: WorkItem, models: Models, rng: Rng) -> Loss:
+        """One forward pass, and the squared error of every stream that is scored."""
+        batch = item.batch
+        predictions = models.predict_streams(self.roles[0].name, batch)
+
+        if self.custom_loss and not item.filler:
+            errors, values = custom_errors(self.custom_loss, predictions[VIDEO], batch)
+        else:
+            errors, values = (predictions[VIDEO] - batch.target).square(), {}
+        total = video_loss = item.mean(errors)
+
+        for name, stream in batch.streams.items():
+            if name in item.weights:
+                stream_loss = item.mean((predictions[name] - stream.target).square(), name)
+                values |= {VIDEO: video_loss, name: stream_loss}
+                total = total + stream_loss
+        return Loss(total, values)

@@ -1,0 +1,117 @@
+"""From the recipe's `method` to a method that is ready to use."""
+
+import logging
+from collections.abc import Mapping
+
+from pydantic import ConfigDict, ValidationError, validate_call
+
+from finetune.config.method import MethodSettings
+from finetune.config.recipe import Recipe
+from finetune.core.batch import StreamSpec
+from finetune.core.plugins import import_named
+from finetune.errors import UserError
+from finetune.families.base import Family
+from finetune.methods.custom import LossFunction
+from finetune.methods.method import Method
+from finetune.methods.roles import Role
+from finetune.objectives import build_objective
+
+log = logging.getLogger(__name__)
+
+METHODS: dict[str, type[Method]] = {"finetune": Method}
+
+
+def build_method(settings: MethodSettings, given: Method | type[Method] | None = None) -> Method:
+    """From `Trainer`'s argument or from the recipe's name, but not from both. A class gets the recipe's own keys."""
+    keys = settings.model_extra or {}
+    if given is not None and settings.name != "finetune":
+        raise UserError("Both `method.name` and Trainer(method=...) are set. Remove one.")
+    if isinstance(given, Method):
+        if keys:
+            raise UserError(
+                f"`method.{min(keys)}` cannot reach a method that is built already. Give Trainer its class."
+            )
+        return given
+    kind = _named(settings.name) if given is None else given
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise UserError(f"The method {kind!r} is not a subclass of finetune.Method. Name one that is.")
+    return _construct(kind, keys)
+
+
+def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss: LossFunction | None = None) -> None:
+    """Show a method the resolved recipe, and refuse what no method can do."""
+    if custom_loss is not None and type(method).loss is not Method.loss:
+        raise UserError(f"{name_of(method)} has a loss of its own, so a custom `loss` would be ignored. Remove that.")
+    if not is_plain(method) and recipe.parallel.pipeline > 1:
+        raise UserError(
+            f"{name_of(method)} cannot train with `parallel.pipeline`, whose stages run exactly one forward pass for "
+            "each micro-batch. Remove the key: FSDP2 shards the model too."
+        )
+    method.objective, method.custom_loss = build_objective(recipe.objective, family.process), custom_loss
+    method.configure(recipe)
+    _check_roles(method, family)
+    _check_streams(method, family, recipe.data.inputs)
+
+
+def is_plain(method: Method) -> bool:
+    """Whether it is `finetune` itself. Of any other, nothing is known before it runs."""
+    return type(method) is Method
+
+
+def name_of(method: Method) -> str:
+    return "finetune" if is_plain(method) else type(method).__name__
+
+
+def _named(name: str) -> object:
+    if name in METHODS:
+        return METHODS[name]
+    if ":" not in name:
+        raise UserError(f"`method.name` is {name!r}. Choose {', '.join(METHODS)}, or your own as package.module:Class.")
+    return import_named(name, "method.name")
+
+
+def _construct(kind: type[Method], keys: Mapping[str, object]) -> Method:
+    """The keys are the constructor's arguments, and are checked against its annotations."""
+    if kind.__init__ is object.__init__:
+        if keys:
+            raise UserError(f"`method.{min(keys)}` is unknown: this method takes no keys besides `name`. Remove it.")
+        return kind()
+    method = kind.__new__(kind)
+    checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(kind.__init__)
+    try:
+        checked(method, **keys)
+    except ValidationError as error:
+        faults = "; ".join(f"`method.{fault['loc'][0]}`: {fault['msg'].lower()}" for fault in error.errors())
+        raise UserError(f"{kind.__name__} cannot be built: {faults}. See the arguments of its constructor.") from None
+    return method
+
+
+def _check_roles(method: Method, family: Family) -> None:
+    roles, subject = method.roles, f"The `roles` of {name_of(method)}"
+    if not isinstance(roles, list | tuple) or not roles or not all(isinstance(role, Role) for role in roles):
+        raise UserError(f"{subject} must be a tuple of `finetune.methods.Role`.")
+    names = [role.name for role in roles]
+    if len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
+        raise UserError(f"{subject} are {names}. Give each a name of its own, of letters, digits and underscores.")
+    if not roles[0].trains:
+        raise UserError(f"{subject} begin with a frozen one. The first is what the run exports, so it must train.")
+    if sum(role.trains for role in roles) > 1 and len(family.denoisers) > 1:
+        raise UserError(
+            f"{subject} take turns, and so do this model's two experts, so a role might never meet an expert. "
+            "Train one expert at a time, with `model.experts: high` or `low`."
+        )
+
+
+def _check_streams(method: Method, family: Family, inputs: Mapping[str, str]) -> None:
+    readers: dict[str, Mapping[str, StreamSpec]] = {family.name: family.streams, name_of(method): method.streams}
+    for reader, streams in readers.items():
+        for name, spec in streams.items():
+            kind = "aligned" if spec.aligned else "free"
+            if inputs.get(name) != kind:
+                raise UserError(f"{reader} needs the input `{name}`. Set `data.inputs: {{{name}: {kind}}}`.")
+            if spec.scored and not (spec.aligned and name in family.streams):
+                raise UserError(f"{reader} cannot score `{name}`: only a family can, and only an aligned stream.")
+    # Code from outside may read a stream without saying so.
+    if is_plain(method) and method.custom_loss is None and family.settings.family == "auto":
+        for name in sorted(inputs.keys() - family.streams.keys()):
+            log.warning("`data.inputs.%s` is encoded, but neither %s nor the method reads it.", name, family.name)
