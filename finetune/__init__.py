@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from finetune.artifacts.export.live import save_pipeline as save_pipeline
+    from finetune.artifacts.export.save_pipeline import save_pipeline as save_pipeline
     from finetune.config.recipe import Recipe as Recipe
     from finetune.core.batch import Batch as Batch
     from finetune.core.batch import StreamSpec as StreamSpec
@@ -40,7 +40,7 @@ _HOMES = {
     "expand_token_timesteps": "finetune.core.timesteps",
     "fit": "finetune.engine.trainer",
     "grad_norm": "finetune.parallel.norms",
-    "save_pipeline": "finetune.artifacts.export.live",
+    "save_pipeline": "finetune.artifacts.export.save_pipeline",
     "synchronize_frames": "finetune.parallel.frames",
 }
 

@@ -1,8 +1,9 @@
 """Recipe keys that say what is computed in training: `method`."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict, model_validator
+from pydantic_core import to_jsonable_python
 
 from finetune.config.section import Section, key
 
@@ -12,9 +13,20 @@ class MethodSettings(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    name: str = key("finetune", "`finetune`, or your own as `package.module:Class`. Its own keys go beside `name`.")
+    name: str = key(
+        "finetune", "`finetune`, or your own training method as `package.module:Class`. Its keys go beside `name`."
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _accept_a_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_storable(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            try:
+                to_jsonable_python(value)
+            except ValueError:
+                raise ValueError(f"`{name}` cannot be kept in a recipe; use numbers, text, lists or mappings") from None
+        return self

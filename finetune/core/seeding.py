@@ -21,6 +21,13 @@ def generator(*key: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))
 
 
+def seed_global_generators(seed: int, device: torch.device) -> None:
+    """The CPU's and this device's. `torch.manual_seed` would also format a stack trace for each unused back end."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
     # cuBLAS reads this once, so it stays set.

@@ -196,7 +196,7 @@ class Checks:
         with alone(device), Trial(recipe) as trial:
             cache = trial.run.cache
             sample = cache.survey.samples[0]
-            return {"the latent": cache.media(sample)["mean"], **cache.text(sample.captions[0])}
+            return {"the latent": cache.read(sample).mean, **cache.text(sample.captions[0])}
 
 
 def check_resume(miniature: Miniature, overrides: Settings) -> str:

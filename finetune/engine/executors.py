@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.core.communicator import StopRequested
-from finetune.core.seeding import derive_seed
+from finetune.core.seeding import derive_seed, seed_global_generators
 from finetune.engine.losses import LossRecorder
 from finetune.engine.plan import Update
 from finetune.families.base import Family
@@ -97,7 +97,7 @@ class Executor:
         layout, rank, rng = self._runtime.layout, self._runtime.rank, item.rng
         seed = derive_seed(rng.seed, rng.step, rng.positions[0], rng.frame, "dropout")
         # Stages and context ranks hold different values and draw apart. Tensor ranks hold the same, and must agree.
-        torch.manual_seed(derive_seed(seed, layout.stage(rank), layout.context_rank(rank)))
+        seed_global_generators(derive_seed(seed, layout.stage(rank), layout.context_rank(rank)), self._runtime.device)
         self._forwards.checkpointing = self.checkpointing(item.batch)
 
     @contextmanager

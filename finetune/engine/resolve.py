@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from finetune.config.recipe import Recipe
+from finetune.config.recipe import Recipe, origin_of
 from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
-from finetune.optim.kinds import default_lr
+from finetune.optim.kinds import default_lr, kind_of
 from finetune.parallel.layout import Layout
 from finetune.weights.source import local_path
 
@@ -18,6 +18,8 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     """Fill the unset keys from the model's family, and refuse what it cannot train. Reads no weights."""
     family = load_family(recipe.model)
     recipe = recipe.with_defaults(family.defaults())
+    if "optimizer.lr" in origin_of(recipe).values and kind_of(recipe.optimizer).estimates_rate:
+        recipe = recipe.with_overrides({"optimizer.lr": None})  # the bundled recipe's rate is for AdamW
     lr = default_lr(recipe.optimizer, lora=recipe.lora is not None)
     defaults: dict[str, Any] = {"model": {"task": family.task}, "optimizer": {"lr": lr}}
     if recipe.lora:

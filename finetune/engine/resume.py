@@ -9,8 +9,7 @@ from typing import Self
 from huggingface_hub import try_to_load_from_cache
 
 from finetune.artifacts.checkpoint import Checkpoints, read_manifest, trained_weights
-from finetune.artifacts.export.lora import adapters_of
-from finetune.artifacts.identity import Fingerprint, Identity, check_settings
+from finetune.artifacts.identity import Fingerprint, Identity
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.changes import changed_keys, check_changes, fixed_settings, keep_defaults, on_resume
 from finetune.config.model import LoraSettings
@@ -24,6 +23,7 @@ from finetune.families import load_family
 from finetune.families.base import Family, configure_family
 from finetune.models.adapters import read_lora
 from finetune.weights.lora import Adapters
+from finetune.weights.lora.arithmetic import adapters_of
 from finetune.weights.source import INDEX, local_path
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class StoredRun:
         if recipe is None:
             return None
         if identity := folder.identity():
-            check_settings(identity, recipe)
+            folder.check_recipe(identity, recipe)
         return cls(recipe, identity)
 
     @property

@@ -17,17 +17,16 @@ from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
 from finetune.artifacts.export.destination import explaining_failure, overwriting
-from finetune.artifacts.export.live import (
-    ORIGINS,
+from finetune.artifacts.export.save_pipeline import (
+    RUN_DENOISERS,
     UNHARMED,
     LiveModel,
-    Origin,
+    RunDenoiser,
     are_whole,
     gather_and_run,
     warn_of_added,
 )
-from finetune.artifacts.export.lora import save_tensors
-from finetune.artifacts.export.shards import WeightFiles
+from finetune.artifacts.export.shards import WeightFiles, save_tensors
 from finetune.core.communicator import Communicator
 from finetune.engine.run import Run
 from finetune.errors import UserError
@@ -41,7 +40,7 @@ def replace_save_methods(run: Run) -> None:
     """On the run's denoisers and its Accelerator, and on pipelines that hold those denoisers."""
     _extend_pipelines()
     for name, model in run.models.items():
-        ORIGINS[unwrapped(model)] = Origin(name, tuple(run.models), run.family.source)
+        RUN_DENOISERS[unwrapped(model)] = RunDenoiser(name, tuple(run.models), run.family.source)
         _replace_on_model(model)
     accelerator = run.runtime.accelerator
     accelerator.save_model = partial(_save_model, accelerator)
@@ -70,7 +69,7 @@ def _extend_pipelines() -> None:
     @wraps(stock_method)
     def save_pretrained(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
         denoisers = (getattr(pipeline, name, None) for name in DENOISERS)
-        if any(isinstance(model, nn.Module) and unwrapped(model) in ORIGINS for model in denoisers):
+        if any(isinstance(model, nn.Module) and unwrapped(model) in RUN_DENOISERS for model in denoisers):
             return _save_whole_pipeline(pipeline, *args, **kwargs)
         return stock_method(pipeline, *args, **kwargs)
 
@@ -117,7 +116,7 @@ def _save_model(
     safe_serialization: bool = True,
 ) -> None:
     """Accelerate's file names, and beside them what `from_pretrained` needs. A LoRA is merged."""
-    live = LiveModel(model) if unwrapped(model) in ORIGINS else None
+    live = LiveModel(model) if unwrapped(model) in RUN_DENOISERS else None
     if live is None or not safe_serialization:
         if live is not None:
             _require_plain(live)

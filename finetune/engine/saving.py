@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
-from finetune.artifacts.export import Format, write_export, write_snapshot
+from finetune.artifacts.export import Format, write_export
+from finetune.artifacts.export.lora import write_snapshot
 from finetune.engine.run import Run
 from finetune.errors import TrainingError
 from finetune.parallel.storage import share_of_replicas
@@ -143,7 +144,7 @@ class Saver:
         if self._recipe.lora:
             try:
                 trained = trained_weights(self._checkpoints.path(step))
-                write_snapshot(self._folder.snapshot(step), self._recipe, self._family, trained, step=step)
+                write_snapshot(self._folder.snapshot(step), self._family.denoisers, trained, self._recipe.lora.scale)
             except Exception as error:
                 log.warning("Step %d is saved, but has no snapshot: %s. `finetune export` can make one.", step, error)
 

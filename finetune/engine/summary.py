@@ -9,7 +9,7 @@ from typing import Any
 from finetune.config.recipe import Recipe
 from finetune.core.words import counted
 from finetune.data import BatchSampler, Survey
-from finetune.data.outlook import cut_captions
+from finetune.data.notices import caption_notices
 from finetune.engine.context import ContextChoice
 from finetune.engine.plan import build_update, share_out
 from finetune.engine.roles import MetaRole
@@ -99,7 +99,7 @@ def warn_about_data(survey: Survey, family: Family) -> None:
         log.warning("Skipped %s: %s", skip.path, skip.reason)
     if len(survey.skipped) > _FILES_SHOWN:
         log.warning("%d more files were skipped; `finetune plan` lists them.", len(survey.skipped) - _FILES_SHOWN)
-    for warning in survey.warnings + cut_captions(survey, family):
+    for warning in survey.warnings + caption_notices(survey.distinct, family.tokens_cut):
         log.warning("%s", warning)
 
 

@@ -58,9 +58,8 @@ def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
         action = f"zeroes {zeroed} gradient values" if healthy else "is skipped"
         log.warning("Step %d %s: %s.", update.step, action, fault)
 
-    lr, values = learning_rate(run.roles.optimizers[update.role], progress.applied, train.steps), losses.values
-    if healthy:
-        run.roles.states[update.role].apply(update.denoiser.name, lr)
+    lr = learning_rate(run.roles.optimizers[update.role], progress.applied, train.steps)
+    figures = run.roles.states[update.role].apply(update.denoiser.name, lr) if healthy else {}
     progress.advance(run.prefetcher.batches_per_step, applied=healthy, overflow=overflow if loss_scale else None)
     return StepReport(
         step=update.step,
@@ -74,7 +73,7 @@ def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
         role=update.role if len(run.roles.states) > 1 else None,
         losses=list(losses.by_position.values()),
         levels=list(losses.levels.values()),
-        values=values,
+        values=losses.values | figures,
         frames_lost=update.frames_lost if run.recipe.parallel.frame_sync == "truncate" else None,
         zeroed=zeroed,
         loss_scale=loss_scale,

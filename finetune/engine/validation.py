@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from finetune.artifacts.sizes import usual_size
+from finetune.artifacts.sizes import sample_size
 from finetune.config.recipe import Recipe
 from finetune.data import Survey
 from finetune.engine.held_out import held_out_losses
@@ -33,7 +33,7 @@ def validation_prompts(recipe: Recipe) -> list[str]:
 
 def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn.Module, found: Survey) -> None:
     """Refuse, before weights load, what could not be validated or logged. `model` is on the meta device."""
-    runtime.comm.first(lambda: check_trackers(recipe))
+    runtime.comm.first(lambda: check_trackers(recipe.logging.trackers))
     specs = _specs(recipe, family, found)
     if specs and runtime.layout.pipeline > 1:
         log.warning(
@@ -87,5 +87,5 @@ class Validator:
 def _specs(recipe: Recipe, family: Family, found: Survey) -> list[VideoSpec]:
     if not recipe.validation.prompts:
         return []
-    size = usual_size(recipe, family.geometry, (sample.bucket.size for sample in found.samples))
+    size = sample_size(recipe.data.buckets, family.geometry, (sample.bucket.size for sample in found.samples))
     return [video_spec(prompt, recipe.validation, size) for prompt in recipe.validation.prompts]

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, ValidationError, validate_call
 
 from finetune.config.method import MethodSettings
 from finetune.config.recipe import Recipe
+from finetune.config.yaml_text import typed
 from finetune.core.batch import StreamSpec
 from finetune.core.plugins import import_named
 from finetune.errors import UserError
@@ -76,6 +78,9 @@ def _construct(kind: type[Method], keys: Mapping[str, object]) -> Method:
         if keys:
             raise UserError(f"`method.{min(keys)}` is unknown: this method takes no keys besides `name`. Remove it.")
         return kind()
+    # A recipe's values arrive as text. Where no annotation converts one, it becomes the number that it spells.
+    annotated = {name for name, hint in get_type_hints(kind.__init__).items() if hint is not Any}
+    keys = {name: value if name in annotated else typed(value) for name, value in keys.items()}
     method = kind.__new__(kind)
     checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(kind.__init__)
     try:

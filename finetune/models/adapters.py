@@ -1,13 +1,11 @@
 """Choosing what trains: LoRA adapters on some layers, or some of the model's own parameters."""
 
-import difflib
 import logging
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -16,12 +14,14 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from finetune.config.model import LoraSettings
+from finetune.core.patterns import lineage, matches, nearest_names
 from finetune.core.seeding import generator
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.models.skeleton import skeleton
 from finetune.parallel import workarounds
 from finetune.weights.lora import Adapters, locate, read_adapters
+from finetune.weights.lora.arithmetic import adapter_tensors
 
 log = logging.getLogger(__name__)
 
@@ -104,11 +104,8 @@ def add_adapters(
         model.add_adapter(config)
     else:
         inject_adapter_in_model(config, model)
-    values: dict[str, Tensor] = {}
-    for name in targets:
-        down, up = _first_values(linear[name], settings, start.get(name), generator(*seed, name))
-        values |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
-    return values
+    first = {name: _first_values(linear[name], settings, start.get(name), generator(*seed, name)) for name in targets}
+    return adapter_tensors(first)
 
 
 def add_further_adapter(model: Any, name: str, *, dropout: bool) -> None:
@@ -154,15 +151,13 @@ def _select(names: Collection[str], patterns: Iterable[str], key: str, what: str
     """The names that a pattern matches, whole or in their last parts. Every pattern must match some."""
     chosen: set[str] = set()
     for pattern in patterns:
-        found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}
+        found = {name for name in names if matches(name, pattern)}
         if not found:
-            kinds = sorted({re.sub(r"^(\w+)\.\d+\.", r"\1.*.", name) for name in names})
-            near = difflib.get_close_matches(pattern, kinds, n=8, cutoff=0.0)
-            raise UserError(f"`{key}`: {pattern!r} matches no {what}. The nearest names are: {', '.join(near)}.")
+            near = nearest_names(pattern, names)
+            raise UserError(f"`{key}`: {pattern!r} matches no {what}. The nearest names are: {near}.")
         chosen |= found
     return [name for name in names if name in chosen]
 
 
 def _inside(name: str, modules: Collection[str]) -> bool:
-    parts = name.split(".")
-    return any(".".join(parts[:length]) in modules for length in range(1, len(parts) + 1))
+    return any(part in modules for part in lineage(name))

@@ -19,6 +19,7 @@ from finetune.errors import UserError
 from finetune.models.quantize import QuantizedLinear, decode
 from finetune.parallel.gathering import Read
 from finetune.parallel.shards import reshard
+from finetune.weights.lora.arithmetic import merge_adapter_
 
 # Where `torch.compile`, torch's `checkpoint_wrapper` and FSDP1 keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -59,7 +60,7 @@ class Formula:
                 tensor.add_(up, alpha=update.scale)
             else:
                 down = read(update.down).to(tensor.dtype)
-                tensor.view(len(tensor), -1).addmm_(up.flatten(1), down.flatten(1), alpha=update.scale)
+                merge_adapter_(tensor, down, up, update.scale)
         if self.magnitude:
             tensor *= read(self.magnitude)[:, None] / tensor.norm(dim=1, keepdim=True)
         return tensor

@@ -14,7 +14,7 @@ from finetune.artifacts.base_model import used_components
 from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.export.run import check_run_base, choose_step, open_run
 from finetune.artifacts.run_folder import RunFolder, step_name
-from finetune.artifacts.sizes import trained_sizes, usual_size
+from finetune.artifacts.sizes import run_sample_size
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
 from finetune.core.files import write_text
@@ -51,7 +51,7 @@ def sample_run(
     """
     recipe, family = open_run(run)
     check_library(recipe.memory.quantize)
-    spec = video_spec(prompt, recipe.validation, usual_size(recipe, family.geometry, trained_sizes(run)))
+    spec = video_spec(prompt, recipe.validation, run_sample_size(RunFolder(run), recipe.data.buckets, family.geometry))
     check_video(spec, recipe.objective.chunks, family, "--{}".format)
     checkpoints = Checkpoints(RunFolder(run).checkpoints).steps()
     wanted: Sequence[int | None] = steps or [None]

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.artifacts.checkpoint import Checkpoints, damage, trained_weights
-from finetune.artifacts.export import read_snapshot, write_snapshot
+from finetune.artifacts.checkpoint import Checkpoints, TrainedTensors, damage, trained_weights
 from finetune.artifacts.export.check import load_stock
-from finetune.artifacts.export.lora import Trained, beside_adapters, home_of
+from finetune.artifacts.export.lora import lora_folder, read_snapshot, write_snapshot
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.memory import MemorySettings
 from finetune.config.recipe import Recipe
@@ -22,6 +20,7 @@ from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.models.prepare import load_pretrained
 from finetune.weights.lora import Adapters
+from finetune.weights.lora.arithmetic import adapter_output, without_adapters
 
 
 class SavedStep:
@@ -29,7 +28,7 @@ class SavedStep:
 
     def __init__(self, recipe: Recipe, family: Family, step: int, ema: bool) -> None:
         self.adapters: dict[str, Adapters] = {}
-        self.tensors: Trained
+        self.tensors: TrainedTensors
         snapshot = RunFolder(recipe.output_dir).snapshot(step)
         if recipe.lora is None:
             self.tensors = _read_checkpoint(recipe, step, ema)
@@ -38,15 +37,15 @@ class SavedStep:
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 snapshot = Path(scratch, "snapshot")
-                write_snapshot(snapshot, recipe, family, _read_checkpoint(recipe, step, ema), step=step)
+                write_snapshot(snapshot, family.denoisers, _read_checkpoint(recipe, step, ema), recipe.lora.scale)
                 self._read_lora(snapshot, family)
 
     def _read_lora(self, folder: Path, family: Family) -> None:
-        stored = read_snapshot(folder, family)
+        stored = read_snapshot(folder, family.denoisers)
         self.tensors = {
-            name: {key: value.clone() for key, value in beside_adapters(stored[name]).items()} for name in stored
+            name: {key: value.clone() for key, value in without_adapters(stored[name]).items()} for name in stored
         }
-        self.adapters = {one.name: load_stock(home_of(one, folder), family, one.name) for one in family.denoisers}
+        self.adapters = {one.name: load_stock(lora_folder(one, folder), family, one.name) for one in family.denoisers}
 
 
 class SavedModel:
@@ -84,7 +83,7 @@ class SavedModel:
             )
 
 
-def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> Trained:
+def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> TrainedTensors:
     path = Checkpoints(RunFolder(recipe.output_dir).checkpoints).path(step)
     if problem := damage(path):
         raise UserError(f"{path} is damaged: {problem}. Choose another step with --step.")
@@ -92,4 +91,4 @@ def _read_checkpoint(recipe: Recipe, step: int, ema: bool) -> Trained:
 
 
 def _adapt(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-    return (output + F.linear(F.linear(inputs[0].to(down.dtype), down), up)).to(output.dtype)
+    return (output + adapter_output(inputs[0], down, up)).to(output.dtype)

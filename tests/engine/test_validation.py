@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from finetune import Recipe, Trainer, UserError
-from finetune.artifacts.sizes import usual_size
+from finetune.artifacts.sizes import sample_size
 from finetune.config.changes import check_changes
 from finetune.config.monitoring import PromptSettings, SampleSettings
 from finetune.core.geometry import Geometry, Native
@@ -48,12 +48,12 @@ def test_a_prompt_outranks_the_common_keys_even_with_zero(own, common):
 
 def test_the_usual_size_is_the_first_bucket_or_the_commonest_clip():
     trained = [(1, 64, 64)] * 5 + [(9, 32, 64)] * 2 + [(9, 64, 32)]
-    assert usual_size(blank(), WAN, trained) == (9, 32, 64)
+    assert sample_size(None, WAN, trained) == (9, 32, 64)
     fixed = WAN.with_native(Native(sizes=((64, 32),), lengths=(9,), described="32x64"))
-    assert usual_size(blank(), fixed, trained) == (9, 64, 32)
+    assert sample_size(None, fixed, trained) == (9, 64, 32)
     listed = blank(data={"buckets": [{"frames": n, "height": 16, "width": 16} for n in (1, 5)]})
-    assert usual_size(listed, WAN, trained) == (1, 16, 16)
-    assert usual_size(listed, replace(WAN, min_frames=5), trained) == (5, 16, 16)
+    assert sample_size(listed.data.buckets, WAN, trained) == (1, 16, 16)
+    assert sample_size(listed.data.buckets, replace(WAN, min_frames=5), trained) == (5, 16, 16)
 
 
 def test_every_key_is_free_on_resume_and_survives_the_stored_recipe(tmp_path):

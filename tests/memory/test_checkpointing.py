@@ -80,7 +80,7 @@ def test_a_model_that_cannot_be_estimated_is_recomputed_with_a_warning(new_recip
 
 
 def calls_with_one_poor_rank(recipe):
-    choice.device_budget = lambda device: 8e6 if torch.distributed.get_rank() else 1e12
+    checkpointing.device_budget = lambda device: 8e6 if torch.distributed.get_rank() else 1e12
     return block_calls(recipe)
 
 
@@ -167,4 +167,4 @@ def test_a_deterministic_run_does_not_look_at_free_memory(new_recipe, monkeypatc
     run = Trainer(new_recipe({"train.deterministic": True}))._live.run
     assert checkpointing.choose_checkpointing(
         run.recipe, run.family, run.runtime, run.cache.survey
-    ) == choice.CheckpointingPolicy("none")
+    ) == checkpointing.CheckpointingPolicy("none")

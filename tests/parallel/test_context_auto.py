@@ -53,7 +53,7 @@ def test_spare_ranks_share_tokens_at_the_largest_size_that_divides(new_recipe, l
     recipe, family = resolve(new_recipe(keys, variant=variant))
     found = SimpleNamespace(samples=[SimpleNamespace(bucket=Bucket(13, 64, 64))], holdout=[])
     choice = choose_context(recipe, family, Layout(**{"fsdp": True} | layout), skeleton(family, "transformer"), found)
-    assert checkpointing.size == size
+    assert choice.size == size
     assert reason in choice.reason
 
 

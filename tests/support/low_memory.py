@@ -119,5 +119,5 @@ def planned(recipe, *buckets, layout=None):
     recipe, family = resolve(recipe)
     layout = layout or Layout()
     recipe = resolve_hardware(recipe, None, precision="bf16", data_ranks=layout.data_ranks)
-    survey = SimpleNamespace(samples=[SimpleNamespace(bucket=bucket, extras=()) for bucket in buckets])
+    survey = SimpleNamespace(samples=[SimpleNamespace(bucket=bucket, extras=(), inputs=()) for bucket in buckets])
     return Estimator(recipe, family, layout, survey, gpu=True), upper_bound(recipe, family, layout, survey)

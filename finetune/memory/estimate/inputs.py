@@ -10,6 +10,7 @@ from finetune.config.objective import ChunkSettings
 from finetune.core.batch import Batch, Stream, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.data import Bucket, Cache, Sample
+from finetune.data.sample import Attachment
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.objectives.chunks import chunks_of
@@ -76,19 +77,23 @@ class Inputs:
         extras = {name: (pixel_frames, *rows[1:]) if rows else () for name, rows, _ in self._sample.extras}
         return Batch(
             **vars(self._stream(shape)),
-            streams={name: self._stream(shape) for name in self._family.streams},
+            streams={one.name: self._stream(self._input_shape(one, shape)) for one in self._sample.inputs},
             per_frame=per_frame,
             conditions=conditions,
             extras={name: _ones((count, *rows), torch.float32) for name, rows in extras.items()},
         )
 
     def _stream(self, shape: Shape) -> Stream:
-        """An input that is not aligned counts at its longest, which is the clip's length."""
         count, empty = shape.batch, self._fakes.empty
         clean, noise, noisy, target = (empty(count, self._family.geometry.channels, *shape.size) for _ in range(4))
         levels, given = torch.full((count, shape.frames), 0.5), torch.zeros(count, shape.frames, dtype=torch.bool)
         mask = empty(count, 1, *shape.size)
         return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=given, mask=mask)
+
+    def _input_shape(self, attachment: Attachment, shape: Shape) -> Shape:
+        """A free input keeps its own length."""
+        frames, _, _ = self._family.geometry.latent_size(attachment.cut.size)
+        return shape._replace(frames=frames) if attachment.kind == "free" else shape
 
     def _resized(self, condition: Tensor, shape: Shape) -> tuple[int, ...]:
         """A condition that has the size of its own latent grows with the latent."""
