@@ -56,11 +56,12 @@ def _check_aligned(attachment: Attachment, clip: Probe) -> None:
     elif clip.frames == 1:
         raise Unusable(f"it is a still, but {subject} is a clip; give a still, or declare the input as `free`")
     else:
-        last_frame_at = cut.start + (cut.frames - 1) / cut.fps
-        if probe.duration < last_frame_at + 0.25 / cut.fps:
+        end = cut.start + cut.frames / cut.fps
+        # It need only reach into the last frame, and a change of rate rounds its length by up to half a frame.
+        slack = max(0.75 / cut.fps, 0.51 * probe.duration / probe.frames)
+        if probe.duration + slack < end:
             raise Unusable(
-                f"{subject} is too short: it ends at {probe.duration:.2f} s, but the clip is used up to "
-                f"{last_frame_at + 1 / cut.fps:.2f} s"
+                f"{subject} is too short: it ends at {probe.duration:.2f} s, but the clip is used up to {end:.2f} s"
             )
 
 

@@ -1,6 +1,6 @@
 """The cache folder: safetensors entries, each named after everything that went into it."""
 
-import json
+import io
 import os
 import shutil
 from collections.abc import Iterable
@@ -162,10 +162,12 @@ def read_entry(entry: Path) -> "Tensors | None":
     from safetensors import SafetensorError
     from safetensors.torch import load
 
+    from finetune.weights.tensors import parse_header
+
     try:
         data = entry.read_bytes()
         tensors = load(data)
-        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
+        metadata = parse_header(io.BytesIO(data), len(data)).metadata
     except (FileNotFoundError, SafetensorError):
         return None
     return tensors if metadata == {"version": str(ENTRY_VERSION), "checksum": _checksum(entry, tensors)} else None

@@ -171,6 +171,13 @@ def test_an_aligned_input_shows_the_moments_that_its_clip_shows(tmp_path, frames
     assert any("longer or shorter" in line for line in found.warnings) == (frames == 60)
 
 
+def test_an_input_whose_length_was_rounded_down_at_a_lower_rate_is_long_enough(tmp_path):
+    write_clip(tmp_path / "clips/a.mp4", caption="x")
+    counted_clip(tmp_path / "clips/a.control.mp4", 4, fps=8)
+    fill(look(tmp_path, inputs=CONTROL), family := PoolingFamily())
+    assert seen(family)[1] == [0, 0, 1, 1, 2, 2, 3, 3, 3]
+
+
 def test_an_aligned_input_is_scaled_and_cropped_as_its_clip_and_a_still_holds(tmp_path):
     picture = np.zeros((64, 128, 3), np.uint8)
     picture[:16, 32:64] = 255

@@ -14,6 +14,8 @@ from tests.support.media import write_clip, write_frames
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import assert_same_run, observe
 
+pytestmark = pytest.mark.shallow
+
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 1}}
 WHITE, BLACK = np.full((32, 32), 255, np.uint8), np.zeros((32, 32), np.uint8)
 LEFT = np.hstack([WHITE[:, :16], BLACK[:, 16:]])  # the first two of four latent columns
