@@ -40,9 +40,9 @@ def check_base(
     for name in names:
         config, earlier = _config(family, name), known.get(name)
         # Keys that only one of the two has are those of another version of diffusers.
-        if earlier and (changed := [key for key in config if earlier.config.get(key, config[key]) != config[key]]):
-            difference = f"its `{changed[0]}` is {config[changed[0]]}, and was {earlier.config[changed[0]]}"
-            raise _another_model(family, name, difference, remedy)
+        for key, value in config.items():
+            if earlier and earlier.config.get(key, value) != value:
+                raise _another_model(family, name, f"its `{key}` is {value}, and was {earlier.config[key]}", remedy)
         stamp = None if name == SCHEDULER else comm.first(partial(_stamp, family, name))
         if stamp is None:
             found[name] = Fingerprint(config=config)

@@ -181,8 +181,10 @@ class RunFolder:
         """A recipe that trained the steps so far is kept beside the new one."""
         path, text = self.recipe_file, recipe.to_yaml()
         earlier = self.path / f"recipe.until-{step_name(step)}.yaml"
-        if step and not earlier.exists() and (old := path.read_text(encoding="utf-8")) != text:
-            write_text(earlier, old)
+        if step > 0 and not earlier.exists():
+            old = path.read_text(encoding="utf-8")
+            if old != text:
+                write_text(earlier, old)
         write_text(path, text)
 
 
@@ -238,7 +240,8 @@ class Journal:
                 start = file.seek(max(0, end - span))
                 lines = file.read(end - start).splitlines(keepends=True)
                 for line in reversed(lines[1:] if start else lines):  # the first may be only a line's tail
-                    if (values := _parse(line)) and values["step"] <= step:
+                    values = _parse(line)
+                    if values and values["step"] <= step:
                         file.truncate(end)
                         return
                     end -= len(line)

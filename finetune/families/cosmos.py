@@ -34,7 +34,7 @@ _PREDICT1_NATIVE = Native(
 )
 _GIVEN_LEVEL = 1e-4  # what the stock pipelines tell the model about a clean frame
 _SYSTEM_MESSAGE = "You are a helpful assistant who will provide prompts to an image generator."
-_SPARED = "Caching, training and export do not need it."
+_NOT_NEEDED = "Caching, training and export do not need it."
 
 
 class Cosmos(Family):
@@ -264,13 +264,13 @@ def _load_checker(pipeline_class: type) -> Any:
     except ImportError:
         raise UserError(
             "Cosmos samples only with NVIDIA's safety checker, which is not installed. "
-            f"Run `pip install cosmos_guardrail`, or remove `validation.prompts`. {_SPARED}"
+            f"Run `pip install cosmos_guardrail`, or remove `validation.prompts`. {_NOT_NEEDED}"
         ) from None
     except OSError as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"Cosmos samples only with NVIDIA's safety checker, whose weights could not be fetched ({reason}). "
-            f"Accept their licence on the Hub and run `hf auth login`. {_SPARED}"
+            f"Accept their licence on the Hub and run `hf auth login`. {_NOT_NEEDED}"
         ) from None
 
 

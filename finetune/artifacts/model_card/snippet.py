@@ -31,12 +31,13 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
     dtype = '{"default": dtype, "vae": torch.float32}' if fp32_vae else "dtype"
     pinned = f", revision={_quoted(source.revision)}" if source.revision else ""
     variant = next(filter(None, map(source.variant, source.components)), None)
-    origin = "export" if whole else _quoted(base) + pinned + (f", variant={_quoted(variant)}" if variant else "")
+    of_variant = f", variant={_quoted(variant)}" if variant else ""
+    pretrained = "export" if whole else _quoted(base) + pinned + of_variant
     imports = ["import torch", f"from diffusers import {pipeline}"]
     lines = [
         export_line(),
         'device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)',
-        f"pipe = {pipeline}.from_pretrained({origin}, dtype={dtype})",
+        f"pipe = {pipeline}.from_pretrained({pretrained}, dtype={dtype})",
     ]
     if recipe.model.files and not whole:
         lines += ["# Training used other base weights, which the table above names. Load those for the same result."]

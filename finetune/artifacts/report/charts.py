@@ -29,7 +29,7 @@ def learning_charts(history: History) -> list[Chart]:
         ),
         chart(
             "Held-out loss by noise level",
-            "High levels decide layout and motion; low levels decide detail.",
+            "High levels decide composition and motion; low levels decide detail.",
             _series(by_level),
             mark=best,
         ),

@@ -274,3 +274,7 @@ def main() -> None:
         parser.error(f"{args.folder} already holds a pipeline. Name a new folder.")
     torch.set_num_threads(1)
     pretrain(args.folder, args.vae_steps, args.denoiser_steps, compiled=args.compile)
+
+
+if __name__ == "__main__":
+    main()

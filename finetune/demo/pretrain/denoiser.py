@@ -1,3 +1,0 @@
-"""Former names, until their last user has moved."""
-
-from finetune.demo.pretrain import *  # noqa: F403
