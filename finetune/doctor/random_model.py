@@ -14,9 +14,9 @@ from finetune.core.seeding import generator
 from finetune.data import Sample
 from finetune.demo.lesson import MINIATURE
 from finetune.families.base import EncoderIdentity, Family
-from finetune.memory.estimate import Shape
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.memory.estimate.inputs import Inputs
+from finetune.memory.policy import Shape
 from finetune.models.fast_path import has_fast_path
 from finetune.models.skeleton import skeleton
 from finetune.weights.source import ModelSource

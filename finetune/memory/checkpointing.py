@@ -12,9 +12,9 @@ from finetune.config.training import TrainSettings
 from finetune.data import Bucket, Cache, Survey
 from finetune.families.base import Family
 from finetune.memory.budget import GB, device_budget, gigabytes, host_budget
-from finetune.memory.estimate import OWN_METHOD, Estimator, NoEstimate, Shape, upper_bound
+from finetune.memory.estimate import OWN_METHOD, Estimator, NoEstimate, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies
-from finetune.memory.policy import MODES, CheckpointingPolicy, OomRecord
+from finetune.memory.policy import MODES, CheckpointingPolicy, OomRecord, Shape
 from finetune.memory.retry import earlier_failures, retries
 from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime

@@ -2,15 +2,43 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from finetune.config.objective import ChunkSettings
 from finetune.core.batch import Batch
+from finetune.core.geometry import Geometry, Size
 from finetune.data import Bucket
-from finetune.memory.estimate import Shape
+from finetune.objectives.chunks import chunks_of
 
 MODES = ("none", "attention", "full")  # from the fastest
+
+
+class Shape(NamedTuple):
+    """Of one forward pass, in latent cells."""
+
+    batch: int
+    frames: int
+    height: int
+    width: int
+
+    @classmethod
+    def largest(cls, bucket: Bucket, geometry: Geometry, chunks: ChunkSettings | None) -> "Shape":
+        frames, height, width = geometry.latent_size(bucket.size)
+        return cls(bucket.batch_size, max(one.stop - one.start for one in chunks_of(frames, chunks)), height, width)
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Shape":
+        return cls(len(batch.noisy), *batch.noisy.shape[2:])
+
+    @property
+    def size(self) -> Size:
+        return self.frames, self.height, self.width
+
+    @property
+    def cells(self) -> int:
+        return self.batch * self.frames * self.height * self.width
 
 
 class OomRecord(BaseModel, frozen=True):

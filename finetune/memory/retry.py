@@ -13,9 +13,8 @@ from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
 from finetune.config.training import TrainSettings
 from finetune.core.files import write_text
-from finetune.memory.estimate import Shape
 from finetune.memory.out_of_memory import OutOfMemory, is_out_of_memory
-from finetune.memory.policy import CheckpointingPolicy, OomRecord
+from finetune.memory.policy import CheckpointingPolicy, OomRecord, Shape
 from finetune.methods.work_item import WorkItem
 from finetune.parallel.runtime import Runtime
 

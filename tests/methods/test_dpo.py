@@ -65,7 +65,7 @@ def test_its_gradient_is_that_of_a_plain_loop_on_stock_models(new_recipe, pairs,
     loss = -F.logsigmoid(20 * (gap(policy) - gap(reference).detach())).mean()
     loss.backward()
     assert report.loss == pytest.approx(loss.item(), rel=1e-4) and report.loss != LN2
-    assert_same_tensors(gradients[0], {name: parameter.grad for name, parameter in adapters.items()}, 1e-2)
+    assert_same_tensors(gradients[0], {name: parameter.grad for name, parameter in adapters.items()}, 1e-3)
 
 
 def observe_all(cases):

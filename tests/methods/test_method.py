@@ -1,10 +1,14 @@
 """What the engine does for a method of one's own: roles, turns, draws, and clear refusals."""
 
 import math
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from peft import LoraConfig, inject_adapter_in_model
 
 from finetune import Method, Trainer, UserError
 from finetune.config.method import MethodSettings
@@ -80,7 +84,7 @@ def test_every_role_resumes_on_another_layout_between_turns(new_recipe, weights)
     recipe = new_recipe(weights, EXPLICIT)
     first, _ = train(recipe, 2)
     (second, _), (third, found_weights) = run_ranks(train_all, 2, [(FSDP2, recipe), (DDP, recipe)])[0]
-    assert_same_reports(first + second + third, expected, 1e-3 if weights is FULL else 1e-4)
+    assert_same_reports(first + second + third, expected)
     assert found_weights.keys() == expected_weights.keys() == {"student", "critic"}
 
 
@@ -229,3 +233,21 @@ def test_a_samples_draws_do_not_depend_on_its_micro_batch():
     assert draw(positions=(2, 3))[1].equal(draw()[0])
     for other in (draw("b"), draw(seed=1), draw(step=2), draw(positions=(4,)), draw(frame=1)):
         assert (other * draw()).mean().abs() < 4 / math.sqrt(4096)
+
+
+def test_the_guides_method_trains_from_its_recipe_keys(new_recipe, tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs/methods.md").read_text(encoding="utf-8")
+    code, keys = (re.search(rf"```{kind}\n(.*?)```", guide, re.DOTALL)[1] for kind in ("python", "yaml"))
+    (tmp_path / "my_method.py").write_text(code, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Trainer(new_recipe({"method": yaml.safe_load(keys)["method"], "train.batches_per_step": 1})) as trainer:
+        first, second = trainer.step(), trainer.step()
+        assert trainer._live.run.method.strength == 0.5
+    assert first.values == {"drift": 0} and second.values["drift"] > 0
+
+
+def test_pefts_own_switch_of_adapters_still_changes_what_trains():
+    """When this fails, `workarounds.choose_adapter` can go."""
+    model = inject_adapter_in_model(LoraConfig(target_modules=["0"]), torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    model[0].enable_adapters(False)
+    assert not model[0].lora_A["default"].weight.requires_grad

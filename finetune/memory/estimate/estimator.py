@@ -12,9 +12,10 @@ from finetune.config.recipe import Recipe
 from finetune.data import Bucket, Cache, Survey
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, undisturbed
-from finetune.memory.estimate.inputs import Inputs, Shape
+from finetune.memory.estimate.inputs import Inputs
 from finetune.memory.estimate.resident import narrow_layers, resident_bytes, stage_share
 from finetune.memory.estimate.tracing import Trace, Tracer
+from finetune.memory.policy import Shape
 from finetune.methods.custom import Functions, levels_per_frame
 from finetune.models.meta import DTYPES, build_meta_model, set_dtypes
 from finetune.models.skeleton import skeleton

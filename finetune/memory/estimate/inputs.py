@@ -1,45 +1,17 @@
 """Batches of the shapes that a run will see, without its data."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from finetune.config.objective import ChunkSettings
 from finetune.core.batch import Batch, Stream, Tensors
-from finetune.core.geometry import Geometry, Size
-from finetune.data import Bucket, Cache, Sample
+from finetune.data import Cache, Sample
 from finetune.data.sample import Attachment
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors
-from finetune.objectives.chunks import chunks_of
-
-
-class Shape(NamedTuple):
-    """Of one forward pass, in latent cells."""
-
-    batch: int
-    frames: int
-    height: int
-    width: int
-
-    @classmethod
-    def largest(cls, bucket: Bucket, geometry: Geometry, chunks: ChunkSettings | None) -> "Shape":
-        frames, height, width = geometry.latent_size(bucket.size)
-        return cls(bucket.batch_size, max(one.stop - one.start for one in chunks_of(frames, chunks)), height, width)
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Shape":
-        return cls(len(batch.noisy), *batch.noisy.shape[2:])
-
-    @property
-    def size(self) -> Size:
-        return self.frames, self.height, self.width
-
-    @property
-    def cells(self) -> int:
-        return self.batch * self.frames * self.height * self.width
+from finetune.memory.policy import Shape
 
 
 class Inputs:
