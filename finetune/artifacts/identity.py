@@ -23,10 +23,3 @@ class Identity(BaseModel):
     holdout: dict[str, str] = {}  # the digest of each held-out file, and its path
     bundled: str | None = None  # the bundled recipe that the run's recipe extends
     own_keys: list[str] | None = None  # the keys that the user set; None if that is not known
-
-
-def check_settings(identity: Identity, recipe: Any) -> None:
-    """The former name of `RunFolder.check_recipe`, until its last user has moved."""
-    from finetune.artifacts.run_folder import RunFolder
-
-    RunFolder(recipe.output_dir).check_recipe(identity, recipe)

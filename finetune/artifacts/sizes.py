@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.data import BucketSettings
@@ -33,14 +32,3 @@ def run_sample_size(folder: RunFolder, buckets: list[BucketSettings] | None, geo
     if not buckets and not trained:
         raise UserError(f"{folder.path} does not say what size it trained at. Restore its {folder.summary_file.name}.")
     return sample_size(buckets, geometry, trained)
-
-
-# Former signatures, until their last users have moved.
-def trained_sizes(run: Any) -> list[Size]:
-    return RunFolder(run).trained_sizes()
-
-
-def usual_size(recipe: Any, geometry: Geometry, trained: Iterable[Size]) -> Size:
-    if trained := list(trained):
-        return sample_size(recipe.data.buckets, geometry, trained)
-    return run_sample_size(RunFolder(recipe.output_dir), recipe.data.buckets, geometry)

@@ -28,10 +28,8 @@ _GIF_SIDE = 320
 Videos = Mapping[str, tuple[Path, str]]  # by tag: the file and its prompt
 
 
-def check_trackers(names: Collection[str] | Recipe) -> None:
+def check_trackers(names: Collection[str]) -> None:
     """Refuse, before weights load, a tracker that could not start."""
-    if isinstance(names, Recipe):  # the former signature, until its last user has moved
-        names = names.logging.trackers
     for name in names:
         if find_spec(name) is None:
             raise UserError(f"`logging.trackers` has {name}, which is not installed. Run `pip install {name}`.")

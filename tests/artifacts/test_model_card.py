@@ -168,6 +168,7 @@ def test_the_table_says_how_the_run_trained(tiny_model, tmp_path):
     card = card_of(tiny_model(), tmp_path, {"optimizer.name": "adamw8bit", "optimizer.lr": 2e-4})
     assert "| Step | 20 |\n| Rank | 4;" in card.text
     assert "| Optimizer | adamw8bit |\n| Learning rate | 0.0002, constant |" in card.text
+    assert "| Method | `mine.dpo:DPO` |" in card_of(tiny_model(), tmp_path, {"method.name": "mine.dpo:DPO"}).text
 
 
 def test_trigger_words_and_the_last_samples_up_to_the_step(tiny_model, tmp_path):

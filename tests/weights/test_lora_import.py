@@ -170,7 +170,7 @@ def test_musubi_tuners_hunyuan_video_15(tiny_model, tmp_path, fused):
         {name: delta for name, delta in hunyuan15_denoiser(zeros | found, fused).items() if delta.any()}, expected
     )
     # It trains on, but for the last block's text layers, which nothing reads.
-    start = true_deltas(build_meta_model("transformer", recipe, family).new_values)
+    start = true_deltas(build_meta_model("transformer", family, recipe.lora, recipe.seed).new_values)
     unused = ("transformer_blocks.1.ff_context", "transformer_blocks.1.attn.to_add_out")
     assert_same(
         {f"{name}.weight": delta for name, delta in start.items() if delta.any()},

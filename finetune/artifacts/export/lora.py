@@ -87,8 +87,3 @@ def write_for_comfyui(folder: Path, family: Family, trained: TrainedTensors, sca
     if not in_diffusers:
         log.warning("This export is for ComfyUI alone: diffusers misreads some of its layers. Its own format has all.")
     return in_diffusers
-
-
-# Former names, until their last users have moved.
-Trained = TrainedTensors
-beside_adapters, home_of = without_adapters, lora_folder

@@ -121,6 +121,8 @@ def _front_matter(family: Family, whole: bool, triggers: list[str], samples: dic
 
 def _table(recipe: Recipe, step: int, ema: bool) -> str:
     rows = {"Step": f"{step} (moving average of the weights)" if ema else str(step)}
+    if recipe.method.name != "finetune":
+        rows["Method"] = plain(recipe.method.name)
     if recipe.lora:
         rows["Rank"] = f"{recipe.lora.rank}; strength 1.0 is the trained strength"
     rows["Optimizer"] = plain(recipe.optimizer.name)
