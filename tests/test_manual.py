@@ -1,8 +1,8 @@
 """The manual's commands, recipes, links and paths, as written. A tiny model stands in the released one's place."""
 
+import os
 import re
 import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,10 +10,11 @@ import yaml
 
 from finetune import Recipe
 from finetune.cli import main
-from tests.support.launches import ACCELERATE, ROOT
+from tests.support.launches import ROOT, WarmLauncher, finish
 from tests.support.media import write_clip, write_still
 from tests.support.ranks import free_port
 from tests.support.runs import metrics, status
+from tests.support.tiny import SHALLOW
 
 SMALL = ["data.resolution=32", "data.frames=5", "checkpoint.every=1", "validation.steps=2"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,7 +46,7 @@ def clone(tmp_path, tiny_model, monkeypatch):
         Path(name).symlink_to(ROOT / name)
     # A folder of that name goes before the Hub, for diffusers too.
     Path("Wan-AI").mkdir()
-    Path("Wan-AI/Wan2.1-T2V-1.3B-Diffusers").symlink_to(tiny_model())
+    Path("Wan-AI/Wan2.1-T2V-1.3B-Diffusers").symlink_to(tiny_model(SHALLOW))
     write_clip(Path("my_clips/beach.mp4"), caption="a wave breaks on a beach")
     write_clip(Path("my_clips/cliff.mp4"), seed=1, caption="a cliff")
     write_still(Path("my_clips/portrait.jpg"), seed=2, caption="a portrait")
@@ -60,7 +61,9 @@ def test_the_readme(clone):
     for command in others:
         assert main([*command, *SMALL, "train.steps=1"]) == 0
     [(_, *launch)] = commands("README.md", "accelerate")
-    subprocess.run([*ACCELERATE, f"--main_process_port={free_port()}", *launch, *SMALL, "train.steps=2"], check=True)
+    arguments = [f"--main_process_port={free_port()}", *launch, *SMALL, "train.steps=2"]
+    exit_status, output = finish(WarmLauncher(arguments, dict(os.environ), Path.cwd() / "launch.log", Path.cwd()))
+    assert exit_status == 0, output
     assert status("outputs/wan21-t2v-1.3b-lora") == {"version": 1, "state": "done", "step": 2}
     assert "(context 2)" in Path("outputs/wan21-t2v-1.3b-lora/summary.json").read_text()
     assert [len(line["samples"]) for line in metrics("outputs/wan21-t2v-1.3b-lora")] == [1, 1]
@@ -75,7 +78,9 @@ def test_the_first_run(clone):
     Path("my.yaml").write_text(blocks("docs/first-run.md", "yaml")[0])
     for command in commands("docs/first-run.md", "finetune"):
         command = [{"1000": "1", "2000": "2"}.get(word, word) for word in command]
-        assert main(command + [*SMALL, "train.steps=2"] * ("--recipe" in command)) == 0
+        if "--recipe" in command:
+            command += [*SMALL, "train.steps=2"]
+        assert main(command) == 0
     assert len(list(Path("previews").glob("*.png"))) == 3
     assert list(Path("outputs/my-lora/samples").glob("*/grid.mp4"))
 
