@@ -29,6 +29,8 @@ def shard(model: nn.Module, runtime: Runtime, classes: list[str], dtype: torch.d
 
 def replicate(model: nn.Module, runtime: Runtime, *, some_idle: bool) -> nn.Module:
     """DDP, where there are several processes. `some_idle`: an update gives gradients to only some parameters."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return model
     runtime.accelerator.ddp_handler.find_unused_parameters = some_idle
     return runtime.accelerator.prepare(model)
 

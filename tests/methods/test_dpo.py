@@ -38,7 +38,9 @@ def test_the_loss_starts_at_ln_2_and_then_moves(new_recipe, pairs, weights):
 
 @pytest.mark.parametrize("checkpointing", ["none", "full"])
 def test_its_gradient_is_that_of_a_plain_loop_on_stock_models(new_recipe, pairs, checkpointing):
-    recipe = new_recipe(pairs, KEYS, {"train.activation_checkpointing": checkpointing, "train.batches_per_step": 1})
+    """With the same kernels on both sides: this gradient is a small difference of two, which magnifies rounding."""
+    keys = {"train.activation_checkpointing": checkpointing, "train.batches_per_step": 1, "train.tuning": False}
+    recipe = new_recipe(pairs, KEYS, keys)
     trainer = Trainer(recipe)
     randomize_adapters(trainer)
     run, start, gradients = trainer._live.run, weights_of(trainer), record_gradients(trainer)
@@ -65,7 +67,7 @@ def test_its_gradient_is_that_of_a_plain_loop_on_stock_models(new_recipe, pairs,
     loss = -F.logsigmoid(20 * (gap(policy) - gap(reference).detach())).mean()
     loss.backward()
     assert report.loss == pytest.approx(loss.item(), rel=1e-4) and report.loss != LN2
-    assert_same_tensors(gradients[0], {name: parameter.grad for name, parameter in adapters.items()}, 1e-3)
+    assert_same_tensors(gradients[0], {name: parameter.grad for name, parameter in adapters.items()})
 
 
 def observe_all(cases):
@@ -85,7 +87,7 @@ def observe_all(cases):
             [
                 (DDP, FULL),
                 (FSDP2, LORA | {"parallel.context": 2}),
-                (FSDP2, FULL | {"parallel.tensor": 2}),
+                (FSDP2, FULL | {"parallel.tensor": 2, "model.trainable": ["attn1", "ffn"]}),
                 (FSDP2, LORA | {"train.activation_checkpointing": "none", "parallel.reshard_after_forward": False}),
             ],
             marks=pytest.mark.full,
@@ -96,7 +98,8 @@ def test_two_ranks_equal_one_process(new_recipe, pairs, cases):
     """Three micro-batches, so that one rank runs a filler."""
     ranks = run_ranks(observe_all, 2, [(launch, new_recipe(pairs, KEYS, keys)) for launch, keys in cases])
     for index, (_, keys) in enumerate(cases):
-        alone = observe(new_recipe(pairs, KEYS, {"lora": keys["lora"]}), 2)
+        unsplit = {key: value for key, value in keys.items() if not key.startswith("parallel.")}
+        alone = observe(new_recipe(pairs, KEYS, unsplit), 2)
         assert_same_run([results[index] for results in ranks], alone)
 
 
