@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from finetune.methods.roles import Models, RoleModel
 from finetune.methods.work_item import WorkItem
 from finetune.models.forwards import Forwards
 from finetune.parallel.norms import scale_gradients_
-from finetune.parallel.pipeline import Specs, Stage
+from finetune.parallel.pipeline import Stage
 from finetune.parallel.runtime import Runtime
 from finetune.parallel.shards import reshard
 
@@ -119,10 +119,9 @@ class Executor:
 class PipelineExecutor(Executor):
     """Runs each group as one schedule. It serves only the `finetune` method, whose one pass every stage can foresee."""
 
-    def __init__(self, runtime: Runtime, *others: Any, **options: Any) -> None:
-        super().__init__(runtime, *others, **options)
-        self._stage = Stage(runtime)
-        self._specs: dict[tuple[Any, ...], Specs] = {}
+    @cached_property
+    def _stage(self) -> Stage:
+        return Stage(self._runtime)
 
     def _run_group(self, method: Method, update: Update, group: list[WorkItem], losses: LossRecorder) -> None:
         self.current = group[0]
@@ -137,9 +136,8 @@ class PipelineExecutor(Executor):
         batch = items[0].batch
         shapes = tuple(stream.noisy.shape for stream in (batch, *batch.streams.values()))
         key = (model, shapes, batch.per_frame, items[0].text_tokens, model.training)
-        if key not in self._specs:
-            self._specs[key] = self._stage.find_specs(partial(self._pass_on, model, items[0], entry_only=True))
-        self._stage.run(forward, len(items), self._specs[key])
+        specs = self._stage.specs(key, partial(self._pass_on, model, items[0], entry_only=True))
+        self._stage.run(forward, len(items), specs)
 
     def _pass_on(self, model: nn.Module, item: WorkItem, *carried: Tensor, **options: Any) -> tuple[Tensor, ...]:
         self._begin(item)

@@ -1,6 +1,6 @@
 """Pipeline parallelism, on `torch.distributed.pipelining`: a model cut down to one stage, and the stages' schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -44,15 +44,18 @@ class Stage:
         assert runtime.stage_group is not None
         self._runtime, self._group = runtime, runtime.stage_group
         self.is_first, self.is_last = self._group.rank() == 0, self._group.rank() == self._group.size() - 1
+        self._specs: dict[Hashable, Specs] = {}
 
-    def find_specs(self, enter: Callable[[], tuple[Tensor, ...]]) -> Specs:
-        """The first stage calls `enter`, and tells the others what it made."""
-        specs: list[Any] = [None]
-        if self.is_first:
-            with torch.no_grad():
-                specs = [[(tensor.shape, tensor.dtype) for tensor in enter()]]
-        dist.broadcast_object_list(specs, group=self._group, group_src=0)
-        return specs[0]
+    def specs(self, key: Hashable, enter: Callable[[], tuple[Tensor, ...]]) -> Specs:
+        """Once for each `key`, the first stage calls `enter`, and tells the others what it made."""
+        if key not in self._specs:
+            specs: list[Any] = [None]
+            if self.is_first:
+                with torch.no_grad():
+                    specs = [[(tensor.shape, tensor.dtype) for tensor in enter()]]
+            dist.broadcast_object_list(specs, group=self._group, group_src=0)
+            self._specs[key] = specs[0]
+        return self._specs[key]
 
     def run(self, forward: Callable[[int, tuple[Tensor, ...]], Any], count: int, specs: Specs) -> None:
         """Run `count` micro-batches of one shape, forward and, if gradients are on, backward.

@@ -1,6 +1,6 @@
 """Every use of a private or unsupported API, with its reason.
 
-Each has a test in tests/parallel/test_workarounds.py that fails once the library makes it needless.
+Where a library's fault can be shown, a test shows it, and fails once the workaround is needless.
 """
 
 import inspect

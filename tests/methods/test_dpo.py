@@ -10,6 +10,7 @@ from diffusers import WanTransformer3DModel
 from examples import learn_preference
 from examples.dpo import DPO
 from finetune import Trainer, UserError
+from finetune.demo.lesson import MINIATURE
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import (
     FULL,
@@ -22,9 +23,8 @@ from tests.support.runs import (
     weights_of,
 )
 
-pytestmark = pytest.mark.shallow
-
-KEYS = {"method": {"name": "examples.dpo:DPO", "beta": 20}, "train.max_grad_norm": None}
+# A pretrained model, since DPO's gradient is a difference of two, which on a random one magnifies rounding.
+KEYS = {"model.path": MINIATURE, "method": {"name": "examples.dpo:DPO", "beta": 20}, "train.max_grad_norm": None}
 LN2 = pytest.approx(math.log(2), abs=1e-6)
 
 
@@ -38,8 +38,7 @@ def test_the_loss_starts_at_ln_2_and_then_moves(new_recipe, pairs, weights):
 
 @pytest.mark.parametrize("checkpointing", ["none", "full"])
 def test_its_gradient_is_that_of_a_plain_loop_on_stock_models(new_recipe, pairs, checkpointing):
-    """With the same kernels on both sides: this gradient is a small difference of two, which magnifies rounding."""
-    keys = {"train.activation_checkpointing": checkpointing, "train.batches_per_step": 1, "train.tuning": False}
+    keys = {"train.activation_checkpointing": checkpointing, "train.batches_per_step": 1}
     recipe = new_recipe(pairs, KEYS, keys)
     trainer = Trainer(recipe)
     randomize_adapters(trainer)
@@ -87,7 +86,7 @@ def observe_all(cases):
             [
                 (DDP, FULL),
                 (FSDP2, LORA | {"parallel.context": 2}),
-                (FSDP2, FULL | {"parallel.tensor": 2, "model.trainable": ["attn1", "ffn"]}),
+                (FSDP2, FULL | {"parallel.tensor": 2}),
                 (FSDP2, LORA | {"train.activation_checkpointing": "none", "parallel.reshard_after_forward": False}),
             ],
             marks=pytest.mark.full,
@@ -112,7 +111,7 @@ def test_streaming_and_offloading_change_nothing(new_recipe, pairs, on_gpu):
 
 
 def test_the_reference_is_the_lora_that_the_run_started_from_even_after_its_file_has_gone(new_recipe, pairs):
-    with Trainer(new_recipe(pairs, {"data.inputs": {"rejected": "aligned"}})) as first_stage:
+    with Trainer(new_recipe(pairs, {"model.path": MINIATURE})) as first_stage:
         randomize_adapters(first_stage)
         first_stage.step()
         export = first_stage.export()
