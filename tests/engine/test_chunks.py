@@ -11,6 +11,9 @@ from finetune.engine.update import run_update
 from tests.support.media import write_clip, write_still
 from tests.support.ranks import DDP, FSDP2, config, rank, run_ranks
 from tests.support.runs import assert_same_run, observe
+from tests.support.tiny import SHALLOW
+
+pytestmark = pytest.mark.shallow
 
 LENGTHS = (1, 9, 17, 33)
 CHUNKS = {"objective.chunks": {"frames": 3, "context": 3, "context_noise": 0.1}}
@@ -42,8 +45,13 @@ def run_all(cases):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "variant"),
-    [(2, "wan21-t2v"), (3, "skyreels-df")]
-    + [pytest.param(*case, marks=pytest.mark.full) for case in [(2, "skyreels-df"), (3, "wan21-t2v"), (2, "ltx-t2v")]],
+    [
+        (2, SHALLOW),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [(2, "skyreels-df"), (3, "skyreels-df"), (3, "wan21-t2v"), (2, "ltx-t2v")]
+        ),
+    ],
 )
 def test_chunked_training_equals_one_process(new_recipe, clips, processes, variant):
     def recipe(sync):
@@ -83,7 +91,7 @@ def test_a_clips_loss_is_the_mean_over_all_its_chunks(new_recipe, clips):
         assert batch.noisy[0][:, batch.given[0]].equal(batch.clean[0][:, batch.given[0]])
 
 
-@pytest.mark.parametrize("variant", ["wan21-t2v", "skyreels-df"])
+@pytest.mark.parametrize("variant", [SHALLOW, "skyreels-df"])
 def test_a_later_frame_never_changes_an_earlier_chunks_loss(new_recipe, clips, variant):
     def chunk_losses(changed_frame):
         losses = []

@@ -12,7 +12,7 @@ from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import FULL, LORA, assert_same_tensors, state_of, weights_of, whole
 from tests.support.videos import difference, exact_frames, stock_frames, validations
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shallow]
 
 DECAY = 0.7
 KEYS = {"train.ema": DECAY, "train.batches_per_step": 1, "train.on_nonfinite": "skip", "optimizer.lr": 0.02}
@@ -63,7 +63,7 @@ def test_each_expert_averages_its_own_updates(new_recipe):
         assert_plain_average(average, own)
 
 
-def test_validation_sees_the_average_that_is_exported(new_recipe, tiny_model, tmp_path):
+def test_validation_sees_the_average_that_is_exported(new_recipe, tmp_path):
     size = {"frames": 5, "height": 32, "width": 32}
     keys = {"train.steps": 2, "data.holdout": 1, "optimizer.lr": 0.1, "validation": size | {"steps": 2, "prompts": "a"}}
     recipe = new_recipe(KEYS, keys)
@@ -74,7 +74,7 @@ def test_validation_sees_the_average_that_is_exported(new_recipe, tiny_model, tm
     assert all(torch.equal(weights[f"transformer/{name}"], stored[name]) for name in stored)
     assert main(["export", str(recipe.output_dir), "--ema", "--output", str(tmp_path / "ema")]) == 0
 
-    stock, differences = WanPipeline.from_pretrained(tiny_model()), []
+    stock, differences = WanPipeline.from_pretrained(recipe.model.path), []
     for export in (tmp_path / "ema", recipe.output_dir / "export"):
         stock.load_lora_weights(export, weight_name="pytorch_lora_weights.safetensors")
         differences.append(difference(stock_frames(stock, "a", (5, 32, 32)), list(written.values())[-1]))

@@ -19,6 +19,8 @@ from tests.support.launches import recipe_file
 from tests.support.ranks import FSDP2, rank, run_ranks
 from tests.support.runs import metrics, status, weights_of
 
+pytestmark = pytest.mark.shallow
+
 SMALL = {"train.steps": 4, "train.batches_per_step": 1, "lora.targets": ["to_q"]}
 
 

@@ -10,6 +10,8 @@ import torch
 
 from finetune import Trainer
 
+pytestmark = pytest.mark.shallow
+
 EPOCH = 7  # steps: one for each micro-batch of `mixed_clips`
 RESIDENT_SLACK = 4 * 2**20  # the allocators' own drift
 

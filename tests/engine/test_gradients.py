@@ -17,6 +17,7 @@ from tests.support.runs import (
     record_gradients,
     weights_of,
 )
+from tests.support.tiny import SHALLOW
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
 
@@ -107,7 +108,8 @@ def test_a_compiled_model_trains_the_same_and_exports(new_recipe):
     one_shape |= WELL_CONDITIONED
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    expected, recipe = observe(new_recipe(one_shape), 2), new_recipe(one_shape, {"train.compile": True})
+    expected = observe(new_recipe(one_shape, variant=SHALLOW), 2)
+    recipe = new_recipe(one_shape, {"train.compile": True}, variant=SHALLOW)
     with Trainer(recipe) as trainer:
         randomize_adapters(trainer)
         gradients = record_gradients(trainer)

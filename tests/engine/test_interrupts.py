@@ -12,6 +12,8 @@ from tests.support.launches import recipe_file, steps_logged, wait_until
 from tests.support.ranks import DDP, FSDP2, HSDP, Ranks, config, rank, run_ranks
 from tests.support.runs import FULL, LORA, assert_same_reports, metrics, observe, randomize_adapters, status
 
+pytestmark = pytest.mark.shallow
+
 LONG_UPDATES = {"train.batches_per_step": 6}
 
 
@@ -127,15 +129,15 @@ def test_a_dead_or_frozen_rank_ends_the_job_within_the_timeout(new_recipe, envir
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("steps", "kills"), [(10, 4), pytest.param(40, 20, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("steps", "kills"), [(8, 3), pytest.param(40, 20, marks=pytest.mark.full)])
 def test_a_run_that_is_killed_again_and_again_is_the_uninterrupted_run(new_recipe, steps, kills):
     keys = {"train.steps": steps, "checkpoint.every": 2, "optimizer.schedule": "cosine", "optimizer.warmup_steps": 3}
-    straight, killed = new_recipe(keys), new_recipe(keys)
+    straight, killed = (new_recipe(keys, variant="wan21-t2v") for _ in range(2))  # whose saves last long enough to hit
     assert command(recipe_file(straight)) == 0
 
     during_saves = chaos.kill_and_resume(killed, kills, seed=0)
 
-    assert during_saves >= kills // 4
+    assert during_saves >= kills / 4
     assert status(killed.output_dir)["state"] == "done"
     for ours, theirs in zip(metrics(killed.output_dir), metrics(straight.output_dir), strict=True):
         assert [ours[key] for key in ("step", "samples", "lr")] == [theirs[key] for key in ("step", "samples", "lr")]

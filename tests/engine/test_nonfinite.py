@@ -22,6 +22,8 @@ from tests.support.runs import (
     weights_of,
 )
 
+pytestmark = pytest.mark.shallow
+
 POLICIES = ("drop", "skip", "zero", "raise")
 LAYOUTS = {
     "ddp": (2, DDP, LORA),
@@ -69,12 +71,19 @@ class Fault:
 
 FAULTS = [Fault(*spec) for spec in itertools.product(("loss", "gradient"), (0, -1), (math.nan, math.inf))]
 EVERY_CASE = list(itertools.product(LAYOUTS, POLICIES, FAULTS))
-# Each policy meets each two-process layout, and the faults take turns.
+# Every two-process layout, every policy, and both places and micro-batches.
 USUAL = [
-    (layout, policy, FAULTS[(3 * row + 5 * column) % 8])
-    for row, layout in enumerate(("ddp", "fsdp-lora", "fsdp-full", "pipeline"))
-    for column, policy in enumerate(POLICIES)
-] + [("context", "drop", FAULTS[2]), ("tensor", "zero", FAULTS[5]), ("pipeline", "drop", FAULTS[2])]
+    ("ddp", "drop", FAULTS[0]),
+    ("ddp", "raise", FAULTS[7]),
+    ("fsdp-lora", "drop", FAULTS[3]),
+    ("fsdp-lora", "zero", FAULTS[5]),
+    ("fsdp-full", "drop", FAULTS[6]),
+    ("fsdp-full", "skip", FAULTS[3]),
+    ("pipeline", "drop", FAULTS[2]),
+    ("pipeline", "skip", FAULTS[6]),
+    ("context", "drop", FAULTS[2]),
+    ("tensor", "zero", FAULTS[5]),
+]
 # Beyond those, every policy, place and micro-batch on every layout, with NaN and infinity in turn.
 MORE = [case for index, case in enumerate(EVERY_CASE) if index % 2 == index // 8 % 2 and case not in USUAL]
 

@@ -29,6 +29,7 @@ from tests.support.saved import (
     nudge,
     prediction,
 )
+from tests.support.tiny import SHALLOW
 
 
 @pytest.fixture
@@ -258,8 +259,9 @@ def own_loops(base, folder):
 def test_on_several_ranks(tiny_model, tmp_path, count, gpu):
     if gpu and torch.cuda.device_count() < count:
         pytest.skip("needs two GPUs")
-    found = run_ranks(own_loops, count, tiny_model(), tmp_path, gpu=gpu)[0]
+    base = tiny_model() if gpu else tiny_model(SHALLOW)  # A GPU's peak is held against the whole model's size.
+    found = run_ranks(own_loops, count, base, tmp_path, gpu=gpu)[0]
     assert {path.name for path in tmp_path.iterdir()} == found.keys()
     for name, expected in found.items():
-        assert_computes(load_denoiser(tmp_path / name), expected, tiny_model(), 2e-3 if gpu else 1e-5)
-    assert_pipeline_computes(tmp_path / "fsdp2 lora", found["fsdp2 lora"], tiny_model(), 2e-3 if gpu else 1e-5)
+        assert_computes(load_denoiser(tmp_path / name), expected, base, 2e-3 if gpu else 1e-5)
+    assert_pipeline_computes(tmp_path / "fsdp2 lora", found["fsdp2 lora"], base, 2e-3 if gpu else 1e-5)

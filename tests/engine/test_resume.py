@@ -17,6 +17,8 @@ from tests.support.media import write_clip
 from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
 from tests.support.runs import FULL, LORA, assert_same_tensors, metrics, state_of, status, weights_of
 
+pytestmark = pytest.mark.shallow
+
 DECAYING = {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 2}
 TIMELESS = ("seconds", "tokens_per_second")
 
@@ -63,7 +65,7 @@ def train_in_turn(legs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [LORA, FULL], ids=["lora", "full"])
+@pytest.mark.parametrize("method", [pytest.param(LORA, marks=pytest.mark.full), FULL], ids=["lora", "full"])
 def test_a_run_moves_between_layouts_and_world_sizes(new_recipe, method):
     keys = (method, DECAYING, {"train.steps": 7})
     straight, moved = new_recipe(*keys), new_recipe(*keys)

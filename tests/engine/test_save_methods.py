@@ -17,6 +17,9 @@ from tests.support.low_memory import shards_integers
 from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
 from tests.support.runs import FULL, randomize_adapters, weights_of
 from tests.support.saved import assert_computes, assert_pipeline_computes, impatient, load_denoiser, prediction
+from tests.support.tiny import SHALLOW
+
+pytestmark = pytest.mark.shallow
 
 FILE = "pytorch_lora_weights.safetensors"
 QUICK = {"train.batches_per_step": 2, "optimizer.lr": 1e-2}
@@ -87,7 +90,7 @@ def test_in_one_process(new_recipe, tiny_model, tmp_path, keys):
     WAYS["pipeline"](trainer, tmp_path / "pipeline")
     torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
     expected = prediction(trainer.model, trainer.model.config)
-    assert_saved(tmp_path, ways_of(trainer.recipe), expected, tiny_model(), weights_of(trainer))
+    assert_saved(tmp_path, ways_of(trainer.recipe), expected, tiny_model(SHALLOW), weights_of(trainer))
     accelerates = load_file(tmp_path / "save_model/transformer/model.safetensors")
     torch.testing.assert_close(accelerates, load_denoiser(tmp_path / "model").state_dict(), rtol=0, atol=0)
 
@@ -100,8 +103,8 @@ def test_saving_again_leaves_no_shard_that_would_be_loaded_instead(new_recipe, t
     trainer.model.save_pretrained(tmp_path, max_shard_size="100KB", variant="first")
     trainer.step()
     trainer.model.save_pretrained(tmp_path)
-    assert_computes(load_denoiser(tmp_path, None), prediction(trainer.model, trainer.model.config), tiny_model())
-    assert_computes(load_denoiser(tmp_path, None, variant="first"), first, tiny_model())
+    assert_computes(load_denoiser(tmp_path, None), prediction(trainer.model, trainer.model.config), tiny_model(SHALLOW))
+    assert_computes(load_denoiser(tmp_path, None, variant="first"), first, tiny_model(SHALLOW))
     others = {path.name for path in tmp_path.iterdir() if "first" not in path.name}
     assert others == {"notes.txt", "config.json", "diffusion_pytorch_model.safetensors"}
 
@@ -119,7 +122,7 @@ def test_other_file_formats_are_for_a_plain_model(new_recipe, tiny_model, tmp_pa
     trainer = trained(new_recipe(QUICK, FULL))
     trainer.pipeline().save_pretrained(tmp_path, safe_serialization=False)
     saved = load_denoiser(tmp_path, use_safetensors=False)
-    assert_computes(saved, prediction(trainer.model, trainer.model.config), tiny_model())
+    assert_computes(saved, prediction(trainer.model, trainer.model.config), tiny_model(SHALLOW))
     with pytest.raises(UserError, match="Use `save_pretrained` for a full finetune"):
         trainer.model.save_lora_adapter(tmp_path)
     trainer.accelerator.save_model(nn.Linear(2, 2), tmp_path / "other")
@@ -251,13 +254,14 @@ LAYOUTS = {
         (2, ["fsdp2"], False),
         pytest.param(2, list(LAYOUTS)[1:-1], False, marks=pytest.mark.full),
         pytest.param(4, ["hsdp", "tensor", "stages"], False, marks=pytest.mark.full),
-        pytest.param(2, ["fsdp2", "stages", "offloaded", "tensor", "ddp streamed"], True, marks=pytest.mark.gpu),
+        pytest.param(2, ["fsdp2", "offloaded", "ddp streamed"], True, marks=pytest.mark.gpu),
+        pytest.param(2, ["stages", "tensor"], True, marks=[pytest.mark.gpu, pytest.mark.full]),
     ],
 )
 def test_on_several_ranks(new_recipe, tiny_model, tmp_path, count, names, gpu):
     if gpu and torch.cuda.device_count() < count:
         pytest.skip("needs two GPUs")
-    base, cases = tiny_model(), {name: (LAYOUTS[name][0], new_recipe(QUICK, LAYOUTS[name][1])) for name in names}
+    base, cases = tiny_model(SHALLOW), {name: (LAYOUTS[name][0], new_recipe(QUICK, LAYOUTS[name][1])) for name in names}
     for name, weights in run_ranks(save_every_way, count, cases, tmp_path, gpu=gpu, timeout=800)[0].items():
         (launch, recipe), model = cases[name], as_trained(base, weights)
         expected = prediction(model, model.config)
@@ -279,4 +283,4 @@ def save_quantised(recipe, folder):
 @shards_integers
 def test_quantised_shards(new_recipe, tiny_model, tmp_path, kind):
     expected = run_ranks(save_quantised, 2, new_recipe(QUICK, {"memory.quantize": kind}), tmp_path, env=FSDP2)[0]
-    assert_computes(load_denoiser(tmp_path), expected, tiny_model())
+    assert_computes(load_denoiser(tmp_path), expected, tiny_model(SHALLOW))

@@ -12,6 +12,7 @@ from finetune.engine.plan import whose_turn
 from finetune.families.base import Denoiser
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
 from tests.support.runs import FULL, LORA, metrics, observe, state_of, status, weights_of
+from tests.support.tiny import SHALLOW
 
 
 def test_a_run_leaves_its_folder_as_documented(new_recipe, caplog):
@@ -149,7 +150,7 @@ def test_low_precision_keeps_timesteps_and_trained_weights_in_fp32(new_recipe):
     recipes = {
         (sharded, lora, precision): (
             FSDP2 if sharded else {},
-            new_recipe(keys, LORA if lora else FULL, {"train.precision": precision}),
+            new_recipe(keys, LORA if lora else FULL, {"train.precision": precision}, variant=SHALLOW),
         )
         for sharded, lora, precision in [(1, 1, "bf16"), (1, 0, "bf16"), (1, 1, "fp16"), (0, 1, "bf16"), (0, 0, "fp16")]
     }
@@ -184,8 +185,8 @@ def test_refusals(new_recipe, keys, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("bf16", 2e-2), ("fp16", 2e-2)])
 def test_a_gpu_trains_the_run_of_a_cpu(new_recipe, precision, tolerance):
-    expected = run_ranks(observe, 1, new_recipe(), 3)[0]
+    expected = run_ranks(observe, 1, new_recipe(variant=SHALLOW), 3)[0]
     for processes in range(1, min(2, torch.cuda.device_count()) + 1):
-        recipe = new_recipe({"train.precision": precision})
+        recipe = new_recipe({"train.precision": precision}, variant=SHALLOW)
         found = run_ranks(observe, processes, recipe, 3, env=FSDP2, gpu=True)[0]
         assert [r.loss for r in found.reports] == pytest.approx([r.loss for r in expected.reports], rel=tolerance)

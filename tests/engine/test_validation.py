@@ -26,9 +26,10 @@ from finetune.families.base import Family
 from finetune.sampling.specs import VideoSpec, check_video, read_image, video_spec
 from tests.support.media import pattern, write_clip, write_still
 from tests.support.runs import assert_same_run, observe, randomize_adapters, status
-from tests.support.tiny import VARIANTS
-from tests.support.variants import Variant
+from tests.support.variants import Variant, matrix
 from tests.support.videos import difference, exact_frames, read_video, stock_frames, validations
+
+pytestmark = pytest.mark.shallow
 
 SMALL = {"steps": 2, "frames": 5, "height": 32, "width": 32}
 QUICK = {"train.steps": 2, "train.batches_per_step": 1}
@@ -263,9 +264,7 @@ def test_the_held_out_loss_is_a_plain_mean_at_fixed_draws(new_recipe, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name if name == "wan22-a14b-i2v" else pytest.param(name, marks=pytest.mark.full) for name in VARIANTS]
-)
+@pytest.mark.parametrize("name", matrix(["wan22-a14b-i2v"]))
 def test_every_variant_is_validated(name, tiny_model, tmp_path):
     variant = Variant(name, tiny_model(name))
     image = {"image": write_still(tmp_path / "first.png", 50, 70)} if variant.family.task == "i2v" else {}

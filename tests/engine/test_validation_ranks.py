@@ -14,7 +14,7 @@ from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
 from tests.support.runs import FULL, assert_same_run, observe
 from tests.support.videos import difference, exact_frames, validations
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shallow]
 
 SMALL = {"steps": 2, "frames": 5, "height": 32, "width": 32, "every": 1}
 THREE = ["a fox", {"prompt": "a hen", "seed": 1}, {"prompt": "an owl", "guidance": 1.0, "steps": 3}]

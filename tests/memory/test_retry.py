@@ -12,6 +12,8 @@ from finetune.parallel import workarounds
 from tests.support.ranks import DDP, FSDP2, rank, run_ranks
 from tests.support.runs import assert_same_run, observe
 
+pytestmark = pytest.mark.shallow
+
 EPOCH = {"train.batches_per_step": 7}
 LARGEST = (2, 3)  # batch size and latent frames
 DEVICE = {"memory.device_gb": 1000}  # so that `auto` plans to keep everything

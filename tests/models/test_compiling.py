@@ -15,6 +15,8 @@ from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, rank, run_ranks
 from tests.support.runs import MIXED_BUCKETS, assert_same_run, observe
 
+pytestmark = pytest.mark.shallow
+
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 LARGE = 1e14  # FLOP in a pass of a 1.3B model
 

@@ -19,6 +19,7 @@ from finetune.models.recompute import recomputed
 from finetune.parallel.shards import local
 from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
 from tests.support.runs import FULL, LORA, observe, weights_of
+from tests.support.tiny import SHALLOW
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -233,7 +234,7 @@ def test_a_run_has_the_same_gradients(new_recipe, variant, keys, copies):
 
 def test_a_run_may_resume_with_it_and_exports_the_same(new_recipe, caplog, copies):
     keys = {"train.steps": 3, "train.batches_per_step": 1}
-    plain, switched, weights = new_recipe(keys), new_recipe(keys), []
+    plain, switched, weights = new_recipe(keys, variant=SHALLOW), new_recipe(keys, variant=SHALLOW), []
     for recipe, until in [(plain, 3), (switched.with_overrides(OFFLOAD), 1), (switched, 2)]:
         with Trainer(recipe) as trainer:
             trainer.fit(until)

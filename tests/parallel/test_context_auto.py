@@ -22,6 +22,8 @@ from tests.support.launches import recipe_file
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import metrics
 
+pytestmark = pytest.mark.shallow
+
 AUTO = {"parallel.context": "auto", "train.batches_per_step": "auto"}
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 0}}
 

@@ -1,4 +1,4 @@
-"""Every layout gives one process's run. The cases of one process count share a launch."""
+"""Every layout gives one process's run. The usual cases of one process count share a launch."""
 
 from functools import cache
 
@@ -11,6 +11,7 @@ from finetune.parallel.shards import local
 from tests.support.media import write_clip
 from tests.support.ranks import DDP, FSDP2, HSDP, config, run_ranks
 from tests.support.runs import FULL, LORA, WELL_CONDITIONED, assert_same_run, observe
+from tests.support.tiny import SHALLOW
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,7 @@ METHODS = {
     "dropout": LORA | {"lora.dropout": 0.3},
 }
 BOTH = ("lora", "full")
+RECOMPUTE = {"train.activation_checkpointing": "attention"}
 
 # name: processes, launch config, recipe keys, methods, steps
 CASES = {
@@ -46,11 +48,8 @@ CASES = {
     "tensor-2": (2, FSDP2, TENSOR, ("full", "last-block"), 3),
     "tensor-4": (4, FSDP2, TENSOR, ("full",), 3),
     "pipeline-2": (2, FSDP2, PIPELINE, (*BOTH, "last-block", "per-frame"), 3),
-    "gpipe-2": (2, FSDP2, GPIPE, BOTH, 3),
+    "gpipe-2": (2, FSDP2, GPIPE, (*BOTH, "last-block"), 3),
     "pipeline-4": (4, FSDP2, PIPELINE, BOTH, 3),
-}
-RECOMPUTE = {"train.activation_checkpointing": "attention"}
-MORE_CASES = {
     "fsdp-1": (1, FSDP2, {"parallel.cpu_offload": True}, BOTH, 3),
     "fsdp-3": (3, FSDP2, {}, BOTH, 10),
     "gpipe-4": (4, FSDP2, GPIPE, BOTH, 5),
@@ -62,7 +61,14 @@ MORE_CASES = {
     "pipeline-recompute": (4, FSDP2, PIPELINE | RECOMPUTE | {"parallel.cpu_offload": True}, BOTH, 3),
     "fsdp-compiled": (2, FSDP2, {"train.compile": True, "train.activation_checkpointing": "full"}, ("conditioned",), 2),
 }
-ALL_CASES = CASES | MORE_CASES
+# `make test` runs each layout with one method, for two steps. `make test-full` runs every case to its end.
+USUAL = [
+    *[("ddp-2", "lora"), ("ddp-3", "full"), ("hsdp-4", "full")],
+    *[("fsdp-2", "lora"), ("fsdp-dropout", "dropout"), ("fsdp-offload", "lora"), ("fsdp-wrap", "full")],
+    *[("context-2", "per-frame"), ("context-4", "lora"), ("tensor-2", "last-block"), ("tensor-4", "full")],
+    *[("pipeline-2", "per-frame"), ("gpipe-2", "last-block"), ("pipeline-4", "lora")],
+]
+USUAL_STEPS = 2
 # Five micro-batches divide among none of these rank counts, so every case runs fillers.
 UNEVEN = {"train.batches_per_step": 5}
 
@@ -98,32 +104,35 @@ def one_process(new_recipe):
 @pytest.fixture(scope="module")
 def launched(new_recipe):
     @cache
-    def launch(processes, names):
+    def launch(processes, together, steps):
         cases = {
-            (name, method): (environment, new_recipe(UNEVEN, METHODS[method], keys), steps)
-            for name, (count, environment, keys, methods, steps) in ALL_CASES.items()
-            for method in methods
-            if count == processes and name in names
+            (name, method): (CASES[name][1], new_recipe(UNEVEN, METHODS[method], CASES[name][2]), steps)
+            for name, method in together
+            if CASES[name][0] == processes
         }
         return run_ranks(run_cases, processes, cases, env=FSDP2 if processes == 1 else DDP, timeout=800)
 
-    def results(name, method):
-        return [rank[name, method] for rank in launch(ALL_CASES[name][0], tuple(CASES) if name in CASES else (name,))]
+    def results(name, method, steps):
+        usual = (name, method) in USUAL and steps == USUAL_STEPS
+        together = USUAL if usual else [(name, one) for one in CASES[name][3]]
+        return [rank[name, method] for rank in launch(CASES[name][0], tuple(together), steps)]
 
     return results
 
 
 @pytest.mark.parametrize(
-    ("name", "method"),
-    [
-        pytest.param(name, method, marks=[] if name in CASES else [pytest.mark.full])
-        for name, case in ALL_CASES.items()
-        for method in case[3]
+    ("name", "method", "steps"),
+    [(name, method, USUAL_STEPS) for name, method in USUAL]
+    + [
+        pytest.param(name, method, steps, marks=pytest.mark.full)
+        for name, (*_, methods, steps) in CASES.items()
+        for method in methods
+        if (name, method) not in USUAL or steps > USUAL_STEPS
     ],
 )
-def test_layout_gives_the_run_of_one_process(name, method, launched, one_process):
-    processes, environment, keys, _, steps = ALL_CASES[name]
-    ranks, expected = launched(name, method), one_process(method, steps)
+def test_layout_gives_the_run_of_one_process(name, method, steps, launched, one_process):
+    processes, environment, keys, *_ = CASES[name]
+    ranks, expected = launched(name, method, steps), one_process(method, steps)
 
     assert all(report.grad_norm > 0.01 for report in expected.reports), "clipping must be active"
     assert_same_run(ranks, expected)
@@ -147,7 +156,8 @@ def test_buckets_of_one_two_and_seven_clips_on_three_ranks_train_each_clip_once_
     clips = [write_clip(tmp_path / f"{n}.mp4", 5, *size, seed=n, caption="waves") for n, size in enumerate(sizes)]
     buckets = [{"frames": 5, "height": height, "width": width, "batch_size": 2} for height, width in sorted(set(sizes))]
     # Six micro-batches to an epoch, so two updates.
-    recipe = new_recipe({"data.sources": [str(tmp_path)], "data.buckets": buckets, "train.batches_per_step": "auto"})
+    keys = {"data.sources": [str(tmp_path)], "data.buckets": buckets, "train.batches_per_step": "auto"}
+    recipe = new_recipe(keys, variant=SHALLOW)
     reports = run_ranks(observe, 3, recipe, 4, env=FSDP2)[0].reports
     for first, second in (reports[:2], reports[2:]):
         assert sorted(first.samples + second.samples) == sorted(map(str, clips))
@@ -155,6 +165,6 @@ def test_buckets_of_one_two_and_seven_clips_on_three_ranks_train_each_clip_once_
 
 @pytest.mark.parametrize(("name", "alike"), [("tensor-2", True), ("pipeline-2", False), ("context-2", False)])
 def test_dropout_agrees_inside_a_tensor_group_and_differs_between_stages_and_tokens(launched, name, alike):
-    first, second = (rank.facts["seeds"] for rank in launched(name, "full"))
-    assert len(set(first)) == len(first) == 15
+    first, second = (rank.facts["seeds"] for rank in launched(name, dict(USUAL)[name], USUAL_STEPS))
+    assert len(set(first)) == len(first) == 5 * USUAL_STEPS
     assert first == second if alike else set(first).isdisjoint(second)

@@ -11,7 +11,7 @@ from finetune import Trainer
 from tests.support.launches import finish, start
 from tests.support.ranks import DDP, FSDP2, run_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shallow]
 
 
 @pytest.fixture

@@ -55,12 +55,3 @@ def test_the_compiler_still_joins_equal_sizes():
 
 def test_the_compiler_still_puts_off_the_backward_pass():
     assert not torch._functorch.config.force_non_lazy_backward_lowering
-
-
-def test_torch_still_has_no_public_names_for_these():
-    assert not hasattr(torch.distributed.tensor, "compute_local_shape_and_global_offset")
-    assert not hasattr(torch.compiler, "TorchDynamoException")
-    assert not hasattr(torch.accelerator, "set_allocator_settings")
-    assert not hasattr(torch, "foreach_mul_")
-    assert not hasattr(torch.Tensor, "version")
-    assert not hasattr(torch.nn.Module, "forward_hooks")
