@@ -31,7 +31,7 @@ def sound_then_faulty(folder):
     report.run("launch", lambda: launch.join(report), "")
     report.run("sound", launch.gradients, "")
     # The ranks' mean is left in place of their sum.
-    with patch("finetune.parallel.executor.scale_gradients_"):
+    with patch("finetune.engine.executors.scale_gradients_"):
         report.run("faulty", launch.gradients, "")
     return report.checks
 
