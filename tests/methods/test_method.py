@@ -68,6 +68,14 @@ def test_each_update_trains_the_role_whose_turn_it_is_at_its_own_rate(new_recipe
     assert [line["role"] for line in metrics(trainer.recipe.output_dir)] == ["critic", "critic", "student"]
 
 
+def test_a_roles_blocks_are_recomputed_with_its_own_adapter(new_recipe):
+    keys = EXPLICIT | {"train.batches_per_step": 1}
+    recomputed, kept = (
+        train(new_recipe(keys, {"train.activation_checkpointing": mode}), 3) for mode in ("full", "none")
+    )
+    assert_same_reports(recomputed[0], kept[0], 1e-6)
+
+
 def train_all(cases):
     results = []
     for launch, recipe in cases:
