@@ -73,14 +73,6 @@ class Cache:
         extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, blobs)) for extra in sample.extras}
         return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras)
 
-    def media(self, sample: Sample) -> "Tensors":
-        """What the media encoder returned; `mask` [1,F,H,W] at latent size, if there is one; and `extras.NAME`."""
-        read = self.read(sample)
-        tensors = {"mean": read.mean, "std": read.std, **read.conditions}
-        if read.mask is not None:
-            tensors["mask"] = read.mask
-        return tensors | {f"extras.{name}": value for name, value in read.extras.items()}
-
     def source_frames(self, sample: Sample) -> "np.ndarray":
         """The number of each of the sample's frames in its file."""
         return self._read(self.media_entry(sample), sample.path)[SOURCE_FRAMES].numpy()

@@ -49,13 +49,11 @@ def _losses(run: Run, update: Update, level: float, stop: Callable[[], bool]) ->
     """Of each sample. Only as many micro-batches as fill the ranks are in memory at once."""
     layout, losses = run.runtime.layout, dict[int, float]()
     count = layout.data_ranks * layout.pipeline
-    plain = Method()
-    plain.roles = run.method.roles[:1]
     for start in range(0, len(update.slots), count):
         if run.runtime.update_comm.any(stop()):
             raise StopRequested
         part = replace(update, slots=update.slots[start : start + count])
         work = run.runtime.update_comm.together(partial(run.prefetcher.work, part, level=level))
-        totals, _ = run.executor.evaluate(plain, part, work).totals(run.runtime)
+        totals, _ = run.executor.evaluate(Method(), part, work).totals(run.runtime)
         losses |= totals.by_position
     return [losses[position] for position in sorted(losses)]

@@ -76,9 +76,11 @@ class Loop:
         tokens = sum(run.family.geometry.tokens(slot.size) * len(slot.samples) for slot in update.slots)
         report = replace(report, seconds=seconds, tokens_per_second=tokens / seconds)
         self.monitor.stepped(report)
-        if report.skipped and run.progress.skips >= run.recipe.train.max_skips:
+        if report.skipped and run.progress.longest_skips >= run.recipe.train.max_skips:
+            whose = "" if run.progress.skips == run.progress.longest_skips else f" of {report.role or report.denoiser}"
             raise TrainingError(
-                f"{run.progress.skips} updates in a row were not finite, the last with {', '.join(report.samples)}. "
+                f"{run.progress.longest_skips} updates{whose} in a row were not finite, the last with "
+                f"{', '.join(report.samples)}. "
                 "Nothing in `checkpoints` holds any of them. Check those files, lower `optimizer.lr`, or use bf16."
             )
         return report
@@ -99,7 +101,7 @@ class Loop:
             run = self.run
             if run.progress.step and run.runtime.rally(able=not run.roles.torn):
                 try:
-                    if run.progress.skips >= run.recipe.train.max_skips:
+                    if run.progress.longest_skips >= run.recipe.train.max_skips:
                         self.saver.save_diverged()
                     else:
                         self.saver.save()

@@ -75,7 +75,8 @@ def _checked(loss: object, item: WorkItem) -> Tensor:
             f"[{count}]: the engine averages them, since a rank holds only some. `item.mean(errors)` gives that."
         )
     if torch.is_grad_enabled() and not loss.per_sample.requires_grad:
-        raise UserError("The method's loss depends on no prediction of the role whose turn it is. Do not detach it.")
+        remedy = "Treat a filler like any item: all ranks need the same passes." if item.filler else "Do not detach it."
+        raise UserError(f"The method's loss depends on no prediction of the role whose turn it is. {remedy}")
     return loss.per_sample.float()
 
 

@@ -13,7 +13,7 @@ from finetune.errors import UserError
 from finetune.methods.batches import BatchBuilder, Drawn, longest_text
 from finetune.methods.method import Method
 from finetune.methods.work_item import Rng, WorkItem
-from finetune.models.forwards import identities
+from finetune.models.forwards import TensorWatch
 from finetune.parallel.runtime import Runtime
 
 
@@ -81,9 +81,9 @@ class Prefetcher:
         return replace(item, text_tokens=text_tokens)
 
     def _through_method(self, item: WorkItem) -> WorkItem:
-        conditions = identities(item.batch.conditions)
+        conditions = TensorWatch(item.batch.conditions)
         prepared = self._method.prepare(item, item.rng)
         if not isinstance(prepared, WorkItem):
             raise UserError(f"A method's `prepare` must return the work item, not a {type(prepared).__name__}.")
         # The length of the item's text says nothing about other conditions.
-        return prepared if identities(prepared.batch.conditions) == conditions else replace(prepared, text_tokens=None)
+        return prepared if conditions.unchanged(prepared.batch.conditions) else replace(prepared, text_tokens=None)

@@ -15,6 +15,7 @@ class Progress:
     step: int = 0  # attempted updates: these drive the plan
     applied: int = 0  # applied updates: these drive the schedule
     skips: int = 0  # skipped updates in a row
+    skips_by_model: dict[str, int] = field(default_factory=dict)  # likewise, counting one role's or expert's alone
 
     # The stream of micro-batches. A new one begins when the samples or the batching change.
     stream: str = ""
@@ -38,15 +39,22 @@ class Progress:
         self.stream, self.batches_per_epoch = stream, batches_per_epoch
         return changed
 
-    def advance(self, batches: int, *, applied: bool, overflow: bool | None) -> None:
-        """Count one attempted update. `overflow` is None unless the run is in fp16."""
+    @property
+    def longest_skips(self) -> int:
+        """Where models take turns, one that never trains must not hide behind those that do."""
+        return max([self.skips, *self.skips_by_model.values()])
+
+    def advance(self, batches: int, model: str, *, applied: bool, overflow: bool | None) -> None:
+        """Count one attempted update of `model`. `overflow` is None unless the run is in fp16."""
         self.step += 1
         self.position += batches
         if applied:
             self.applied += 1
             self.skips = 0
+            self.skips_by_model.pop(model, None)
         elif not overflow:
             self.skips += 1
+            self.skips_by_model[model] = self.skips_by_model.get(model, 0) + 1
         if overflow or (applied and overflow is not None):
             self._adapt_loss_scale(overflow=overflow)
 

@@ -224,7 +224,7 @@ def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:
 def _forwards(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, compiled: bool) -> Forwards:
     return Forwards(
         family,
-        runtime.layout,
+        runtime,
         recipe.train,
         recipe.lora,
         offloads=recipe.memory.offload_activations,

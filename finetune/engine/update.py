@@ -60,7 +60,8 @@ def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
 
     lr = learning_rate(run.roles.optimizers[update.role], progress.applied, train.steps)
     figures = run.roles.states[update.role].apply(update.denoiser.name, lr) if healthy else {}
-    progress.advance(run.prefetcher.batches_per_step, applied=healthy, overflow=overflow if loss_scale else None)
+    model = f"{update.role}/{update.denoiser.name}"
+    progress.advance(run.prefetcher.batches_per_step, model, applied=healthy, overflow=overflow if loss_scale else None)
     return StepReport(
         step=update.step,
         loss=losses.mean,

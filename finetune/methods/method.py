@@ -49,7 +49,7 @@ class Method:
     def loss(self, item: WorkItem, models: Models, rng: Rng) -> Loss:
         """One forward pass, and the squared error of every stream that is scored."""
         batch = item.batch
-        predictions = models.predict_streams(self.roles[0].name, batch)
+        predictions = models.predict_streams(models.turn, batch)
 
         if self.custom_loss and not item.filler:
             errors, values = custom_errors(self.custom_loss, predictions[VIDEO], batch)

@@ -11,7 +11,7 @@ from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.methods.work_item import WorkItem
 from finetune.models.adapters import AdapterSwitch
-from finetune.models.forwards import Forwards, identities
+from finetune.models.forwards import Forwards, TensorWatch
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Models:
         """`carried` is what the previous pipeline stage has made of the item's batch."""
         self.turn = turn  # the role that this update trains
         self._roles, self._item, self._family, self._forwards, self._carried = roles, item, family, forwards, carried
-        self._own_conditions = identities(item.batch.conditions)
+        self._own_conditions = TensorWatch(item.batch.conditions)
 
     def predict(self, role: str, batch: Batch, *, grad: bool | None = None, adapters: bool = True) -> Tensor:
         """One forward pass: the role's prediction of `batch.target`, in fp32.
@@ -63,13 +63,16 @@ class Models:
         model = self._model(role, grad, adapters)
         grad = torch.is_grad_enabled() and role == self.turn and adapters and grad is not False
         # The item's length of text says nothing about other conditions.
-        text_tokens = self._item.text_tokens if identities(batch.conditions) == self._own_conditions else None
+        text_tokens = self._item.text_tokens if self._own_conditions.unchanged(batch.conditions) else None
+        if self._item.filler:
+            # What a method has made of zeros may be NaN, and zero times that is not zero. So also the hook below.
+            batch = batch.map(lambda tensor: tensor.nan_to_num(0.0, 0.0, 0.0))
         with torch.set_grad_enabled(grad), model.switch.using(model.adapter if adapters else None):
             output = self._forwards.call(model.module, batch, text_tokens, *self._carried)
             predictions = unpack_streams(self._family, output, batch)
         for prediction in predictions.values():
             if self._item.filler and prediction.requires_grad:
-                prediction.register_hook(torch.zeros_like)  # Its loss may be NaN, and zero times that is not zero.
+                prediction.register_hook(torch.zeros_like)
         return predictions
 
     def _model(self, role: str, grad: bool | None, adapters: bool) -> RoleModel:

@@ -50,6 +50,9 @@ class AdapterSwitch:
         if adapter != self._current:
             for layer in self.layers:
                 workarounds.choose_adapter(layer, adapter)
+                if adapter in layer.lora_A:  # A pipeline's `enable_lora` freezes all adapters but the first.
+                    layer.lora_A[adapter].requires_grad_(True)
+                    layer.lora_B[adapter].requires_grad_(True)
             self._current = adapter
 
 

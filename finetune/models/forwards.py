@@ -1,6 +1,7 @@
 """Calling a prepared denoiser, and the wrappers that `prepare.py` puts around it and its blocks."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import gcd
 from typing import Any
 
@@ -17,9 +18,20 @@ from finetune.models.fast_path import has_fast_path, shortened, text_length
 from finetune.models.meta import DTYPES
 from finetune.models.recompute import call_recomputed, last_block_mode
 from finetune.parallel import workarounds
-from finetune.parallel.layout import Layout
+from finetune.parallel.runtime import Runtime
+from finetune.parallel.shards import with_summed_gradient
 
-Identities = dict[str, tuple[int, int]]
+
+class TensorWatch:
+    """Tells whether any of some named tensors has since been replaced, or changed in place."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._seen = {name: (one, workarounds.edits(one)) for name, one in values.items() if isinstance(one, Tensor)}
+
+    def unchanged(self, values: Mapping[str, Any]) -> bool:
+        if self._seen.keys() != {name for name, one in values.items() if isinstance(one, Tensor)}:
+            return False
+        return all(values[name] is one and workarounds.edits(one) == edits for name, (one, edits) in self._seen.items())
 
 
 class Forwards:
@@ -28,7 +40,7 @@ class Forwards:
     def __init__(
         self,
         family: Family,
-        layout: Layout,
+        runtime: Runtime,
         train: TrainSettings,
         lora: LoraSettings | None,
         *,
@@ -36,12 +48,13 @@ class Forwards:
         compiles: bool = False,
         many_shapes: bool = False,
     ) -> None:
-        self._family, self._layout, self._train, self._offloads = family, layout, train, offloads
+        self._family, self._layout, self._train, self._offloads = family, runtime.layout, train, offloads
+        self._context_mesh = runtime.context_mesh
         self._dropout = lora is not None and lora.dropout > 0
         # One function for all blocks, so that they share its graphs.
         self._compiled = Compiled(call_recomputed, many_shapes=many_shapes, dropout=self._dropout) if compiles else None
         self.checkpointing = "full"  # the mode of the next passes
-        self._call: tuple[Identities, Redundancy] | None = None
+        self._call: tuple[TensorWatch, Redundancy] | None = None
 
     def __str__(self) -> str:
         tuned = "tuned"
@@ -53,8 +66,11 @@ class Forwards:
 
     def call(self, model: nn.Module, batch: Batch, text_tokens: int | None, *carried: Tensor, **options: Any) -> Any:
         """The forward pass. `text_tokens` is the length of the longest caption, if that is known."""
+        if self._context_mesh is not None:
+            # An input may be an earlier prediction, and each context rank finds only its tokens' part of the gradient.
+            batch = batch.map(partial(with_summed_gradient, mesh=self._context_mesh))
         arguments = self._family.pack(batch, DTYPES[self._train.precision])
-        self._call = identities(arguments), self._redundancy(batch, text_tokens)
+        self._call = TensorWatch(arguments), self._redundancy(batch, text_tokens)
         try:
             return model(*carried, **arguments, **options)
         finally:
@@ -84,11 +100,11 @@ class Forwards:
                 given = shortened(fast_path, given, redundancy)
         return forward(*args, **given)
 
-    def _meddled_with(self, fast_path: FastPath, arguments: Arguments, packed: Identities) -> bool:
+    def _meddled_with(self, fast_path: FastPath, arguments: Arguments, packed: TensorWatch) -> bool:
         """What a hook has changed may no longer be redundant."""
         # Only the first stage has the embedders, and the stages must agree.
         hooked = self._layout.pipeline == 1 and any(map(workarounds.has_hooks, fast_path.embedders))
-        return hooked or identities(arguments) != packed
+        return hooked or not packed.unchanged(arguments)
 
     def _redundancy(self, batch: Batch, text_tokens: int | None) -> Redundancy:
         geometry = self._family.geometry
@@ -99,9 +115,3 @@ class Forwards:
         if text_tokens is None or self._dropout:  # Dropout makes padding tokens differ.
             return Redundancy(text=None, span=span)
         return Redundancy(text=text_length(text_tokens), span=span)
-
-
-def identities(values: Mapping[str, Any]) -> Identities:
-    """These differ once any of the tensors has been replaced or changed in place."""
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    return {name: (id(value), workarounds.edits(value)) for name, value in tensors.items()}

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, zeros
 
@@ -58,6 +60,21 @@ def zeros_split_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype)
     if not isinstance(tensor, DTensor):
         return torch.zeros(shape, dtype=dtype, device=tensor.device)
     return zeros(shape, dtype=dtype, device_mesh=tensor.device_mesh, placements=tensor.placements).to(tensor.device)
+
+
+def with_summed_gradient(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The tensor, for a use whose gradient is then summed over the context ranks of `mesh`."""
+    if not tensor.requires_grad:
+        return tensor
+
+    def summed(gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=mesh.get_group("ulysses"))
+        return total
+
+    view = tensor.view_as(tensor)
+    view.register_hook(summed)
+    return view
 
 
 def group_by_mesh(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:

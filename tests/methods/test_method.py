@@ -10,12 +10,22 @@ import torch
 import yaml
 from peft import LoraConfig, inject_adapter_in_model
 
-from finetune import Method, Trainer, UserError
+from finetune import Method, Trainer, TrainingError, UserError
 from finetune.config.method import MethodSettings
 from finetune.methods import Loss, Rng, Role
 from finetune.methods.registry import build_method
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
-from tests.support.runs import FULL, LORA, assert_same_reports, assert_same_tensors, metrics, wholes
+from tests.support.runs import (
+    FULL,
+    LORA,
+    WELL_CONDITIONED,
+    assert_same_reports,
+    assert_same_run,
+    assert_same_tensors,
+    metrics,
+    observe,
+    wholes,
+)
 
 pytestmark = pytest.mark.shallow
 
@@ -110,6 +120,50 @@ def test_a_resume_is_exact_for_every_role_and_the_export_is_the_first(new_recipe
     assert_same_tensors(weights_by_role(Trainer(stage_two))["student"], expected["student"], 1e-6)
 
 
+class Chained(Method):
+    """The gradient of its second pass flows on through the first, to other tokens. On a filler its input is 0 / 0."""
+
+    def loss(self, item, models, rng):
+        batch = item.batch
+        noisy = batch.noisy + batch.clean / batch.clean.flatten(1).std(1)[:, None, None, None, None]
+        first = models.predict("student", replace(batch, noisy=noisy))
+        second = models.predict("student", replace(batch, noisy=first.flip(2, 3)))
+        return Loss(item.mean((second - batch.target).square()))
+
+
+def observe_chained(recipes):
+    return [observe(recipe, 1, method=Chained) for recipe in recipes]
+
+
+@pytest.mark.slow
+def test_chained_passes_have_one_processs_gradient_with_fillers_and_with_shared_tokens(new_recipe):
+    recipes = [new_recipe(EXPLICIT, WELL_CONDITIONED, {"parallel.context": size}) for size in (1, 2)]
+    ranks = run_ranks(observe_chained, 2, recipes, env=FSDP2)
+    (expected,) = observe_chained([new_recipe(EXPLICIT, WELL_CONDITIONED)])
+    for results in zip(*ranks, strict=True):
+        assert_same_run(results, expected)
+
+
+def test_a_role_that_never_trains_stops_the_run_though_the_others_do(new_recipe):
+    class Broken(Turns):
+        def loss(self, item, models, rng):
+            loss = Method.loss(self, item, models, rng).per_sample
+            return Loss(loss * math.nan if models.turn == "student" else loss)
+
+    trainer = Trainer(new_recipe({"train.max_skips": 2, "train.batches_per_step": 1}), method=Broken)
+    with pytest.raises(TrainingError, match="2 updates of student in a row were not finite"):
+        trainer.fit()
+    assert trainer.completed_steps == 6
+
+
+def test_every_role_still_trains_after_a_pipeline_has_switched_the_lora_off_and_on(new_recipe):
+    trainer = Trainer(new_recipe({"train.batches_per_step": 1}), method=Turns)
+    pipeline = trainer.pipeline()
+    pipeline.disable_lora()
+    pipeline.enable_lora()
+    assert trainer.step().grad_norm > 0
+
+
 def with_loss(function, **members):
     return type("Mine", (Method,), {"loss": lambda self, item, models, rng: function(item, models), **members})
 
@@ -138,7 +192,9 @@ def test_text_that_a_method_puts_in_is_read_to_its_end(new_recipe, place):
     def longer(item):
         embeds = item.batch.conditions["prompt_embeds"]
         noise = torch.randn(embeds.shape, generator=torch.Generator().manual_seed(0)).to(embeds)
-        return replace(item, batch=replace(item.batch, conditions={"prompt_embeds": noise}))
+        item.batch.conditions["prompt_embeds"] = embeds = None  # so that the new tensor may get the old one's address
+        item.batch.conditions["prompt_embeds"] = noise.clone()
+        return item
 
     class Swaps(Method):
         def prepare(self, item, rng):

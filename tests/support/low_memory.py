@@ -70,7 +70,7 @@ def lora_denoiser(folder, *overrides, wrap=None):
     for block in blocks if wrap else ():
         block.forward = wrap(block.forward)
     runtime = Runtime(Launch.from_environment(), recipe.parallel)
-    forwards = Forwards(family, runtime.layout, recipe.train, recipe.lora)
+    forwards = Forwards(family, runtime, recipe.train, recipe.lora)
     forwards.checkpointing = "none"
     model = prepare_model(meta, family, runtime, forwards, recipe.train, recipe.memory)
     runtime.close()
