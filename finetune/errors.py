@@ -1,4 +1,4 @@
-"""The errors that reach users as a message, not as a traceback."""
+"""The errors that reach users as a message, not as a traceback, and the wording that messages share."""
 
 import errno
 from collections.abc import Iterator
@@ -25,3 +25,8 @@ def writing_to(folder: Path, remedy: str) -> Iterator[None]:
         cause = error.strerror or error
         cure = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that folder"
         raise UserError(f"Cannot write to {folder}: {cause}. {cure}, or {remedy}.") from None
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 file`, `1,200 files` or `2 micro-batches`."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"

@@ -15,10 +15,9 @@ from functools import partial
 from typing import TextIO
 
 from finetune.cli.arguments import load_recipe
-from finetune.core.words import counted
 from finetune.doctor.report import Report
 from finetune.engine.interrupts import signals_raise
-from finetune.errors import TrainingError, UserError
+from finetune.errors import TrainingError, UserError, counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:

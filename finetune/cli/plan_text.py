@@ -11,7 +11,6 @@ from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
 from finetune.cli.plan_start import PlannedStart
 from finetune.config.recipe import Recipe
-from finetune.core.words import counted
 from finetune.data import Sample, survey
 from finetune.data.cache import estimate_size
 from finetune.data.media.facts import Probe
@@ -19,7 +18,7 @@ from finetune.data.notices import caption_notices, frame_checks
 from finetune.data.preview import Previews, write_previews
 from finetune.data.sample import Attachment
 from finetune.data.scan import remember_failures
-from finetune.errors import UserError
+from finetune.errors import UserError, counted
 from finetune.families.downloads import Download, pending_download
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from functools import partial
 
 from finetune.config.data import DataSettings
 from finetune.core.geometry import Geometry
-from finetune.core.words import counted
 from finetune.data.attachments import SAME_DURATION, SAME_SHAPE
 from finetune.data.media.facts import Cut, Probe
 from finetune.data.media.reading import frames_in
 from finetune.data.sample import Sample
+from finetune.errors import counted
 
 _UPSCALE, _HEAVY_CROP, _SLOW = 1.1, 0.75, 0.97
 _FREE_REMEDIES = "lower the resolution", "add a bucket of that shape"

@@ -19,7 +19,6 @@ from finetune.artifacts.video import write_video
 from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
-from finetune.core.words import counted
 from finetune.data import BatchSampler, Bucket, Survey, survey
 from finetune.data.buckets import source_buckets
 from finetune.data.sources.record import Extra
@@ -29,6 +28,7 @@ from finetune.doctor.trials import Trial
 from finetune.engine.context import settle_context
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.start import join_launch
+from finetune.errors import counted
 from finetune.families.base import Family
 from finetune.memory.budget import device_budget, gigabytes, host_budget
 from finetune.memory.checkpointing import choose_checkpointing

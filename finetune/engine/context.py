@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import nn
 
 from finetune.config.recipe import Recipe
-from finetune.core.words import counted
 from finetune.data import Survey
 from finetune.engine.validation import validation_tokens
+from finetune.errors import counted
 from finetune.families.base import Family, vouches_for
 from finetune.models.fast_path import drops_out
 from finetune.models.skeleton import skeleton

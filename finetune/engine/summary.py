@@ -7,12 +7,12 @@ from math import ceil
 from typing import Any
 
 from finetune.config.recipe import Recipe
-from finetune.core.words import counted
 from finetune.data import BatchSampler, Survey
 from finetune.data.notices import caption_notices
 from finetune.engine.context import ContextChoice
 from finetune.engine.plan import build_update, share_out
 from finetune.engine.roles import MetaRole
+from finetune.errors import counted
 from finetune.families.base import Family
 from finetune.memory.policy import CheckpointingPolicy
 from finetune.methods.method import Method

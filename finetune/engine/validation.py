@@ -1,8 +1,10 @@
-"""Numbers and pictures that can be compared between steps."""
+"""Numbers and pictures that can be compared between steps: the held-out loss, and sample videos."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from math import fsum, isfinite, nan
 from statistics import fmean
 from typing import Any
 
@@ -10,12 +12,14 @@ from torch import nn
 
 from finetune.artifacts.sizes import sample_size
 from finetune.config.recipe import Recipe
-from finetune.data import Survey
-from finetune.engine.held_out import held_out_losses
+from finetune.core.communicator import StopRequested
+from finetune.data import BatchSampler, Survey
+from finetune.engine.plan import Update, build_update
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import VideoSampler
 from finetune.errors import UserError
-from finetune.families.base import Family
+from finetune.families.base import Denoiser, Family
+from finetune.methods.method import Method
 from finetune.monitoring.trackers import check_trackers
 from finetune.objectives.chunks import chunks_of
 from finetune.parallel.checks import check_layout
@@ -23,6 +27,8 @@ from finetune.parallel.runtime import Runtime
 from finetune.sampling.specs import VideoSpec, check_video, video_spec
 
 log = logging.getLogger(__name__)
+
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the held-out loss, as shares of the range that a denoiser serves
 
 
 def validation_prompts(recipe: Recipe) -> list[str]:
@@ -89,3 +95,44 @@ def _specs(recipe: Recipe, family: Family, found: Survey) -> list[VideoSpec]:
         return []
     size = sample_size(recipe.data.buckets, family.geometry, (sample.bucket.size for sample in found.samples))
     return [video_spec(prompt, recipe.validation, size) for prompt in recipe.validation.prompts]
+
+
+def held_out_losses(run: Run, stop: Callable[[], bool]) -> dict[str, float]:
+    """By noise level: the mean over the samples of the plain squared error, under their masks.
+
+    A sampler reads the prediction as the target whatever trained it, so the method, a custom loss and
+    `objective.weighting` are left out. Runs that differ in those can then be compared.
+    """
+    sampler = BatchSampler(run.cache.survey.holdout, run.recipe.seed)
+    batches = sampler.batches(0, sampler.batches_per_epoch)
+    means, faulty = {}, set()
+    for denoiser in run.family.denoisers:
+        # Step 0 is no update's, so its draws are validation's own, and the same every time.
+        update = build_update(0, batches, denoiser, run.roles.first, run.family.geometry)
+        for level in _levels(denoiser):
+            losses = _losses(run, update, level, stop)
+            bad = {path for path, loss in zip(update.paths, losses, strict=True) if not isfinite(loss)}
+            means[f"{level:.3g}"] = nan if bad else fsum(losses) / len(losses)
+            faulty |= bad
+    if faulty:
+        log.warning("The held-out loss at step %d is not finite on %s.", run.progress.step, ", ".join(sorted(faulty)))
+    return means
+
+
+def _levels(denoiser: Denoiser) -> list[float]:
+    low, high = denoiser.levels
+    return [low + (high - low) * share for share in LEVELS]
+
+
+def _losses(run: Run, update: Update, level: float, stop: Callable[[], bool]) -> list[float]:
+    """Of each sample. Only as many micro-batches as fill the ranks are in memory at once."""
+    layout, losses = run.runtime.layout, dict[int, float]()
+    count = layout.data_ranks * layout.pipeline
+    for start in range(0, len(update.slots), count):
+        if run.runtime.update_comm.any(stop()):
+            raise StopRequested
+        part = replace(update, slots=update.slots[start : start + count])
+        work = run.runtime.update_comm.together(partial(run.prefetcher.work, part, level=level))
+        totals, _ = run.executor.evaluate(Method(), part, work).totals(run.runtime)
+        losses |= totals.by_position
+    return [losses[position] for position in sorted(losses)]

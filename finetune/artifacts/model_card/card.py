@@ -14,7 +14,7 @@ from finetune.config.data import DataSettings
 from finetune.config.objective import ChunkSettings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
-from finetune.core.words import counted
+from finetune.errors import counted
 from finetune.families.base import Family
 from finetune.weights.lora.locate import LORA_FILE
 from finetune.weights.source import ModelSource
