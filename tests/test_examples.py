@@ -104,6 +104,8 @@ def test_added_modules_are_sharded_resumed_on_any_layout_and_exported(action_rec
 
 
 @pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.ci
 def test_the_example_learns_to_move_a_shape_as_the_action_says(tmp_path):
     steered, unsteered = learn_actions.main(tmp_path)
     assert steered >= 0.9

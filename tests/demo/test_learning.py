@@ -43,6 +43,7 @@ def demo(tmp_path_factory):
     return run_demo(tmp_path_factory.mktemp("home"))
 
 
+@pytest.mark.ci
 def test_it_learns_rings_and_keeps_what_it_knew(demo, before):
     taught = {path.read_text(encoding="utf-8").strip() for path in demo.folder.glob("clips/*.txt")}
     assert len(taught) == 36 and not taught & {scene.caption for scene in ASKED["new"]}
@@ -59,6 +60,7 @@ def test_the_same_check_fails_when_the_target_s_sign_is_flipped(tmp_path, before
         assert_learned(before, measure(tmp_path / "export"))
 
 
+@pytest.mark.ci
 def test_the_two_videos_show_what_was_printed(demo):
     rings = []
     for name in ("before.mp4", "after.mp4"):
@@ -72,6 +74,7 @@ def test_the_two_videos_show_what_was_printed(demo):
     assert re.search(r"show a ring +[01] +[78]\n", demo.printed)
 
 
+@pytest.mark.ci
 def test_the_report_has_every_video_and_a_falling_held_out_loss(demo):
     assert (demo.folder / "report.html").read_text(encoding="utf-8").count("<video") == 5 * 3
     lines = [json.loads(line) for line in (demo.folder / "validation.jsonl").read_text().splitlines()]

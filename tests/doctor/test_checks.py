@@ -55,8 +55,10 @@ def forget_the_random_numbers(monkeypatch):
 
 
 def test_the_command_names_a_checkpoint_that_loses_the_moments_and_passes_the_rest(monkeypatch, capsys, tmp_path):
-    tensors = TrainingState.tensors
-    monkeypatch.setattr(TrainingState, "tensors", lambda s: {k: v for k, v in tensors(s).items() if "exp_avg" not in k})
+    def without_moments(state, tensors=TrainingState._fixed_tensors):
+        return {name: tensor for name, tensor in tensors(state).items() if "exp_avg" not in name}
+
+    monkeypatch.setattr(TrainingState, "_fixed_tensors", without_moments)
     monkeypatch.setattr(checks, "missing_compiler", lambda device: "a C++ compiler")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")

@@ -103,7 +103,14 @@ def count_feed_forwards(trainer, facts):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_trains_the_same_and_exports(new_recipe):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.full, pytest.mark.ci])])
+def test_a_compiled_model_trains_the_same_and_exports(new_recipe, monkeypatch, backend):
+    if backend == "aot_eager":  # It traces both passes, and generates no code.
+        whole = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda function, options, **rest: whole(function, backend=backend, **rest)
+        )
+        monkeypatch.setattr("finetune.models.compiling.compiler_fault", lambda device: None)
     one_shape = {"data.buckets": [{"frames": 1, "height": 32, "width": 32}], "train.batches_per_step": 1}
     one_shape |= WELL_CONDITIONED
     torch._dynamo.reset()

@@ -24,7 +24,7 @@ STORED = Path(__file__).parents[1] / "released/v1"
 RECIPE = {
     "output_dir": "run",
     "model": {"path": "model"},
-    "lora": {"rank": 2},
+    "lora": {"rank": 2, "targets": ["to_q", "ffn.net.2"]},
     "data": {"sources": ["stills"], "resolution": 32, "frames": 1, "holdout": 2, "cache_dir": "cache", "workers": 0},
     "optimizer": {"lr": 0.01},
     "train": {"steps": 2},

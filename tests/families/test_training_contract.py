@@ -9,8 +9,8 @@ from tests.support.tiny import ONE_OF_EACH_CLASS, VARIANTS
 from tests.support.variants import Variant, matrix
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
-# For each maker, a variant that `make test` finetunes whole.
-USUAL_WHOLE = ("wan22-a14b-t2v", "ltx-t2v", "hunyuan-video15", "cogvideox-2b", "cosmos25-t2v", "flux")
+# What `make test` finetunes whole: a model with unused layers, and one that is not trained by flow matching.
+USUAL_WHOLE = ("hunyuan-video15", "cogvideox-2b")
 
 
 @torch.no_grad()
