@@ -74,7 +74,7 @@ def test_two_fsdp2_ranks_cache_train_and_export_for_stock_diffusers(new_recipe, 
         ("hsdp", [], {"warm": True}, "HSDP on 4 processes (replicas 2, shards 2)"),
         pytest.param("hsdp", ["--num_processes", 6], {}, "(replicas 3, shards 2)", marks=full),
         pytest.param("single", [], {}, "one process", marks=full),
-        (None, [], AS_MODULE, "one process"),
+        pytest.param(None, [], AS_MODULE, "one process", marks=[full, pytest.mark.ci]),
     ],
 )
 def test_each_config_gives_its_layout_and_the_same_run(new_recipe, config, flags, options, layout, tmp_path):

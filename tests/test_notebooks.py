@@ -75,6 +75,8 @@ def test_the_first_finetune(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.ci
 @pytest.mark.skipif(sys.platform == "win32", reason="notebook_launcher forks")
 def test_your_own_loop_and_the_launcher(tmp_path, monkeypatch):
     *_, own, _ = execute("your-own-loop", tmp_path, monkeypatch, {"STEPS": 4, "PORT": str(free_port())})

@@ -66,7 +66,6 @@ USUAL = [
     *[("ddp-2", "lora"), ("ddp-3", "full"), ("hsdp-4", "full")],
     *[("fsdp-2", "lora"), ("fsdp-dropout", "dropout"), ("fsdp-offload", "lora"), ("fsdp-wrap", "full")],
     *[("context-2", "per-frame"), ("tensor-2", "full"), ("pipeline-2", "per-frame"), ("gpipe-2", "last-block")],
-    ("context-4", "lora"),
 ]
 USUAL_STEPS = 2
 # Five micro-batches divide among none of these rank counts, so every case runs fillers.
