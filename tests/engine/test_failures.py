@@ -129,13 +129,13 @@ def test_the_steps_before_a_streak_of_skips_are_saved_where_no_resume_takes_them
 def fail_in_three_ways(in_validation, in_reading, alone):
     found = [fail_in_validation(in_validation, 2)]
 
-    media = Cache.media
+    read = Cache.read
     with pytest.raises((OSError, TrainingError), match="one node"), Trainer(in_reading) as trainer:
         trainer.step()
         if rank() == 1:
-            Cache.media = lambda *_: open("on one node, the cache is gone")  # noqa: SIM115
+            Cache.read = lambda *_: open("on one node, the cache is gone")  # noqa: SIM115
         trainer.fit()
-    Cache.media = media
+    Cache.read = read
     found.append((saved(in_reading), trainer.completed_steps))
 
     # A rank that fails by itself in the middle of a pass must not wait for the other.
