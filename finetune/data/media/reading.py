@@ -82,6 +82,13 @@ def is_blank(location: Location, probe: Probe) -> bool:
         return not any(render(probe.height, probe.width, 0).max() > NOISE_LEVEL for _, render in reader.frames(probe))
 
 
+@contextmanager
+def open_frames(location: Location, probe: Probe) -> Iterator[Iterator[tuple[float, Render]]]:
+    """Every frame's time, and a function that draws it."""
+    with _reader(location) as reader:
+        yield _to_the_end(reader.frames(probe), probe)
+
+
 def cover_size(probe: Probe, height: int, width: int) -> tuple[int, int]:
     """The smallest size of the file's shape that covers `height` by `width`."""
     scale = max(height / probe.height, width / probe.width)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -40,8 +41,9 @@ _TASKS: dict[str, Callable[..., Iterator[Reply]]] = {"probe": _probe, "decode": 
 
 
 def perform(task: str, arguments: Any) -> Iterator[Reply]:
+    """`task` is one of the above, or `package.module:function`."""
     try:
-        yield from _TASKS[task](*arguments)
+        yield from (_TASKS.get(task) or pkgutil.resolve_name(task))(*arguments)
     except BadMedia as error:
         yield Reply(damage=str(error))
     except OSError as error:

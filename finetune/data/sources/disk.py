@@ -16,7 +16,8 @@ _IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .gif .bmp .tif .tiff .avi
 CLIP_SUFFIXES = frozenset(_CLIPS.split())
 MEDIA_SUFFIXES = CLIP_SUFFIXES.union(_IMAGES.split())
 PREVIEW_ENDING = ".preview.png"  # of our own previews, which may have been written among the data
-_LEFTOVERS = frozenset(("__macosx", "cache", "_latent_cache", "@eadir", "$recycle.bin", "__pycache__"))
+SHEET_FOLDER = "_contact_sheet"  # likewise
+_LEFTOVERS = frozenset(("__macosx", "cache", "_latent_cache", "@eadir", "$recycle.bin", "__pycache__", SHEET_FOLDER))
 
 
 def fold(name: str) -> str:

@@ -94,19 +94,19 @@ def _csv_rows(text: str, origin: str, source: Source) -> Iterator[Row]:
         for number, line in enumerate(text.split("\n"), start=1):
             check_line(len(line), origin, number)
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
-    separator, skip, header = _find_header(text, origin, source)
+    separator, skip, header = find_header(text, origin, source)
     used = [plain(name) for name in wanted_columns(header, source)]
     if repeated := next((name for name in header if used.count(plain(name)) > 1), None):
         raise UserError(f"{origin}, line {skip + 1}: two columns are called `{repeated}`. Rename one.")
     width = max(index for index, name in enumerate(header, start=1) if name)
-    for number, cells in _split(text.split("\n", skip)[-1], separator, origin, first_line=skip + 1)[1:]:
+    for number, cells in split_rows(text.split("\n", skip)[-1], separator, origin, first_line=skip + 1)[1:]:
         if cells[:width] != header[:width]:  # files that were joined repeat their header
             spills = f"line {number} of {origin} has more cells than the header; quote text that holds `{separator}`"
             row = dict(zip_longest(header[:width], cells[:width], fillvalue=""))
             yield Row(f"line {number}", row, spills if any(cells[width:]) else None)
 
 
-def _find_header(text: str, origin: str, source: Source) -> tuple[str, int, list[str]]:
+def find_header(text: str, origin: str, source: Source) -> tuple[str, int, list[str]]:
     """The separator, the number of title lines above the header, and its cells."""
     roles, best = source.columns, None
     lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
@@ -126,7 +126,7 @@ def _find_header(text: str, origin: str, source: Source) -> tuple[str, int, list
     return best[1]
 
 
-def _split(text: str, separator: str, origin: str, first_line: int) -> list[tuple[int, list[str]]]:
+def split_rows(text: str, separator: str, origin: str, first_line: int) -> list[tuple[int, list[str]]]:
     """Each row with the number of its first line."""
     # Spaces between a closing quote and the separator are padding, which the strict reader would refuse.
     quoted = rf'(?m)(?:^|(?<=[{separator}])) *+("(?:[^"]++|"")*+") *+(?=[{separator}]|$)'
