@@ -4,7 +4,7 @@ Importing this package loads no torch, so that decoding workers start quickly.
 """
 
 from finetune.data.cache import Cache, CachedSample
-from finetune.data.encoding import build_cache
+from finetune.data.filling import build_cache
 from finetune.data.sample import Bucket, Sample, Skipped
 from finetune.data.sampler import BatchSampler, MicroBatch
 from finetune.data.scan import Survey, survey

@@ -1,23 +1,19 @@
-"""Filling the cache."""
+"""Running the encoders over clips, stills and captions, while other processes decode and a thread writes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
-from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from finetune.config.data import MASK
 from finetune.core.communicator import Communicator
-from finetune.data.attachments import Attached, decode_attachments, mask_weights, pool_mask
-from finetune.data.cache import SOURCE_FRAMES, Cache, encoder_digest, read_entry, write_entry
-from finetune.data.decoding import Request, decode
-from finetune.data.file_index import FileIndex, key_of, stamp_of
+from finetune.data.cache import SOURCE_FRAMES, Cache, write_entry
+from finetune.data.decoding import Frames, Request, decode
 from finetune.data.progress import progress
-from finetune.data.sample import Attachment, Sample
-from finetune.data.scan import ALONE, Survey, remember_failures
+from finetune.data.sample import Sample
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -26,185 +22,159 @@ if TYPE_CHECKING:
     from finetune.core.batch import Tensors
     from finetune.families.base import Family
 
-T = TypeVar("T")
 Failures = dict[str, str]  # keys of frames, and why they cannot be had
+Write = Callable[[Path, "Tensors"], None]
+
+# A batch is always filled to its size, so that no entry depends on its neighbours or on the number of ranks.
+CAPTIONS_PER_BATCH = 16
+_STILLS_PER_BATCH, _PIXELS_PER_BATCH = 8, 2**21
+_WAITING_ENTRIES = 16
 _FREE_MEMORY = "Close other programs that use the device, or use one with more memory"
 _LOWER_BUCKET = "Lower `data.resolution` or `data.frames`, or that size in `data.buckets`, or set `memory.tile_vae`"
 
 
-def build_cache(
-    survey: Survey,
-    family: "Family",
-    folder: Path,
-    *,
-    device: "torch.device",
-    comm: Communicator = ALONE,
-    prompts: Iterable[str] = (),
-) -> Cache:
-    """Encode what is missing or damaged: all samples with their attachments and captions, `prompts` and "".
+class PixelEncoder:
+    """The family's VAE and whatever else reads pixels, loaded at first use."""
 
-    The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
-    """
-    cache = Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))))
-    builder = _Builder(cache, family, device, comm)
-    builder.add_clips()
-    builder.add_attachments()
-    builder.free_media_encoder()
-    builder.add_text(prompts)
-    return replace(builder.cache, encoded=builder.encoded)
+    def __init__(self, family: "Family", device: "torch.device") -> None:
+        self._family, self._device = family, device
+        self._encode: Callable[[torch.Tensor], Tensors] | None = None
 
+    def load(self) -> "Callable[[torch.Tensor], Tensors]":
+        if self._encode is None:
+            with _in_memory("loading the VAE", _FREE_MEMORY):
+                self._encode = self._family.media_encoder(self._device)
+        return self._encode
 
-def _digests(family: "Family", folder: Path) -> tuple[str, str]:
-    with FileIndex(folder, "weights") as file_index:
-        media = key_of(encoder_digest(family.media_identity(), file_index), family.task)
-        return media, encoder_digest(family.text_identity(), file_index)
-
-
-class _Builder:
-    def __init__(self, cache: Cache, family: "Family", device: "torch.device", comm: Communicator) -> None:
-        self.cache, self.encoded = cache, 0
-        self._family, self._device, self._comm = family, device, comm
-        self._workers = cache.survey.settings.workers
-        self._media_encoder: Callable[[torch.Tensor], Tensors] | None = None
-        self._whole = FileIndex(cache.folder, "entries")
-
-    def add_clips(self) -> None:
-        missing = self._missing({self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct})
-        self._share(_by_file(missing, lambda sample: sample), self._encode_clips)
-
-    def add_attachments(self) -> None:
-        """After the clips, whose entries tell which of their frames were taken."""
-        attached = [(sample, one) for sample in self.cache.survey.distinct for one in sample.attachments]
-        missing = self._missing({self.cache.attachment_entry(*pair): pair for pair in attached})
-        self._share(_by_file(missing, lambda pair: pair[1]), self._encode_attachments)
-
-    def free_media_encoder(self) -> None:
+    def free(self) -> None:
         from finetune.core.memory import free_memory
 
-        if self._media_encoder is not None:
-            self._media_encoder = None
+        if self._encode is not None:
+            self._encode = None
             free_memory(self._device)
 
-    def add_text(self, prompts: Iterable[str]) -> None:
-        captions = ["", *prompts, *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
-        missing = self._missing({self.cache.text_entry(caption): caption for caption in captions})
-        self._share([[caption] for caption in missing], self._encode_text)
-
-    def _missing(self, entries: Mapping[Path, T]) -> list[T]:
-        """The values of the entries that are not whole. Each is read only if it changed since it was last checked."""
-        paths, comm = list(entries), self._comm
-
-        def check_share() -> list[int]:
-            with self._whole:
-                return [at for at in range(comm.rank, len(paths), comm.size) if not self._is_whole(paths[at])]
-
-        return [entries[paths[at]] for at in sorted(at for share in comm.each(check_share) for at in share)]
-
-    def _is_whole(self, entry: Path) -> bool:
-        try:
-            stamp = stamp_of(entry)
-        except FileNotFoundError:
-            return False
-        if not self._whole.get(entry.stem, stamp) and read_entry(entry) is not None:
-            self._whole.put(entry.stem, True, stamp)
-        return bool(self._whole.get(entry.stem, stamp))
-
-    def _share(self, groups: Sequence[list[T]], work: Callable[[list[T]], Failures]) -> None:
-        """Deal whole groups out to the ranks. All of them then skip the files that failed on any."""
+    def scaled(self, pixels: np.ndarray) -> "torch.Tensor":
+        """uint8 [F,H,W,3] as fp32 [3,F,H,W] in [-1, 1] on the device. They travel there as bytes."""
         import torch
 
-        mine = [piece for group in groups[self._comm.rank :: self._comm.size] for piece in group]
+        on_device = torch.from_numpy(pixels).to(self._device)
+        return on_device.permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
 
-        def do_share() -> Failures:
-            if not mine:
-                return {}
-            # Building a model draws from the global generator, which must not depend on what was cached.
-            with self._whole, torch.no_grad(), torch.random.fork_rng(devices=[]):
-                return work(mine)
+    def encode(self, pixels: np.ndarray, subject: str, sample: Sample) -> "Tensors":
+        encode = self.load()
+        with self.explaining(subject, sample):
+            return dict(encode(self.scaled(pixels)))
 
-        failures = {key: reason for share in self._comm.each(do_share) for key, reason in share.items()}
-        self.encoded += sum(map(len, groups)) - len(failures)
-        if failures:
-            self._comm.first(lambda: remember_failures(self.cache.folder, failures))
-            self.cache = replace(self.cache, survey=self.cache.survey.without(failures))
-            self.cache.survey.check()
+    def batch_size(self, sample: Sample) -> int:
+        """Only stills leave a GPU with too little to do."""
+        frames, height, width = sample.bucket.size
+        if frames > 1 or not _takes_batches(self.load(), self._device):
+            return 1
+        return max(1, min(_STILLS_PER_BATCH, _PIXELS_PER_BATCH // (height * width)))
 
-    def _encode_clips(self, samples: list[Sample]) -> Failures:
-        import torch
+    def encode_batch(self, batch: Sequence[np.ndarray], sample: Sample) -> "list[Tensors]":
+        """Up to `batch_size` samples of one bucket, of which `sample` is the first."""
+        size = self.batch_size(sample)
+        if size == 1:
+            return [self.encode(batch[0], sample.path, sample)]
+        with self.explaining(sample.path, sample):
+            return _encode_filled(self.load(), [self.scaled(pixels) for pixels in batch], size)
 
-        failures = {}
-        self._load_media_encoder()
-        with progress("Encoding clips", len(samples), self._comm) as bar:
-            for index, frames in decode([Request(sample.media, sample.cut) for sample in samples], self._workers):
-                sample = samples[index]
-                if isinstance(frames, str):
-                    failures[sample.pixel_key] = frames
-                else:
-                    encoded = self._encode_pixels(frames.pixels, sample.path, sample)
-                    encoded[SOURCE_FRAMES] = torch.from_numpy(frames.source_frames)
-                    self._write(self.cache.media_entry(sample), encoded)
-                bar.update()
-        return failures
-
-    def _encode_attachments(self, attached: list[Attached]) -> Failures:
-        failures = {}
-        with progress("Encoding masks and inputs", len(attached), self._comm) as bar:
-            for (sample, attachment), pixels in decode_attachments(attached, self.cache.source_frames, self._workers):
-                if isinstance(pixels, str):
-                    failures[sample.attachment_key(attachment)] = pixels
-                else:
-                    encoded = self._encode_attachment(sample, attachment, pixels)
-                    self._write(self.cache.attachment_entry(sample, attachment), encoded)
-                bar.update()
-        return failures
-
-    def _encode_attachment(self, sample: Sample, attachment: Attachment, pixels: np.ndarray) -> "Tensors":
-        import torch
-
-        geometry = self.cache.survey.geometry
-        if attachment.kind == "mask":
-            return {MASK: torch.from_numpy(pool_mask(mask_weights(pixels), geometry))}
-        # An image-to-video family is never shown a still. It gets the last frame held, whose latents are dropped.
-        if len(pixels) < geometry.min_frames:
-            pixels = pixels.take(range(geometry.min_frames), axis=0, mode="clip")
-        encoded = self._encode_pixels(pixels, f"the {attachment.name} of {sample.path}", sample)
-        frames, _, _ = geometry.latent_size(attachment.cut.size)
-        return {name: encoded[name][:, :frames] for name in ("mean", "std")}
-
-    def _load_media_encoder(self) -> "Callable[[torch.Tensor], Tensors]":
-        if self._media_encoder is None:
-            with _in_memory("loading the VAE", _FREE_MEMORY):
-                self._media_encoder = self._family.media_encoder(self._device)
-        return self._media_encoder
-
-    def _encode_pixels(self, pixels: np.ndarray, subject: str, sample: Sample) -> "Tensors":
-        import torch
-
-        encode = self._load_media_encoder()
-        scaled = torch.from_numpy(pixels).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
+    @contextmanager
+    def explaining(self, subject: str, sample: Sample) -> Iterator[None]:
         shape = "{} frames, height {}, width {}".format(*sample.bucket.size)
         with _in_memory(f"encoding {subject} in its bucket ({shape})", _LOWER_BUCKET):
-            return dict(encode(scaled))
+            yield
 
-    def _encode_text(self, captions: list[str]) -> Failures:
-        from finetune.core.memory import free_memory
 
-        with _in_memory("loading the text encoder", _FREE_MEMORY):
-            encode = self._family.text_encoder(self._device)
-        with (
-            _in_memory("encoding captions", _FREE_MEMORY),
-            progress("Encoding captions", len(captions), self._comm) as bar,
-        ):
-            for caption in captions:
-                self._write(self.cache.text_entry(caption), encode(caption))
+def encode_clips(
+    encoder: PixelEncoder, samples: list[Sample], cache: Cache, write: Write, comm: Communicator
+) -> Failures:
+    import torch
+
+    failures: Failures = {}
+
+    def usable(decoded: Iterable[tuple[int, Frames | str]]) -> Iterator[tuple[Sample, Frames]]:
+        for index, frames in decoded:
+            if isinstance(frames, str):
+                failures[samples[index].pixel_key] = frames
                 bar.update()
-        del encode
-        free_memory(self._device)
-        return {}
+            else:
+                yield samples[index], frames
 
-    def _write(self, entry: Path, tensors: "Tensors") -> None:
-        write_entry(entry, tensors)
-        self._whole.put(entry.stem, True, stamp_of(entry))
+    encoder.load()
+    requests = [Request(sample.media, sample.cut) for sample in samples]
+    with progress("Encoding clips", len(samples), comm) as bar:
+        for batch in _in_batches(usable(decode(requests, cache.survey.settings.workers)), encoder):
+            results = encoder.encode_batch([frames.pixels for _, frames in batch], batch[0][0])
+            for (sample, frames), encoded in zip(batch, results, strict=True):
+                write(cache.media_entry(sample), encoded | {SOURCE_FRAMES: torch.from_numpy(frames.source_frames)})
+            bar.update(len(batch))
+    return failures
+
+
+def encode_captions(
+    family: "Family", device: "torch.device", captions: list[str], cache: Cache, write: Write, comm: Communicator
+) -> Failures:
+    from finetune.core.memory import free_memory
+
+    with _in_memory("loading the text encoder", _FREE_MEMORY):
+        encode = family.text_encoder(device)
+    size = CAPTIONS_PER_BATCH if _takes_batches(encode, device) else 1
+    if size > 1:
+        captions = sorted(captions, key=len)
+    with _in_memory("encoding captions", _FREE_MEMORY), progress("Encoding captions", len(captions), comm) as bar:
+        for start in range(0, len(captions), size):
+            batch = captions[start : start + size]
+            results = _encode_filled(encode, batch, size) if size > 1 else [encode(batch[0])]
+            for caption, encoded in zip(batch, results, strict=True):
+                write(cache.text_entry(caption), encoded)
+            bar.update(len(batch))
+    del encode
+    free_memory(device)
+    return {}
+
+
+@contextmanager
+def writing_entries(written: Callable[[Path], None]) -> Iterator[Write]:
+    """A function that writes entries behind the encoder's back. The calling thread reports each to `written`."""
+    waiting: deque[tuple[Path, Future[None]]] = deque()
+
+    def wait_until(left: int) -> None:
+        while waiting and (len(waiting) > left or waiting[0][1].done()):
+            entry, future = waiting.popleft()
+            future.result()
+            written(entry)
+
+    def write(entry: Path, tensors: "Tensors") -> None:
+        waiting.append((entry, thread.submit(write_entry, entry, tensors)))
+        wait_until(_WAITING_ENTRIES)
+
+    # After an error, leaving the pool still finishes what is encoded. The next start finds those entries whole.
+    with ThreadPoolExecutor(1, "cache writer") as thread:
+        yield write
+        wait_until(0)
+
+
+def _in_batches(
+    decoded: Iterable[tuple[Sample, Frames]], encoder: PixelEncoder
+) -> Iterator[list[tuple[Sample, Frames]]]:
+    filling: dict[tuple[int, ...], list[tuple[Sample, Frames]]] = {}
+    for sample, frames in decoded:
+        batch = filling.setdefault(sample.bucket.size, [])
+        batch.append((sample, frames))
+        if len(batch) == encoder.batch_size(sample):
+            yield filling.pop(sample.bucket.size)
+    yield from filling.values()
+
+
+def _takes_batches(encode: object, device: "torch.device") -> bool:
+    """A CPU is as busy with one as with many."""
+    return device.type != "cpu" and getattr(encode, "many", None) is not None
+
+
+def _encode_filled(encode: Any, values: list[Any], size: int) -> "list[Tensors]":
+    return encode.many(values + values[-1:] * (size - len(values)))[: len(values)]
 
 
 @contextmanager
@@ -215,11 +185,3 @@ def _in_memory(doing: str, remedy: str) -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise TrainingError(f"Out of memory while {doing}. {remedy}. What is cached so far is kept.") from error
-
-
-def _by_file(pieces: Iterable[T], frames_of: Callable[[T], Sample | Attachment]) -> list[list[T]]:
-    """The windows of each file together, costliest files first, so that dealing them out in turn is fair."""
-    groups: dict[str, list[T]] = {}
-    for piece in pieces:
-        groups.setdefault(frames_of(piece).media.digest, []).append(piece)
-    return sorted(groups.values(), key=lambda group: -sum(prod(frames_of(piece).cut.size) for piece in group))

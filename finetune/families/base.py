@@ -2,8 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -64,6 +65,22 @@ class SampleRequest:
     shift: float | None = None  # of the sampler's noise levels; None: the checkpoint's
     seed: int = 0
     image: Any = None  # a PIL image, for image-to-video
+    last_image: Any = None  # a PIL image of the last frame
+    # Pixels are uint8 [F,H,W,3] at the video's size and rate.
+    known: Mapping[int, Tensor] = field(default_factory=dict)  # further given frames, by the number of their first
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # of `data.inputs`
+    extras: Tensors = field(default_factory=dict)  # of `data.extras`: [] or [frames,...]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A loaded encoder. It is called with one clip or caption, and `many` takes a batch where the family can."""
+
+    one: Callable[[Any], Tensors]
+    many: Callable[[Sequence[Any]], list[Tensors]] | None = None
+
+    def __call__(self, value: Any) -> Tensors:
+        return self.one(value)
 
 
 class Family(ABC):
@@ -83,6 +100,8 @@ class Family(ABC):
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
+    takes_last_image = False  # whether the stock pipeline takes a last frame
+    pipeline_inputs: tuple[str, ...] = ()  # the `data.inputs` that `call_arguments` hands to the stock pipeline
     masks_self_attention = False  # which rules some attention kernels out
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
@@ -168,6 +187,13 @@ class Family(ABC):
     def encode_text(self, parts: Parts, caption: str) -> Tensors:
         """What is cached of one caption, each [1,...]."""
 
+    def encode_texts(self, parts: Parts, captions: Sequence[str]) -> list[Tensors]:
+        """`encode_text` of each caption. A GPU is kept busier by a family that encodes them in one pass.
+
+        No result may depend on the other captions, and so neither may the shape that it is computed in.
+        """
+        return [self.encode_text(parts, caption) for caption in captions]
+
     def media_settings(self) -> dict[str, Any]:
         """What `encode_media` depends on, besides the components' files."""
         return {"task": self.task, "tiling": self.tile_vae}
@@ -185,16 +211,38 @@ class Family(ABC):
     def media_encoder(self, device: torch.device) -> Callable[[Tensor], Tensors]:
         """Load the encoders of pixels. Dropping the returned function frees them.
 
-        It takes fp32 pixels [3,F,H,W] in [-1, 1] on the CPU. It returns, on the CPU, `mean` and `std` of the
+        It takes fp32 pixels [3,F,H,W] in [-1, 1] on any device. It returns, on the CPU, `mean` and `std` of the
         normalised posterior, [C,F,H,W] in fp32, and any conditions that the task takes from the pixels.
         """
         parts = self.load_parts(self.media_components, device)
-        return lambda pixels: _encode(self.encode_media, parts, pixels[None].to(device), device)
+
+        def many(clips: Sequence[Tensor]) -> list[Tensors]:
+            with _encoding(device):
+                encoded = self.encode_media(parts, torch.stack([pixels.to(device) for pixels in clips]))
+            return [_row(encoded, index) for index in range(len(clips))]
+
+        def one(pixels: Tensor) -> Tensors:
+            with _encoding(device):
+                return _row(self.encode_media(parts, pixels[None].to(device)))
+
+        # An outside `encode_media` is promised one clip at a time.
+        return Encoder(one, many if self.encode_media.__module__.startswith("finetune.families.") else None)
 
     def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
         """Load the encoders of text. The function returns what is cached: unbatched CPU tensors."""
         parts = self.load_parts(self.text_components, device)
-        return lambda caption: _encode(self.encode_text, parts, caption, device)
+
+        def many(captions: Sequence[str]) -> list[Tensors]:
+            with _encoding(device):
+                return [_row(encoded) for encoded in self.encode_texts(parts, captions)]
+
+        def one(caption: str) -> Tensors:
+            with _encoding(device):
+                return _row(self.encode_text(parts, caption))
+
+        # A subclass that changes `encode_text` must not be passed over by the `encode_texts` that it inherits.
+        writer = next(vars(kind) for kind in type(self).__mro__ if vars(kind).keys() & {"encode_text", "encode_texts"})
+        return Encoder(one, many if "encode_texts" in writer else None)
 
     def restore_text(self, stored: Tensors) -> Tensors:
         """Cached text as conditions of one sample. Every caption must come out with the same shapes."""
@@ -372,8 +420,12 @@ def to_frames(video: Tensor) -> Tensor:
     return (video.float().clamp(0, 1) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu()
 
 
-def _encode(encode: Callable[[Parts, Any], Tensors], parts: Parts, value: Any, device: torch.device) -> Tensors:
+@contextmanager
+def _encoding(device: torch.device) -> Iterator[None]:
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        encoded = encode(parts, value)
+        yield
+
+
+def _row(encoded: Tensors, index: int = 0) -> Tensors:
     # Copied, since a view would keep all of its storage alive, and safetensors refuses tensors that share one.
-    return {name: item[0].cpu().clone(memory_format=torch.contiguous_format) for name, item in encoded.items()}
+    return {name: item[index].cpu().clone(memory_format=torch.contiguous_format) for name, item in encoded.items()}

@@ -1,6 +1,8 @@
 """Text as Wan and SkyReels encode it: cleaned, through UMT5, with zeros for padding."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
+from math import ceil
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,6 +11,8 @@ from diffusers.utils import is_ftfy_available
 
 from finetune.core.batch import Tensors
 from finetune.families.base import Family, Parts
+
+_LENGTH_STEP = 64  # tokens
 
 
 class UMT5Text(Family):
@@ -28,6 +32,19 @@ class UMT5Text(Family):
         tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
         tokens = tokenizer(prompt_clean(caption), max_length=self.text_length, truncation=True, return_tensors="pt")
         return {"prompt_embeds": encoder(tokens.input_ids.to(encoder.device)).last_hidden_state}
+
+    def encode_texts(self, parts: Parts, captions: Sequence[str]) -> list[Tensors]:
+        """Each caption is padded to a length that follows from its own, in a batch of a constant number of rows."""
+        tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
+        rows = tokenizer(list(map(prompt_clean, captions)), max_length=self.text_length, truncation=True).input_ids
+        lengths = [_LENGTH_STEP * ceil(len(row) / _LENGTH_STEP) for row in rows]
+        encoded = {}
+        for length in set(lengths):
+            cut = {"input_ids": [row[:length] for row in rows]}
+            tokens = tokenizer.pad(cut, padding="max_length", max_length=length, return_tensors="pt")
+            embeds = encoder(**tokens.to(encoder.device)).last_hidden_state
+            encoded |= {at: embeds[at, None, : len(row)] for at, row in enumerate(rows) if lengths[at] == length}
+        return [{"prompt_embeds": encoded[at]} for at in range(len(rows))]
 
     def restore_text(self, stored: Tensors) -> Tensors:
         embeds = stored["prompt_embeds"]
