@@ -16,6 +16,8 @@ from finetune.data.blobs import unwritable
 INDEX_VERSION = 1
 _MAX_PAGES = 64
 _SAVE_EVERY_SECONDS = 30
+# Often beside the data, never part of it, and different at every start.
+_NEVER_DATA = (".log", ".out", ".err", ".yaml", ".yml", ".py", ".sh", ".ipynb")
 
 
 def key_of(*parts: Any) -> str:
@@ -29,6 +31,26 @@ def stamp_of(path: str | Path) -> str:
     # A file system that counts whole seconds cannot tell a fresh file from its next version, so none matches.
     unsettled = status.st_mtime_ns % 10**9 == 0 and abs(time.time() - status.st_mtime) < 2
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {uuid.uuid4().hex if unsettled else ''}"
+
+
+def folder_stamp(folder: str) -> str:
+    """Changes when a file directly in the folder does, and when a file or a subfolder comes or goes."""
+    total = 0  # a sum needs no order, and so no list of a million names
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.endswith(_NEVER_DATA):
+                    total += xxhash.xxh3_128_intdigest(_describe(entry).encode(errors="surrogatepass"))
+    except (OSError, ValueError) as error:
+        return type(error).__name__
+    return f"{total:x}"
+
+
+def _describe(entry: os.DirEntry[str]) -> str:
+    try:
+        return f"{entry.name}/" if entry.is_dir() else f"{entry.name}/{stamp_of(entry.path)}"
+    except OSError:  # such as a link to nothing
+        return entry.name
 
 
 class FileIndex:
