@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, field_validator, model_validator
 
 from finetune.config.section import MAX_COUNT, Folder, PathText, Section, key
 
 # Each group is one way to say a thing. Setting a key of one group drops the inherited keys of the other.
-BUCKET_FORMS = (("buckets",), ("resolution", "frames", "batch_size"))
+BUCKET_FORMS = (("buckets",), ("resolution", "resolutions", "frames", "batch_size"))
+RESOLUTION_FORMS = (("resolution",), ("resolutions",))
 
 MAX_SIDE = 16_384
 MAX_PIXELS = 8192 * 8192  # of one frame
@@ -27,6 +28,7 @@ _USUAL_COLUMNS = {
     "end": "end end_time",
 }
 MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
+GREY_LEVELS = {"white": 255, "grey": 128, "black": 0}  # of `data.background`
 
 
 @lru_cache(maxsize=4096)
@@ -49,9 +51,20 @@ def _check_area(height: int, width: int) -> None:
         raise ValueError(f"{width}x{height} is more than {MAX_PIXELS:,} pixels a frame (8192x8192); lower it")
 
 
+class ListedSize(str):
+    """`WxH` that was typed as `[W, H]`, by which other trainers mean two resolutions."""
+
+
 def _read_resolution(value: Any) -> int | str:
     """A side, `WxH`, `Hp` or `native`, however it was typed."""
-    text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
+    if isinstance(value, ListedSize):
+        return value
+    if isinstance(value, list | tuple):
+        if len(value) > 2 or any(re.search("[px]", str(side)) for side in value[1:]):
+            raise ValueError("this is one size; to train at several, list them in `resolutions`")
+        size = _read_resolution("x".join(map(str, value)))
+        return ListedSize(size) if len(set(map(str, value))) == 2 else size
+    text = str(value).strip().lower()
     if text == "native":
         return text
     if re.fullmatch(r"[\d.]+\s*[:/]\s*[\d.]+", text):
@@ -73,10 +86,12 @@ def _check_encoding(name: str) -> str:
         raise ValueError(f"{name!r} is not a text encoding; try cp1251, shift_jis, gbk or euc_kr") from None
 
 
-Resolution = Annotated[int | str, BeforeValidator(_read_resolution)]
+Resolution = Annotated[int | str, PlainValidator(_read_resolution)]
+Length = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 Windows = Literal["first", "all"] | Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 AttachmentKind = Literal["mask", "aligned", "free"]
+SourceRole = Literal["train", "holdout", "preserve"]
 Background = Literal["white", "grey", "black"]
 
 
@@ -107,12 +122,18 @@ class Shapes(Section):
         "the model was pretrained at.",
         unset="`512`; `1024` for Flux; the pretrained size for CogVideoX and Cosmos Predict1",
     )
-    frames: int | None = key(
+    resolutions: list[Resolution] | None = key(
         None,
-        "The number of frames of a sample, in automatic buckets.",
+        "Several areas, in place of `resolution`, such as [512, 768]. Every file trains at each of them.",
+        unset="only `resolution`",
+        min_length=1,
+        max_length=64,
+    )
+    frames: Length | Annotated[list[Length], Field(min_length=1, max_length=256)] | None = key(
+        None,
+        "The number of frames of a sample, in automatic buckets. With a list, such as [1, 17, 33], each file trains "
+        "at the longest that it fills.",
         unset="`49` for most models; `1` for image models",
-        ge=1,
-        le=MAX_FRAMES,
     )
     batch_size: int | None = key(
         None,
@@ -132,8 +153,27 @@ class Shapes(Section):
         unset="`cp1252`, with a notice",
     )
 
+    @property
+    def areas(self) -> list[int | str]:
+        """`resolutions` or `resolution`, as a list. It is empty if neither is set."""
+        return self.resolutions or ([self.resolution] if self.resolution else [])
+
+    @property
+    def lengths(self) -> list[int]:
+        """`frames`, as a list. It is empty if that is not set."""
+        return [self.frames] if isinstance(self.frames, int) else self.frames or []
+
+    @field_validator("resolutions", mode="before")
+    @classmethod
+    def _accept_one_resolution(cls, value: Any) -> Any:
+        if isinstance(value, str) and "," in value:
+            raise ValueError(f"write a list in brackets, as [{value[:40]}]")
+        return [value] if isinstance(value, int | str) else value
+
     @model_validator(mode="after")
     def _check_one_form(self) -> Self:
+        if self.resolution and self.resolutions:
+            raise ValueError("`resolution` and `resolutions` are both set; keep one")
         automatic = [name for name in BUCKET_FORMS[1] if getattr(self, name) is not None]
         if self.buckets and automatic:
             raise ValueError(f"`{automatic[0]}` is for automatic buckets; remove it, or remove `buckets`")
@@ -177,6 +217,22 @@ class SourceSettings(Shapes):
         min_length=1,
     )
     repeats: int = key(1, "How many times an epoch holds each of this source's samples.", ge=1, le=10_000)
+    role: SourceRole = key(
+        "train",
+        "What the source is for. `holdout` is the validation set, and is never trained on. On `preserve`, a LoRA is "
+        "held to the base model's prediction, so that what it learns does not bleed into such pictures.",
+    )
+    weight: float = key(1.0, "A factor on the loss of each of this source's samples.", ge=0, le=1000)
+    default_caption: str | None = key(
+        None, "The caption of this source's files that have none.", unset="`data.default_caption`"
+    )
+    caption_dropout: float | None = key(
+        None,
+        "The probability that a sample of this source trains with the empty caption.",
+        unset="`data.caption_dropout`",
+        ge=0,
+        le=1,
+    )
     caption_prefix: str = key("", "Text that is put before each caption, such as a trigger word.")
     columns: ColumnSettings = key(ColumnSettings(), "The names of a table's columns, where they are unusual.")
     split: str | None = key(None, "The split of a `datasets` dataset.", unset="`train`, or the only one")
@@ -216,6 +272,11 @@ class DataSettings(Shapes):
     holdout: int = key(
         0, "The number of files that are kept out of training, as a validation set for the held-out loss.", ge=0
     )
+    frozen: bool = key(
+        False,
+        "A promise that the sources' files do not change between starts, so that a start need not look at each again.",
+        on_resume="free",
+    )
     max_skipped: float = key(
         0.2, "The run stops if a larger share of the files is skipped as unusable.", on_resume="free", ge=0, le=1
     )
@@ -238,6 +299,9 @@ class DataSettings(Shapes):
     def attachments(self) -> dict[str, AttachmentKind]:
         """All that may be attached to a sample, in the order in which it holds them."""
         return {MASK: "mask", **dict(sorted(self.inputs.items()))}
+
+    def default_caption_of(self, source: SourceSettings) -> str | None:
+        return self.default_caption if source.default_caption is None else source.default_caption
 
     @field_validator("sources", mode="before")
     @classmethod

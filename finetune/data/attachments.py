@@ -12,6 +12,7 @@ from finetune.config.data import MASK
 from finetune.core.geometry import Geometry, Size
 from finetune.data.decoding import Request, decode
 from finetune.data.media.facts import NOISE_LEVEL, Cut, Media, Probe
+from finetune.data.media.reading import letterbox_cut, on_white
 from finetune.data.probing import ProbeRequest
 from finetune.data.sample import Attachment, Sample
 from finetune.data.sources.record import Record, Unusable, unreadable
@@ -98,16 +99,23 @@ def decode_attachments(
             yield wanted[index], unreadable(attachment.name, frames)
         elif attachment.kind == "mask" and frames.pixels.max() <= NOISE_LEVEL:
             yield wanted[index], "its mask is empty within the window and the crop that would be trained"
+        elif attachment.letterboxed:
+            yield wanted[index], on_white(frames.pixels, attachment.cut.height, attachment.cut.width)
         else:
             yield wanted[index], frames.pixels
 
 
 def _request(sample: Sample, attachment: Attachment, source_frames: Callable[[Sample], np.ndarray]) -> Request:
+    if attachment.letterboxed:
+        _, height, width = attachment.cut.size
+        return Request(attachment.media, letterbox_cut(attachment.media.probe, height, width))
     if attachment.kind == "free":
         return Request(attachment.media, attachment.cut)
     clip, probe = sample.media.probe, attachment.media.probe
     # Taken to have the clip's size, it gets the clip's scaling and crop to the pixel.
-    media = attachment.media._replace(probe=probe._replace(width=clip.width, height=clip.height))
+    media = attachment.media._replace(
+        probe=probe._replace(width=clip.width, height=clip.height), crop=sample.media.crop
+    )
     # Tools that work frame by frame rarely keep timestamps, so an equal count of frames outweighs their times.
     if probe.frames == clip.frames:
         return Request(media, attachment.cut, tuple(source_frames(sample).tolist()))

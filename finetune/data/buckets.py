@@ -15,18 +15,26 @@ _SAME_ASPECT = 0.04
 
 
 def source_buckets(source: Shapes, data: DataSettings, geometry: Geometry, place: str) -> list[Bucket]:
-    """The buckets of a source, whose own keys win over those of `data`. `place` is its key in the recipe."""
+    """All the buckets that a source's files may get. `place` is its key in the recipe."""
+    return [bucket for buckets in bucket_sets(source, data, geometry, place) for bucket in buckets]
+
+
+def bucket_sets(source: Shapes, data: DataSettings, geometry: Geometry, place: str) -> list[list[Bucket]]:
+    """A source's buckets at each resolution: a file gets one of every set. Its own keys win over those of `data`."""
     if source.buckets:
-        return _explicit(source, geometry, place)
-    if data.buckets and not (source.resolution or source.frames or source.batch_size):
-        return _explicit(data, geometry, "data")
-    resolution, frames = source.resolution or data.resolution, source.frames or data.frames
-    if resolution is None or frames is None:
+        return [_explicit(source, geometry, place)]
+    if data.buckets and not (source.areas or source.frames or source.batch_size):
+        return [_explicit(data, geometry, "data")]
+    areas, lengths = source.areas or data.areas, source.lengths or data.lengths
+    if not areas or not lengths:
         raise UserError(f"`{place}` needs both `resolution` and `frames` for automatic buckets, or else `buckets`.")
-    sizes = aspect_sizes(resolution, geometry)
-    if problem := geometry.problem((frames, *sizes[0])):
-        raise UserError(f"`{place if source.frames else 'data'}.frames` is {frames}, but {problem}.")
-    return [Bucket(frames, *size, source.batch_size or data.batch_size or 1) for size in sizes]
+    size_sets = [aspect_sizes(area, geometry) for area in areas]
+    for frames in lengths:
+        if problem := geometry.problem((frames, *size_sets[0][0])):
+            verb = "is" if len(lengths) == 1 else "lists"
+            raise UserError(f"`{place if source.frames else 'data'}.frames` {verb} {frames}, but {problem}.")
+    batch_size = source.batch_size or data.batch_size or 1
+    return [[Bucket(frames, *size, batch_size) for frames in lengths for size in sizes] for sizes in size_sets]
 
 
 def aspect_sizes(resolution: int | str, geometry: Geometry) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.data.file_index import stamp_of
-from finetune.data.media.facts import Cut, Media
+from finetune.data.media.facts import Crop, Cut, Media
 from finetune.data.workers import run_jobs, worker_count
 from finetune.errors import UserError
 
@@ -29,9 +29,10 @@ class Frames(NamedTuple):
 def decode(requests: Sequence[Request], workers: int | None) -> Iterator[tuple[int, Frames | str]]:
     """For each request, in any order: its index, and its frames or why they cannot be had."""
     # A pass holds all the cuts that are open, so those that many samples ask of one file are made once.
-    by_file: dict[tuple[Media, bool], dict[tuple[Cut, tuple[int, ...] | None], list[int]]] = {}
+    by_file: dict[tuple[Media, bool], dict[tuple[Cut, tuple[int, ...] | None, Crop | None], list[int]]] = {}
     for index, (media, cut, numbers) in enumerate(requests):
-        by_file.setdefault((media, numbers is None), {}).setdefault((cut, numbers), []).append(index)
+        of_file = by_file.setdefault((media._replace(crop=None), numbers is None), {})
+        of_file.setdefault((cut, numbers, media.crop), []).append(index)
     files = [(media, list(cuts.values())) for (media, _), cuts in by_file.items()]
     jobs = [(media.location, media.probe, list(cuts)) for (media, _), cuts in by_file.items()]
     pixels = sum(probe.width * probe.height * probe.frames for _, probe, _ in jobs)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from math import ceil
 
 from finetune.config.data import DataSettings
 from finetune.core.geometry import Geometry
 from finetune.data.attachments import SAME_DURATION, SAME_SHAPE
 from finetune.data.media.facts import Cut, Probe
-from finetune.data.media.reading import frames_in
+from finetune.data.media.reading import frames_in, letterbox_cut
 from finetune.data.sample import Sample
 from finetune.errors import counted
 
 _UPSCALE, _HEAVY_CROP, _SLOW = 1.1, 0.75, 0.97
 _FREE_REMEDIES = "lower the resolution", "add a bucket of that shape"
 
-_InputCheck = Callable[[Probe, Cut, Probe], object]  # of an input's file, its cut, and its clip
+_InputCheck = Callable[[Probe, Cut, Probe], object]  # of an input's file, its cut, and its clip's file
 
 
 def about_files(paths: Iterable[str], what: str) -> list[str]:
@@ -49,8 +50,8 @@ def frame_checks(data: DataSettings, geometry: Geometry) -> dict[str, Callable[[
         "so use `data.resolution: native`, and clips that fill such a length": (
             lambda s: native is not None and not native.holds(s.bucket.size)
         ),
-        f"upscaled, which teaches blur; {smaller}": lambda s: max(_scales(s.media.probe, s.cut)) > _UPSCALE,
-        f"cropped by more than a quarter; {reshape}": lambda s: _share_kept(s.media.probe, s.cut) < _HEAVY_CROP - 1e-6,
+        f"upscaled, which teaches blur; {smaller}": lambda s: max(_scales(s.media.shown, s.cut)) > _UPSCALE,
+        f"cropped by more than a quarter; {reshape}": lambda s: _share_kept(s.media.shown, s.cut) < _HEAVY_CROP - 1e-6,
         f"slower than {fps:g} fps, so frames repeat; lower `data.fps` or leave them out": (
             lambda s: s.bucket.frames > 1 and (s.media.probe.fps or fps) < fps * _SLOW
         ),
@@ -69,7 +70,14 @@ def frame_checks(data: DataSettings, geometry: Geometry) -> dict[str, Callable[[
 
 
 def _of_input(name: str, holds: _InputCheck, sample: Sample) -> object:
-    return next(holds(one.media.probe, one.cut, sample.media.probe) for one in sample.inputs if one.name == name)
+    attachment = next(one for one in sample.inputs if one.name == name)
+    probe, cut, clip = attachment.media.probe, attachment.cut, sample.media
+    if attachment.letterboxed:
+        cut = letterbox_cut(probe, cut.height, cut.width)
+    elif attachment.kind == "aligned" and clip.crop:
+        across, down = clip.crop.width / clip.probe.width, clip.crop.height / clip.probe.height
+        probe = probe._replace(width=ceil(probe.width * across), height=ceil(probe.height * down))
+    return holds(probe, cut, clip.probe)
 
 
 def _aligned_checks() -> dict[str, _InputCheck]:

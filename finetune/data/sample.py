@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from finetune.config.data import AttachmentKind
+from finetune.config.data import AttachmentKind, SourceRole
 from finetune.core.geometry import Size
 from finetune.data.file_index import key_of
 from finetune.data.media.facts import Cut, Media
@@ -32,6 +32,18 @@ class Attachment(NamedTuple):
     kind: AttachmentKind
     media: Media
     cut: Cut  # the clip's window and size, unless it is free
+    letterboxed: bool = False  # a free still that is fitted whole inside the size, and not cropped to fill it
+
+
+class SourceOptions(NamedTuple):
+    """How the samples of a source are used."""
+
+    role: SourceRole = "train"
+    weight: float = 1.0  # a factor on the loss
+    caption_dropout: float | None = None  # None: that of `data`
+
+
+_USUAL_OPTIONS = SourceOptions()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,15 +58,18 @@ class Sample:
     source: str  # the path of the source that listed it
     attachments: tuple[Attachment, ...] = ()  # the mask if it has one, then the inputs by name
     extras: tuple[Extra, ...] = ()
+    options: SourceOptions = _USUAL_OPTIONS
 
     @property
     def pixel_key(self) -> str:
         """Names the frames that the VAE gets, wherever their file lies."""
-        return key_of(PREPROCESSING_VERSION, self.media.digest, self.cut)
+        return key_of(PREPROCESSING_VERSION, self.media.digest, self.cut, *(self.media.crop or ()))
 
     def attachment_key(self, attachment: Attachment) -> str:
         """Names an attachment's frames. Those of a free input do not depend on the clip, so samples share them."""
-        name, kind, media, cut = attachment
+        name, kind, media, cut, letterboxed = attachment
+        if letterboxed:
+            return key_of(PREPROCESSING_VERSION, name, media.digest, cut, "letterboxed")
         if kind == "free":
             return key_of(PREPROCESSING_VERSION, name, media.digest, cut)
         if kind == "aligned":
@@ -79,14 +94,23 @@ class Sample:
         """What it holds, and nothing of where its files lie. Changing this changes the order of every run."""
         mask = self.attachment_key(self.mask) if self.mask else ""
         inputs = [attachment.media.digest for attachment in self.inputs]
-        return self.media.digest, self.cut, self.bucket, self.captions, mask, self.extras, inputs
+        return self.media.digest, self.cut, self.bucket, self.captions, mask, self.extras, inputs, self._unusual()
 
     @property
     def fingerprint(self) -> str:
         """Changes with anything that training sees of it. Checkpoints hold it, so inputs enter only where present."""
         parts = self.media.digest, self.cut, self.bucket.batch_size, self.captions
-        inputs = [(name, kind, media.digest, cut) for name, kind, media, cut in self.inputs]
-        return key_of(*parts, self.mask and self.mask.media.digest, self.extras, *inputs)
+        inputs = [(name, kind, media.digest, cut) for name, kind, media, cut, _ in self.inputs]
+        return key_of(*parts, self.mask and self.mask.media.digest, self.extras, *inputs, *self._unusual())
+
+    def _unusual(self) -> list[str]:
+        """What most samples lack. It counts only where present, so that their order and fingerprints stay the same."""
+        found = [f"letterboxed {attachment.name}" for attachment in self.attachments if attachment.letterboxed]
+        if self.media.crop:
+            found.append(f"crop {self.media.crop}")
+        if self.options != _USUAL_OPTIONS:
+            found.append(f"options {tuple(self.options)}")
+        return found
 
 
 class Skipped(NamedTuple):

@@ -1,7 +1,7 @@
 """Scanning the sources for what a recipe would train on. It loads no weights."""
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,7 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
 from finetune.core.geometry import Geometry
 from finetune.data.attachments import attached_files, free_lengths, with_lengths
-from finetune.data.buckets import source_buckets
+from finetune.data.buckets import bucket_sets
 from finetune.data.cutting import Cutter, Item
 from finetune.data.extras import usual_row_shapes
 from finetune.data.file_index import FileIndex, key_of
@@ -152,10 +152,12 @@ def survey(
     dataset: Any = None,
     check: bool = True,
     held_so_far: Mapping[str, str] | None = None,
+    letterboxed: Collection[str] = (),
 ) -> Survey:
     """List, probe and bucket the recipe's data, or `dataset` (a `datasets.Dataset` or a list of dicts) in its place.
 
     With `check=False`, too many skipped files are left for the caller to report and `Survey.check` to refuse.
+    `letterboxed` names the free inputs that the model takes as one whole still on white.
     All ranks of `comm` must see the same `recipe.cache_dir`.
     """
     data, folder = recipe.data, recipe.cache_dir
@@ -163,7 +165,7 @@ def survey(
     if not sources:
         raise UserError("`data.sources` is empty. Name a folder of clips, such as data.sources=[my_clips].")
     cutters = [
-        Cutter(source, data, geometry, source_buckets(source, data, geometry, f"data.sources.{index}"))
+        Cutter(source, data, geometry, bucket_sets(source, data, geometry, f"data.sources.{index}"), letterboxed)
         for index, source in enumerate(sources)
     ]
     read = partial(read_source, data=data, dataset=dataset, cache_dir=folder, output_dir=recipe.output_dir)
@@ -183,7 +185,8 @@ def survey(
             for what in items[-1].notices:
                 of_items.setdefault(what, []).append(record.path)
     groups = [*(content.notices for content in contents), of_items]
-    notices = [line for group in groups for what, paths in group.items() for line in about_files(paths, what)]
+    notices = list(dict.fromkeys(line for cutter in cutters for line in cutter.notices))
+    notices += [line for group in groups for what, paths in group.items() for line in about_files(paths, what)]
     if lengths := free_lengths(sample for item in items for sample in item.samples):
         items = [replace(item, samples=tuple(with_lengths(s, lengths) for s in item.samples)) for item in items]
     found = Survey(data, recipe.seed, folder, geometry, items, skipped, notices, held_so_far)

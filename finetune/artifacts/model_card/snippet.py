@@ -124,9 +124,9 @@ def _size(recipe: Recipe, geometry: Geometry) -> Size:
 def _wide_bucket(data: DataSettings, geometry: Geometry) -> Size:
     """The automatic bucket nearest to 16:9, which stands in where a run's summary is gone."""
     height, width = min(
-        aspect_sizes(data.resolution or 512, geometry), key=lambda size: abs(size[1] / size[0] - 16 / 9)
+        aspect_sizes((data.areas or [512])[0], geometry), key=lambda size: abs(size[1] / size[0] - 16 / 9)
     )
-    return geometry.longest_length(data.frames or 49), height, width
+    return geometry.longest_length(max(data.lengths, default=49)), height, width
 
 
 def _generate(recipe: Recipe, family: Family, prompt: str) -> list[str]:

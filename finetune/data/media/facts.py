@@ -41,11 +41,29 @@ class Probe(NamedTuple):
         return (self.frames - 1) / self.last if self.frames > 1 else None
 
 
+class Crop(NamedTuple):
+    """A part of the picture, in pixels as a player shows them."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.x}:{self.y}:{self.width}:{self.height}"
+
+
 class Media(NamedTuple):
     location: Location
     stamp: str  # of the file, when it was read
     digest: str  # of its content
-    probe: Probe
+    probe: Probe  # of the whole file
+    crop: Crop | None = None  # the part of the picture that is used, if that is not all of it
+
+    @property
+    def shown(self) -> Probe:
+        """The file as the crop leaves it."""
+        return self.probe._replace(width=self.crop.width, height=self.crop.height) if self.crop else self.probe
 
 
 class Cut(NamedTuple):

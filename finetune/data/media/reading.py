@@ -7,17 +7,20 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from math import floor, inf
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import xxhash
+from PIL import Image
 
-from finetune.data.media.facts import MAX_PIXELS, NOISE_LEVEL, BadMedia, Cut, Location, Probe, Render
+from finetune.data.media.facts import MAX_PIXELS, NOISE_LEVEL, BadMedia, Crop, Cut, Location, Probe, Render
 from finetune.data.media.images import ImageReader, is_image
 from finetune.data.media.video import VideoReader
 
 T = TypeVar("T")
+_WHITE = 255
 
 
 class _Stretch(io.RawIOBase):
@@ -96,11 +99,16 @@ def cover_size(probe: Probe, height: int, width: int) -> tuple[int, int]:
 
 
 def read_cuts(
-    location: Location, probe: Probe, cuts: Sequence[Cut], numbers: Sequence[list[int]] | None = None
+    location: Location,
+    probe: Probe,
+    cuts: Sequence[Cut],
+    numbers: Sequence[list[int]] | None = None,
+    crops: Sequence[Crop | None] | None = None,
 ) -> Iterator[tuple[int, np.ndarray, list[int]]]:
     """As each cut completes: its index, its uint8 frames [F,H,W,3] and their numbers in the file.
 
     One pass serves all the cuts, and holds only those that are open. `numbers` picks the frames in place of times.
+    `crops` gives each cut the part of the picture that it is taken from.
     """
     picks: Sequence[Sequence[float]] = numbers or [moments(cut, probe) for cut in cuts]
     wanted = sorted((when, index, at) for index, row in enumerate(picks) for at, when in enumerate(row))
@@ -114,19 +122,52 @@ def read_cuts(
             if at == 0:
                 started[index] = np.empty((cut.frames, cut.height, cut.width, 3), np.uint8), []
             pixels, taken = started[index]
-            pixels[at] = pixels[at - 1] if taken[-1:] == [number] else _fitted(render, probe, cut)
+            pixels[at] = (
+                pixels[at - 1]
+                if taken[-1:] == [number]
+                else _fitted(render, probe, cut, crops[index] if crops else None)
+            )
             taken.append(number)
             if at == cut.frames - 1:
                 yield index, *started.pop(index)
 
 
-def _fitted(render: Render, probe: Probe, cut: Cut) -> np.ndarray:
+def read_letterboxed(location: Location, height: int, width: int) -> np.ndarray:
+    """A file's first frame, whole and as large as fits, in the middle of a white one: uint8 [1,H,W,3]."""
+    probe = probe_media(location)
+    ((_, pixels, _),) = read_cuts(location, probe, [letterbox_cut(probe, height, width)], [[0]])
+    return on_white(pixels, height, width)
+
+
+def letterbox_cut(probe: Probe, height: int, width: int) -> Cut:
+    """The first frame, at the largest size of its shape that fits inside `height` by `width`."""
+    scale = min(height / probe.height, width / probe.width)
+    return Cut(0.0, 0.0, 1, max(1, round(probe.height * scale)), max(1, round(probe.width * scale)), _WHITE)
+
+
+def on_white(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Frames [F,H,W,3] in the middle of larger white ones."""
+    rows, columns = height - pixels.shape[1], width - pixels.shape[2]
+    margins = (0, 0), (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2), (0, 0)
+    return np.pad(pixels, margins, constant_values=_WHITE)
+
+
+def _fitted(render: Render, probe: Probe, cut: Cut, crop: Crop | None) -> np.ndarray:
     """Scaled to cover the cut, then cropped about the centre."""
+    if crop:
+        # Cropped before it is scaled, or the filter would smear a black bar into the edge.
+        x, y, width, height = crop
+        part = Image.fromarray(render(probe.height, probe.width, cut.background)[y : y + height, x : x + width])
+        render, probe = partial(_resized, part), probe._replace(width=width, height=height)
     height, width = cover_size(probe, cut.height, cut.width)
     if height * width > MAX_PIXELS:
         raise BadMedia(f"it is {probe.width}x{probe.height}, too thin to fill {cut.width}x{cut.height}")
     top, left = (height - cut.height) // 2, (width - cut.width) // 2
     return render(height, width, cut.background)[top : top + cut.height, left : left + cut.width]
+
+
+def _resized(picture: Image.Image, height: int, width: int, _background: int) -> np.ndarray:
+    return np.asarray(picture.resize((width, height), Image.Resampling.BICUBIC))
 
 
 def _to_the_end(frames: Iterator[tuple[float, Render]], probe: Probe) -> Iterator[tuple[float, Render]]:

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from finetune.data.media.facts import BadMedia, Cut, Location, Probe
+from finetune.data.media.facts import BadMedia, Crop, Cut, Location, Probe
 from finetune.data.media.reading import digest_of, is_blank, probe_media, read_cuts
 
 
@@ -32,8 +32,9 @@ def _probe(location: list[Any], refuse_blank: bool) -> Iterator[Reply]:
 
 
 def _decode(location: list[Any], probe: list[Any], wanted: list[Any]) -> Iterator[Reply]:
-    cuts, numbers = [Cut(*cut) for cut, _ in wanted], [row for _, row in wanted if row]
-    for index, pixels, taken in read_cuts(Location(*location), Probe(*probe), cuts, numbers):
+    cuts, numbers = [Cut(*cut) for cut, _, _ in wanted], [row for _, row, _ in wanted if row]
+    crops = [Crop(*crop) if crop else None for _, _, crop in wanted]
+    for index, pixels, taken in read_cuts(Location(*location), Probe(*probe), cuts, numbers, crops):
         yield Reply([index, taken], pixels=pixels)
 
 

@@ -38,7 +38,7 @@ def read_source(
     else:
         source = Source(settings.model_copy(update={"path": "."}), data, os.getcwd(), cache_dir, output_dir)
         records = read_dataset(place, settings.path, os.getcwd(), source)
-    uncaptioned = not any(record.captions for record in records) and data.default_caption is None
+    uncaptioned = not any(record.captions for record in records) and data.default_caption_of(settings) is None
     for path, error in source.passed_over.items():
         if uncaptioned or not records:
             raise error

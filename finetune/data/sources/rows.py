@@ -164,7 +164,7 @@ class RowReader:
         if not have.intersection(self._roles["media"]):
             raise NotATable(no_media_column(self._origin, listed))
         if not have.intersection(self._roles["caption"]) and not any(record.captions for record in records):
-            if self._source.data.default_caption is None and self._roles["caption"]:
+            if self._source.default_caption is None and self._roles["caption"]:
                 raise UserError(
                     f"{self._origin} has no caption column, such as `caption` or `prompt`. Its columns: {listed}. Name "
                     "it in the source, as {path: ..., columns: {caption: NAME}}, or set `data.default_caption`."

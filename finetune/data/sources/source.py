@@ -24,6 +24,7 @@ class Source:
     ) -> None:
         self.settings, self.data, self.root, self.cache_dir = settings, data, root, cache_dir
         self.encoding = settings.encoding or data.encoding
+        self.default_caption = data.default_caption_of(settings)
         self.attachments = list(data.attachments)
         self.columns = settings.columns.names(data.inputs)  # for each role, the plain names of its column
         folders = [folder for name in self.attachments for folder in attachment_folders(name)]
