@@ -69,6 +69,10 @@ class RunFolder:
     def sample_video(self, step: int, prompt: int) -> Path:
         return self.samples / step_name(step) / f"prompt-{prompt:02d}.mp4"
 
+    def sample_input(self, step: int, prompt: int, number: int, *, still: bool) -> Path:
+        """Something that a sample video was given."""
+        return self.samples / step_name(step) / f"input-{prompt:02d}-{number}.{'png' if still else 'mp4'}"
+
     def sample_videos(self, step: int) -> list[Path]:
         return sorted((self.samples / step_name(step)).glob("prompt-*.mp4"))
 

@@ -7,6 +7,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from finetune.core.files import atomic_file
 
@@ -46,3 +47,12 @@ def write_video(path: Path | str, frames: ArrayLike, fps: float) -> None:
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+
+
+def write_picture(path: Path, frames: np.ndarray, fps: float) -> None:
+    """As `write_video`, but a path that ends in `.png` gets the first frame as a still."""
+    if path.suffix != ".png":
+        write_video(path, frames, fps)
+        return
+    with atomic_file(path) as partial:
+        Image.fromarray(frames[0]).save(partial, format="PNG")

@@ -31,14 +31,15 @@ def level_spreads(recipe: Recipe, family: Family, samples: Sequence[Sample]) -> 
         counts.append((ceil(_DRAWS * count / len(samples)), tokens))
     spreads = []
     for denoiser in family.denoisers:
+        bounds = recipe.objective.levels_within(denoiser.levels)
         levels = torch.cat(
-            [objective.draw_levels(count, source, tokens=tokens, bounds=denoiser.levels) for count, tokens in counts]
+            [objective.draw_levels(count, source, tokens=tokens, bounds=bounds) for count, tokens in counts]
         )
         low, median, high = levels.quantile(torch.tensor([0.1, 0.5, 0.9])).tolist()
         below, above = (levels < 0.5).float().mean().item(), (levels > 0.9).float().mean().item()
         figures = {"p10": low, "median": median, "p90": high, "below_0.5": below, "above_0.9": above}
         rounded = {name: round(figure, 3) for name, figure in figures.items()}
-        spreads.append({"denoiser": denoiser.label or denoiser.name, "range": denoiser.levels, **rounded})
+        spreads.append({"denoiser": denoiser.label or denoiser.name, "range": bounds, **rounded})
     return spreads
 
 

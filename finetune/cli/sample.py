@@ -41,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     try:
-        prompt = PromptSettings(**{name: getattr(args, name) for name in PromptSettings.model_fields})
+        prompt = PromptSettings(**{name: getattr(args, name, None) for name in PromptSettings.model_fields})
     except ValidationError as error:
         problem = error.errors()[0]
         flag = str(problem["loc"][0]).replace("_", "-")

@@ -82,7 +82,7 @@ def _left_behind(changed: set[str], defaults: set[str]) -> set[str]:
     """The keys that changed because the user chose another method, another optimizer, or a setting's other form."""
     chosen = changed - defaults
     left = {dotted for dotted in changed if owner_of(dotted) in chosen}
-    for section, forms in FORMS.items():
+    for section, forms in FORMS:
         groups = [{f"{section}.{name}" for name in form} & changed for form in forms]
         if all(groups) and any(group & chosen for group in groups):
             left.update(*groups)

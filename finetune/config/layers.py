@@ -19,7 +19,14 @@ Layer = dict[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str]
 
 MAX_BYTES = 1 << 20
-FORMS = {"data": BUCKET_FORMS, "train": BATCH_FORMS}
+# For each thing that can be said in several forms: its section, and the keys of each form.
+FORMS = (
+    ("data", BUCKET_FORMS),
+    ("data", (("resolution",), ("resolutions",))),
+    ("train", BATCH_FORMS),
+    ("train", (("steps",), ("epochs",))),
+)
+_SHORT_FORMS = {"data.sources": "path", "validation.prompts": "prompt"}
 ABSENT = object()  # as the value of an override, it takes the key out
 
 
@@ -135,10 +142,10 @@ def _merged(old: Any, new: Any, dotted: str) -> Any:
 def _set(layer: Layer, dotted: str, value: Any) -> None:
     *path, last = dotted.split(".")
     parent: Any = layer
-    for name in path:
+    for depth, name in enumerate(path, start=1):
         slot, child = _look_up(parent, name, dotted)
         if not isinstance(child, dict | list):
-            parent[slot] = {}
+            parent[slot] = _long_form(".".join(path[:depth]), child)
         parent = parent[slot]
     slot, old = _look_up(parent, last, dotted)
     try:
@@ -152,10 +159,21 @@ def _set(layer: Layer, dotted: str, value: Any) -> None:
         del parent[slot]
 
 
+def _long_form(dotted: str, short: Any) -> Layer | list[Any]:
+    """What a key holds once an override reaches into it. A source or a prompt may be written as its text alone."""
+    for items, name in _SHORT_FORMS.items():
+        if isinstance(short, str | Path) and dotted == items:
+            return [short]
+        if isinstance(short, str | Path) and dotted.rpartition(".")[0] == items:
+            return {name: short}
+    return {}
+
+
 def _look_up(parent: Layer | list[Any], name: str, dotted: str) -> tuple[str | int, Any]:
     """The key or index that `name` stands for, and the value there."""
     if isinstance(parent, dict):
-        return name, parent.get(name)
+        slot = next((key for key in parent if str(key) == name), name)  # keyframes go by numbers
+        return slot, parent.get(slot)
     try:
         return int(name), parent[int(name)]
     except ValueError:
@@ -222,7 +240,7 @@ def _copied(value: Any) -> Any:
 
 def _drop_other_forms(base: Layer, top: Layer) -> None:
     """Where `top` says a thing in one of its `FORMS`, `base` loses the keys of the others."""
-    for section, forms in FORMS.items():
+    for section, forms in FORMS:
         old, new = base.get(section), top.get(section)
         if isinstance(old, dict) and isinstance(new, dict):
             unused = [form for form in forms if all(new.get(name) is None for name in form)]

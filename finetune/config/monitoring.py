@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
 
 from finetune.config.data import MAX_SIDE
 from finetune.config.objective import MAX_SHIFT, MIN_SHIFT
@@ -64,6 +64,21 @@ class SampleSettings(Section):
     image: PathText | None = _free(
         None,
         "The first frame, which image-to-video needs: a still, or a clip whose first frame is taken.",
+        unset="none",
+    )
+    last_image: PathText | None = _free(None, "The last frame, on which the video ends: a still.", unset="none")
+    keyframes: dict[NonNegativeInt, PathText] | None = _free(
+        None, "Stills that the video passes through, by the number of their frame, such as {24: a.png}.", unset="none"
+    )
+    extend: PathText | None = _free(
+        None, "Video extension: a clip whose last frames open the video, which then continues it.", unset="none"
+    )
+    inputs: dict[str, PathText] | None = _free(
+        None, "A file for each of `data.inputs`, such as {control: depth.mp4}.", unset="none"
+    )
+    extras: dict[str, FiniteFloat | PathText] | None = _free(
+        None,
+        "A value for each of `data.extras`: a number, or a .npy file with a row for each frame of the video.",
         unset="none",
     )
 

@@ -1,10 +1,15 @@
 """Recipe keys that say how samples are noised and scored: `objective`."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from finetune.config.section import MAX_NUMBER, Section, key
 
 MIN_SHIFT, MAX_SHIFT = 1e-4, 1e4
+FURTHER_FRAMES = ("last_frame", "keyframes", "leading_frames")  # the keys that give more than a first frame
+
+Level = Annotated[float, Field(ge=0, le=1)]
 
 
 class ChunkSettings(Section):
@@ -45,6 +50,12 @@ class ObjectiveSettings(Section):
         ge=MIN_SHIFT,
         le=MAX_SHIFT,
     )
+    level_range: tuple[Level, Level] | None = key(
+        None,
+        "The timestep range: only noise levels between these two are trained, such as [0, 0.875]. 0 is clean and 1 is "
+        "pure noise. It applies after the shift.",
+        unset="all levels",
+    )
     weighting: Literal["uniform", "bell"] = key(
         "uniform",
         "How the loss is weighted by noise level. `bell` favours the middle levels.",
@@ -64,6 +75,26 @@ class ObjectiveSettings(Section):
         ge=0,
         le=1,
     )
+    last_frame: float = key(
+        0.0,
+        "Last-frame conditioning: the probability that a clip's last frame is given.",
+        ge=0,
+        le=1,
+        unset="`0.0`; `1.0` for Wan FLF2V",
+    )
+    keyframes: float = key(
+        0.0, "The probability that some latent frames between a clip's first and last are given clean.", ge=0, le=1
+    )
+    max_keyframes: int = key(2, "A clip with `keyframes` gets from 1 to this many.", ge=1, le=MAX_NUMBER)
+    leading_frames: float = key(
+        0.0,
+        "Video extension: the probability that a run of latent frames at a clip's start is given clean.",
+        ge=0,
+        le=1,
+    )
+    max_leading_frames: int = key(
+        4, "A clip with `leading_frames` gets from 1 to this many latent frames.", ge=1, le=MAX_NUMBER
+    )
     chunks: ChunkSettings | None = key(
         None,
         "Autoregressive training with teacher forcing: a clip is denoised chunk by chunk, each after its context "
@@ -76,3 +107,17 @@ class ObjectiveSettings(Section):
         "A custom function that draws the noise levels (timesteps), as `package.module:name`.",
         unset="as `objective.timesteps` says",
     )
+
+    def levels_within(self, served: tuple[float, float]) -> tuple[float, float]:
+        """The part of a denoiser's noise levels that is trained. It is empty unless the first is the lower."""
+        low, high = self.level_range or (0.0, 1.0)
+        return max(low, served[0]), min(high, served[1])
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.level_range and self.level_range[0] >= self.level_range[1]:
+            raise ValueError("`level_range` is empty; write the lower level first, such as [0, 0.875]")
+        for name in FURTHER_FRAMES:
+            if self.chunks and getattr(self, name):
+                raise ValueError(f"with `chunks`, a chunk is given only the frames before it; remove `{name}`")
+        return self

@@ -51,6 +51,10 @@ class Geometry:
         frames, height, width = size
         return (frames - 1) // self.time + 1, height // self.space, width // self.space
 
+    def latent_frame(self, frame: int) -> int:
+        """The latent frame that holds this pixel frame. The first holds one, and each later one holds `time`."""
+        return ceil(frame / self.time)
+
     def tokens(self, latent_size: Size) -> int:
         frames, height, width = latent_size
         return ceil(frames / self.patch[0]) * (height // self.patch[1]) * (width // self.patch[2])

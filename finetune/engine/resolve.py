@@ -66,9 +66,11 @@ def _absolute_paths(recipe: Recipe) -> dict[str, str]:
     """So that `finetune export RUN_DIR` finds the model from any working directory. Hub ids stay as they are."""
     paths: dict[str, Any] = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
     paths |= {f"model.files.{name}": path for name, path in recipe.model.files.items()}
-    paths["validation.image"] = recipe.validation.image
-    for index, prompt in enumerate(recipe.validation.prompts):
-        paths[f"validation.prompts.{index}.image"] = getattr(prompt, "image", None)
+    prompts = {f"validation.prompts.{index}": prompt for index, prompt in enumerate(recipe.validation.prompts)}
+    for place, settings in {"validation": recipe.validation, **prompts}.items():
+        paths |= {f"{place}.{name}": getattr(settings, name, None) for name in ("image", "last_image", "extend")}
+        for name in ("keyframes", "inputs", "extras"):
+            paths |= {f"{place}.{name}.{key}": path for key, path in (getattr(settings, name, None) or {}).items()}
     local = {dotted: local_path(path, dotted) for dotted, path in paths.items() if isinstance(path, str)}
     return {dotted: str(path.absolute()) for dotted, path in local.items() if path.exists()}
 
@@ -79,8 +81,18 @@ def _check_objective(recipe: Recipe, family: Family) -> None:
         ("frames_per_timestep", family.takes_frame_levels, "a noise level per frame"),
         ("chunks", family.takes_frame_levels, "a noise level per frame"),
         ("first_frame", family.takes_first_frame, "a clean first frame"),
+        ("last_frame", family.takes_frames_anywhere or family.takes_last_image, "a last frame"),
+        ("keyframes", family.takes_frames_anywhere, "keyframes"),
+        ("leading_frames", family.takes_frames_anywhere, "clean leading frames"),
     ):
         if getattr(objective, name) and not possible:
             raise UserError(f"This {family.name} model cannot take {what}. Remove `objective.{name}`.")
+    for denoiser in family.denoisers:
+        low, high = objective.levels_within(denoiser.levels)
+        if low >= high:
+            raise UserError(
+                "`objective.level_range` leaves nothing to the {} expert, which serves the levels from {:g} to {:g}. "
+                "Widen it, or train only the other with `model.experts`.".format(denoiser.label, *denoiser.levels)
+            )
     if recipe.parallel.frame_sync == "truncate" and objective.chunks is None:
         log.warning("`parallel.frame_sync: truncate` cuts nothing here: only `objective.chunks` needs frames in step.")

@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from finetune.artifacts.video import write_video
+from finetune.artifacts.video import write_picture, write_video
+from finetune.core.batch import Tensors
 from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.errors import UserError
 from finetune.parallel.lockstep import Lockstep, PeerLeft
 from finetune.sampling.rollout import generate
-from finetune.sampling.specs import VideoSpec, frame_rate
+from finetune.sampling.specs import VideoSpec, frame_rate, pictures_of
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +29,10 @@ class VideoSampler:
         self._run, self._specs = run, specs
         self._lockstep = Lockstep(run.runtime.comm, stop)
         self._pipeline: Any = None
+        self._made: dict[int, dict[str, Any]] = {}  # the files that this rank has written
 
-    def sample(self) -> list[dict[str, str]]:
-        """For each video, its `prompt` and its `file` or `error`."""
+    def sample(self) -> list[dict[str, Any]]:
+        """For each video, its `prompt` and its `error`, or its `file` and the files of any `inputs`."""
         run, errors = self._run, {}
         try:
             if failure := next(filter(None, run.runtime.comm.each(self._load)), None):
@@ -40,11 +43,12 @@ class VideoSampler:
         finally:
             self._pipeline = None
             free_memory(run.runtime.device)
+        made = {index: files for share in run.runtime.comm.each(lambda: self._made) for index, files in share.items()}
         lines = []
         for index, spec in enumerate(self._specs):
             if index in errors:
                 log.warning("No video for %r at step %d. %s", spec.prompt[:60], run.progress.step, errors[index])
-            outcome = {"error": errors[index]} if index in errors else {"file": self._file(index)}
+            outcome = {"error": errors[index]} if index in errors else made[index]
             lines.append({"prompt": spec.prompt, **outcome})
         return lines
 
@@ -66,7 +70,7 @@ class VideoSampler:
         layout, alike = self._run.runtime.layout, dict[object, list[int]]()
         for index, spec in enumerate(self._specs):
             # The shift decides which of two experts takes each step.
-            passes = (spec.size, spec.steps, spec.guidance, spec.shift)
+            passes = (spec.size, spec.steps, spec.guidance, spec.shift, spec.given)
             alike.setdefault(passes if layout.fsdp else None, []).append(index)
         ranks = layout.data_ranks
         return [pile[start : start + ranks] for pile in alike.values() for start in range(0, len(pile), ranks)]
@@ -107,18 +111,25 @@ class VideoSampler:
         return None
 
     def _make(self, index: int, keep: bool) -> None:
-        run = self._run
-        request = self._specs[index].request(lambda prompt: run.family.restore_text(run.cache.text(prompt)))
-        precision = run.recipe.train.precision
+        run, step = self._run, self._run.progress.step
+        request = self._specs[index].request(self._text, run.family, run.recipe)
+        precision, fps = run.recipe.train.precision, frame_rate(run.recipe.data, run.family)
         frames = generate(run.family, self._pipeline, request, run.recipe.objective, precision, run.runtime.device)
-        if keep:
-            write_video(
-                run.folder.sample_video(run.progress.step, index), frames, frame_rate(run.recipe.data, run.family)
-            )
+        if not keep:
+            return
+        inputs = {}
+        for number, (label, pixels) in enumerate(pictures_of(request).items()):
+            file = run.folder.sample_input(step, index, number, still=len(pixels) == 1)
+            write_picture(file, pixels, fps)
+            inputs[label] = self._relative(file)
+        write_video(file := run.folder.sample_video(step, index), frames, fps)
+        self._made[index] = {"file": self._relative(file)} | ({"inputs": inputs} if inputs else {})
 
-    def _file(self, index: int) -> str:
-        folder = self._run.folder
-        return folder.sample_video(self._run.progress.step, index).relative_to(folder.path).as_posix()
+    def _text(self, prompt: str) -> Tensors:
+        return self._run.family.restore_text(self._run.cache.text(prompt))
+
+    def _relative(self, file: Path) -> str:
+        return file.relative_to(self._run.folder.path).as_posix()
 
     def _describe(self, error: Exception) -> str:
         runtime = self._run.runtime

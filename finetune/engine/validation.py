@@ -49,7 +49,7 @@ def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn
         )
         return
     for spec in specs:
-        runtime.comm.each(partial(check_video, spec, recipe.objective.chunks, family, "`validation.{}`".format))
+        runtime.comm.each(partial(check_video, spec, recipe, family, "`validation.{}`".format))
     try:
         tokens = validation_tokens(recipe, family, found)
         check_layout(runtime.layout, family, model, lora=recipe.lora is not None, tokens=tokens)

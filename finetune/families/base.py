@@ -136,6 +136,11 @@ class Family(ABC):
         sampling = {"negative_prompt": self.negative_prompt, "shift": shift}
         return {"data": data, "validation": {name: value for name, value in sampling.items() if value is not None}}
 
+    @property
+    def takes_frames_anywhere(self) -> bool:
+        """Whether any latent frame can be given in its place, clean, as the first can."""
+        return self.takes_first_frame and self.takes_frame_levels
+
     def configure(self, recipe: Recipe) -> None:
         """Meet the resolved recipe, before any denoiser is built. Raise a UserError if this model cannot train it.
 
@@ -393,8 +398,8 @@ class Family(ABC):
         return to_frames(video if video.ndim == 4 else video[None])
 
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
-        """Normalised latents [1,C,F,H,W] as uint8 frames [F,H,W,3] on the CPU. Needed with `takes_frame_levels`."""
-        raise NotImplementedError(f"{type(self).__name__} needs a `decode` method to be rolled out chunk by chunk.")
+        """Normalised latents [1,C,F,H,W] as uint8 frames [F,H,W,3] on the CPU. A rollout needs it."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `decode` method to be rolled out.")
 
 
 def configure_family(family: Family, recipe: Recipe) -> None:

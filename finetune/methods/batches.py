@@ -58,9 +58,7 @@ class BatchBuilder:
     def draw(self, sample: Sample, step: int, position: int, denoiser: Denoiser, level: float | None = None) -> Drawn:
         """A fixed `level` is for validation, which also drops no caption."""
         source = partial(generator, self.seed, step, position)
-
-        def chance(purpose: str) -> float:
-            return torch.rand((), generator=source(purpose)).item()
+        chance = partial(_chance, source)
 
         def gaussian(like: Tensor, purpose: str) -> Tensor:
             return torch.randn(like.shape, generator=source(purpose))
@@ -78,8 +76,11 @@ class BatchBuilder:
         text = self.cache.text(caption)
 
         frames = cached.mean.shape[1]
-        given = torch.zeros(frames, dtype=torch.bool)
-        given[0] = frames > 1 and chance("first frame") < self.settings.first_frame
+        conditions = cached.conditions | self.family.restore_text(text)
+        with_last = chance("last frame") < self.settings.last_frame
+        if self.settings.last_frame and not self.family.takes_frames_anywhere:
+            conditions["has_last_image"], with_last = torch.tensor(with_last), False
+        given = self._draw_given(frames, source, with_last=with_last)
         levels = self._draw_levels(cached.mean, denoiser, source) if level is None else torch.full((frames,), level)
         context_noise = self.settings.chunks.context_noise if self.settings.chunks else 0.0
         mask = torch.ones(1, *cached.mean.shape[1:]) if cached.mask is None else cached.mask.float()
@@ -90,7 +91,7 @@ class BatchBuilder:
             given=given,
             mask=mask * ~given[:, None, None],
             context_levels=context_noise * torch.rand(frames, generator=source("context")),
-            conditions=cached.conditions | self.family.restore_text(text),
+            conditions=conditions,
             extras=cached.extras,
             text_tokens=self.family.text_tokens(text) if self.counts_text else None,
         )
@@ -118,7 +119,7 @@ class BatchBuilder:
             if filler:
                 clean.zero_()
             if name not in samples[0].noise:
-                streams[name] = self._condition(clean)
+                streams[name] = condition_stream(clean, self.objective)
                 continue
             noise = torch.stack([sample.noise[name][:, cut] for sample in samples])
             own_levels = levels if name == VIDEO else shifted(levels, self.family.streams[name].shift)
@@ -127,8 +128,7 @@ class BatchBuilder:
             by_frame = by_level / (scored_cells * clean.shape[1]).clamp(min=1e-12)[:, None]
             weights[name] = mask * by_frame[:, None, :, None, None]
 
-        # A chunk's first latent frame stands for one pixel frame, as a clip's does.
-        pixels = slice(chunk.start * self.family.geometry.time, (chunk.stop - 1) * self.family.geometry.time + 1)
+        pixels = chunk.pixels(self.family.geometry)
         extras = [{name: rows[pixels] if rows.ndim else rows for name, rows in one.extras.items()} for one in samples]
         batch = Batch(
             **vars(streams.pop(VIDEO)),
@@ -139,6 +139,20 @@ class BatchBuilder:
             start=chunk.start,
         )
         return WorkItem(batch=batch, weights=weights, rng=rng, bucket=bucket, filler=filler)
+
+    def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> Tensor:
+        """Which latent frames are clean context, [F]. Each kind is drawn by itself, and some frame is always scored."""
+        settings, given = self.settings, torch.zeros(frames, dtype=torch.bool)
+        given[0] = _chance(source, "first frame") < settings.first_frame
+        given[-1] |= with_last
+        if frames > 1 and _chance(source, "leading frames") < settings.leading_frames:
+            given[: _count(min(settings.max_leading_frames, frames - 1), source("leading count"))] = True
+        if frames > 2 and _chance(source, "keyframes") < settings.keyframes:
+            between = 1 + torch.randperm(frames - 2, generator=source("keyframe places"))
+            given[between[: _count(min(settings.max_keyframes, frames - 2), source("keyframe count"))]] = True
+        if given.all():
+            given[frames // 2] = False
+        return given
 
     def _draw_levels(self, latent: Tensor, denoiser: Denoiser, source: Source) -> Tensor:
         _, frames, height, width = latent.shape
@@ -151,20 +165,33 @@ class BatchBuilder:
         sharing = self.settings.frames_per_timestep or (chunks.frames if chunks else frames)
         tokens = tokens_for_shift((frames, height, width), self.family.geometry, chunks)
         count = ceil(frames / sharing)
-        levels = self.objective.draw_levels(count, source("levels"), tokens=tokens, bounds=denoiser.levels)
+        bounds = self.settings.levels_within(denoiser.levels)
+        levels = self.objective.draw_levels(count, source("levels"), tokens=tokens, bounds=bounds)
         return levels.repeat_interleave(sharing)[:frames]
 
     def _noised(self, clean: Tensor, noise: Tensor, levels: Tensor, given: Tensor, mask: Tensor) -> Stream:
         noisy, target = self.objective.corrupt(clean, noise, levels)
         return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=given, mask=mask)
 
-    def _condition(self, clean: Tensor) -> Stream:
-        levels = torch.zeros(len(clean), clean.shape[2])
-        return self._noised(clean, torch.zeros_like(clean), levels, levels == 0, torch.zeros_like(clean[:, :1]))
+
+def condition_stream(clean: Tensor, objective: Objective) -> Stream:
+    """An input that the model only reads: all of its frames are given, and none is scored."""
+    levels, noise = clean.new_zeros(len(clean), clean.shape[2]), torch.zeros_like(clean)
+    noisy, target = objective.corrupt(clean, noise, levels)
+    mask = torch.zeros_like(clean[:, :1])
+    return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=levels == 0, mask=mask)
 
 
 def longest_text(samples: Iterable[Drawn]) -> int | None:
     return max((sample.text_tokens for sample in samples if sample.text_tokens is not None), default=None)
+
+
+def _chance(source: Source, purpose: str) -> float:
+    return torch.rand((), generator=source(purpose)).item()
+
+
+def _count(most: int, source: torch.Generator) -> int:
+    return int(torch.randint(1, most + 1, (), generator=source))
 
 
 def _stacked(rows: list[Tensors], filler: bool) -> Tensors:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from finetune.config.objective import ObjectiveSettings
+from finetune.config.objective import FURTHER_FRAMES, ObjectiveSettings
 from finetune.core.batch import Batch
 from finetune.core.plugins import import_named
 from finetune.core.seeding import generator
@@ -43,6 +43,8 @@ class Functions:
                 arguments[name] = function = import_named(reference, f"objective.{name}")
             if function is not None:
                 _check_signature(function, name)
+        if settings.level_range and arguments.get("noise_levels"):
+            raise UserError("A custom `noise_levels` draws the final levels, so remove `objective.level_range`.")
         return cls(**arguments)
 
     def names(self) -> dict[str, str]:
@@ -120,7 +122,12 @@ def levels_per_frame(
     longest = max(family.geometry.latent_size(bucket.size)[0] for bucket in buckets)
     if functions.noise_levels and functions.probe_levels(family, longest):
         return True
-    return bool(settings.frames_per_timestep or settings.chunks or settings.first_frame)
+    return settings_vary_by_frame(settings, family)
+
+
+def settings_vary_by_frame(settings: ObjectiveSettings, family: Family) -> bool:
+    in_place = family.takes_frames_anywhere and any(getattr(settings, name) for name in FURTHER_FRAMES)
+    return bool(settings.frames_per_timestep or settings.chunks or settings.first_frame or in_place)
 
 
 def _check_signature(function: Any, name: str) -> None:

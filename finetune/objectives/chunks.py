@@ -13,6 +13,10 @@ class Chunk(NamedTuple):
     scored: int
     stop: int
 
+    def pixels(self, geometry: Geometry) -> slice:
+        """Its frames among those of the clip. Its first latent frame stands for one pixel frame, as a clip's does."""
+        return slice(self.start * geometry.time, (self.stop - 1) * geometry.time + 1)
+
 
 def chunks_of(frames: int, chunks: ChunkSettings | None) -> list[Chunk]:
     if chunks is None:

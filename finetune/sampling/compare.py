@@ -17,6 +17,7 @@ from finetune.artifacts.run_folder import RunFolder, step_name
 from finetune.artifacts.sizes import run_sample_size
 from finetune.artifacts.video import write_video
 from finetune.config.monitoring import PromptSettings
+from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.core.memory import free_memory
 from finetune.errors import UserError, writing_to
@@ -52,7 +53,7 @@ def sample_run(
     recipe, family = open_run(run)
     check_library(recipe.memory.quantize)
     spec = video_spec(prompt, recipe.validation, run_sample_size(RunFolder(run), recipe.data.buckets, family.geometry))
-    check_video(spec, recipe.objective.chunks, family, "--{}".format)
+    check_video(spec, recipe, family, "--{}".format)
     checkpoints = Checkpoints(RunFolder(run).checkpoints).steps()
     wanted: Sequence[int | None] = steps or [None]
     steps = list(dict.fromkeys(choose_step(run, step, checkpoints, ema) for step in wanted))
@@ -65,7 +66,7 @@ def sample_run(
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     precision = recipe.train.precision
     with explaining_sampling(device):
-        request = _encode(spec, family, device)
+        request = _encode(spec, recipe, family, device)
         free_memory(device)
         model = SavedModel(family, precision, recipe.memory, device)
         denoisers = with_other_experts(model.denoisers, family, precision, recipe.memory, device)
@@ -104,9 +105,9 @@ def _claim(run: Path, output: Path | None, names: list[str]) -> Path:
     return folder
 
 
-def _encode(spec: VideoSpec, family: Family, device: torch.device) -> SampleRequest:
+def _encode(spec: VideoSpec, recipe: Recipe, family: Family, device: torch.device) -> SampleRequest:
     """The text encoder lives only as long as this call, so it never shares the memory with the denoiser."""
     if cut := family.tokens_cut(spec.prompt):
         log.warning("The prompt is too long: the model does not read its last %d tokens.", cut)
     encode = family.text_encoder(device)
-    return spec.request(lambda text: family.restore_text(encode(text)))
+    return spec.request(lambda text: family.restore_text(encode(text)), family, recipe)

@@ -1,26 +1,28 @@
 """From the recipe's `validation` keys to the exact videos that they ask for."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 
-from finetune.config.data import MAX_PIXELS, DataSettings
+from finetune.config.data import GREY_LEVELS, MAX_PIXELS, DataSettings
 from finetune.config.monitoring import PromptSettings, SampleSettings
-from finetune.config.objective import ChunkSettings
+from finetune.config.objective import ObjectiveSettings
+from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
 from finetune.core.geometry import Size
-from finetune.data.media.facts import BadMedia, Cut, Location
-from finetune.data.media.reading import probe_media, read_cuts
 from finetune.errors import UserError
 from finetune.families.base import Family, SampleRequest
+from finetune.sampling.given import Given, read_ending, read_extra, read_input, read_still
 
 log = logging.getLogger(__name__)
 
-_WHITE = 255
+Name = Callable[[str], str]  # spells a setting as the user would give it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +39,48 @@ class VideoSpec:
     negative_prompt: str = ""
     seed: int = 0
     image: str | None = None
+    last_image: str | None = None
+    keyframes: Mapping[int, str] = field(default_factory=dict)
+    extend: str | None = None
+    inputs: Mapping[str, Given] = field(default_factory=dict)
+    extras: Mapping[str, Given] = field(default_factory=dict)
 
     @property
     def size(self) -> Size:
         return self.frames, self.height, self.width
 
-    def request(self, text: Callable[[str], Tensors]) -> SampleRequest:
-        """`text` gives a prompt's conditions."""
+    @property
+    def given(self) -> tuple[Any, ...]:
+        """Equal for two videos that are made by the same sampler in the same passes."""
+        return self.last_image is None, *self.keyframes, self.extend, *sorted(self.inputs), *sorted(self.extras)
+
+    def request(
+        self, text: Callable[[str], Tensors], family: Family, recipe: Recipe, name: Name = str
+    ) -> SampleRequest:
+        """Read all that the video is given. `text` gives a prompt's conditions."""
+        known, stills, inputs, extras = {}, {}, {}, {}
+        fps, data = frame_rate(recipe.data, family), recipe.data
+        for key in ("image", "last_image"):
+            if path := getattr(self, key):
+                with _correct(name(key)):
+                    stills[key] = Image.fromarray(read_still(path, self.height, self.width)[0])
+        with _correct(name("keyframes")):
+            known |= {at: read_still(path, self.height, self.width) for at, path in sorted(self.keyframes.items())}
+        if self.extend:
+            with _correct(name("extend")):
+                size = (_leading_frames(self, recipe.objective, family), self.height, self.width)
+                known[0] = read_ending(self.extend, size, fps, family.geometry)
+            if family.task == "i2v":
+                stills["image"] = Image.fromarray(known[0][0])
+        for key, given in self.inputs.items():
+            aligned, background = data.inputs[key] == "aligned", GREY_LEVELS[data.background]
+            with _correct(name("inputs")):
+                inputs[key] = read_input(
+                    key, given, self.size, fps, family.geometry, aligned=aligned, background=background
+                )
+        for key, given in self.extras.items():
+            with _correct(name("extras")):
+                extras[key] = read_extra(key, given, self.frames, per_frame=data.extras[key] == "per_frame")
         return SampleRequest(
             text=text(self.prompt),
             negative=text(self.negative_prompt),
@@ -54,14 +91,32 @@ class VideoSpec:
             guidance=self.guidance,
             shift=self.shift,
             seed=self.seed,
-            image=None if self.image is None else read_image(self.image, self.height, self.width),
+            image=stills.get("image"),
+            last_image=stills.get("last_image"),
+            known={at: torch.from_numpy(pixels) for at, pixels in known.items()},
+            inputs={key: torch.from_numpy(pixels) for key, pixels in inputs.items()},
+            extras={key: torch.from_numpy(values) for key, values in extras.items()},
         )
+
+
+def pictures_of(request: SampleRequest) -> dict[str, np.ndarray]:
+    """All that a video was given to see, as uint8 [F,H,W,3] under a label."""
+    pictures = {name: pixels.numpy() for name, pixels in request.inputs.items()}
+    if request.image is not None and 0 not in request.known:
+        pictures["first frame"] = np.array(request.image)[None]
+    for at, pixels in sorted(request.known.items()):
+        pictures["leading frames" if len(pixels) > 1 else f"frame {at}"] = pixels.numpy()
+    if request.last_image is not None:
+        pictures["last frame"] = np.array(request.last_image)[None]
+    return pictures
 
 
 def video_spec(prompt: PromptSettings, common: SampleSettings, size: Size) -> VideoSpec:
     """The prompt's own settings, then the common ones, then `size` and the defaults."""
     values: dict[str, Any] = dict(zip(("frames", "height", "width"), size, strict=True))
     values |= common.model_dump(include=set(SampleSettings.model_fields), exclude_none=True)
+    if prompt.extend or prompt.image:  # one opening takes the place of the other
+        values |= {"image": None, "extend": None}
     return VideoSpec(**values | prompt.model_dump(exclude_none=True))
 
 
@@ -70,10 +125,36 @@ def frame_rate(data: DataSettings, family: Family) -> float:
     return data.fps or family.geometry.fps
 
 
-def check_video(spec: VideoSpec, chunks: ChunkSettings | None, family: Family, name: Callable[[str], str]) -> None:
-    """Refuse a video that the model cannot make. `name` spells a setting as the user would give it."""
-    geometry, subject = family.geometry, f"The video for {spec.prompt[:60]!r}"
-    if chunks:
+def needs_rollout(request: SampleRequest, objective: ObjectiveSettings, family: Family) -> bool:
+    """Whether the video is beyond the stock pipeline."""
+    further_frames = request.known or (request.last_image is not None and not family.takes_last_image)
+    further_inputs = request.inputs.keys() - family.pipeline_inputs.keys()
+    return bool(objective.chunks or further_frames or further_inputs or request.extras)
+
+
+def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Name) -> None:
+    """Refuse a video that the model cannot make, or whose files cannot be read."""
+    subject = f"The video for {spec.prompt[:60]!r}"
+    _check_size(spec, recipe.objective, family, subject, name)
+    if spec.shift is not None and not family.takes_sampling_shift:
+        raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
+    _check_frames(spec, family, subject, name)
+    _check_inputs(spec, recipe.data, family, subject, name)
+    request = spec.request(lambda _: {}, family, recipe, name)
+    _check_overlap(request, family, subject, name)
+    if needs_rollout(request, recipe.objective, family):
+        refusal = f"{subject} cannot be made: the stock pipeline cannot run it, and a rollout needs"
+        if family.process.kind != "flow":
+            raise UserError(f"{refusal} a flow-matching model. Only flow-matching models can be rolled out.")
+        if type(family).decode is Family.decode:
+            raise UserError(f"{refusal} a `decode` method, which {family.name} lacks.")
+        if any(stream.scored for stream in family.streams.values()):
+            raise UserError(f"{refusal} a family that predicts the video alone, which {family.name} does not.")
+
+
+def _check_size(spec: VideoSpec, objective: ObjectiveSettings, family: Family, subject: str, name: Name) -> None:
+    geometry = family.geometry
+    if objective.chunks:
         # A rollout may outlast the model's positions, since each chunk starts them anew.
         geometry = replace(geometry, max_frames=None)
     keys = ", ".join(map(name, ("frames", "height", "width")))
@@ -85,26 +166,74 @@ def check_video(spec: VideoSpec, chunks: ChunkSettings | None, family: Family, n
             "%s is %d x %d x %d and may look broken, since the model's makers support only %s. See %s.",
             *(subject, *spec.size, geometry.native.described, keys),
         )
-    if spec.shift is not None and not family.takes_sampling_shift:
-        raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
-    if chunks and family.process.kind != "flow":
-        raise UserError(f"{subject} cannot be made: only flow-matching models can be rolled out chunk by chunk.")
-    if spec.image is None and family.task == "i2v":
+
+
+def _check_frames(spec: VideoSpec, family: Family, subject: str, name: Name) -> None:
+    anywhere = family.takes_frames_anywhere
+    for key, possible, what in (
+        ("last_image", anywhere or family.takes_last_image, "a last frame"),
+        ("keyframes", anywhere, "keyframes"),
+        ("extend", anywhere, "leading frames"),
+    ):
+        if getattr(spec, key) and not possible:
+            raise UserError(f"{subject} has {what}, which this {family.name} model cannot take. Remove {name(key)}.")
+    if spec.image and spec.extend:
+        raise UserError(f"{subject} can open in one way only. Remove {name('image')} or {name('extend')}.")
+    if not (spec.image or spec.extend) and family.task == "i2v":
         raise UserError(f"{subject} needs an image, since the model is image-to-video. Set {name('image')}.")
-    if spec.image is not None and family.task != "i2v":
-        raise UserError(f"{subject} has an image, but the model is text-to-video. Remove {name('image')}.")
-    if spec.image is not None:
-        try:
-            read_image(spec.image, spec.height, spec.width)
-        except UserError as error:
-            raise UserError(f"{error} Correct {name('image')}.") from None
+    if spec.image and family.task != "i2v":
+        other = f", or give it as frame 0 of {name('keyframes')}" if anywhere else ""
+        raise UserError(f"{subject} has an image, but the model is text-to-video. Remove {name('image')}{other}.")
+    if late := [at for at in spec.keyframes if at >= spec.frames]:
+        raise UserError(f"{subject} has frames 0 to {spec.frames - 1}, and no {late[0]}. Correct {name('keyframes')}.")
+    if 0 in spec.keyframes and (spec.image or spec.extend):
+        raise UserError(f"{subject} is given its first frame twice. Take frame 0 out of {name('keyframes')}.")
 
 
-def read_image(path: str, height: int, width: int) -> Image.Image:
-    """A still, or a clip's first frame, turned, scaled and cropped as a training sample is."""
-    location = Location(str(Path(path).expanduser()))
+def _check_inputs(spec: VideoSpec, data: DataSettings, family: Family, subject: str, name: Name) -> None:
+    for key, declared in (("inputs", data.inputs.keys() & family.streams.keys()), ("extras", data.extras.keys())):
+        if unknown := sorted(getattr(spec, key).keys() - declared):
+            raise UserError(
+                f"{subject} is given `{unknown[0]}`, but the {key} that this model was trained on are: "
+                f"{', '.join(sorted(declared)) or 'none'}. Correct {name(key)}."
+            )
+    family.check_inputs(spec.inputs)
+    for key, stream in family.streams.items():
+        if key not in spec.inputs and not (stream.optional or stream.scored):
+            raise UserError(f"{subject} needs the input `{key}`, which {family.name} reads. Set {name('inputs')}.")
+    missing = sorted(data.extras.keys() - spec.extras.keys())
+    if missing and family.settings.family != "auto":
+        log.warning("%s is made without `%s`, which training had. See %s.", subject, missing[0], name("extras"))
+
+
+def _check_overlap(request: SampleRequest, family: Family, subject: str, name: Name) -> None:
+    """The VAE joins several frames into one latent frame, which can be given only once."""
+    geometry = family.geometry
+    runs = [(at, at + len(pixels) - 1) for at, pixels in request.known.items()]
+    if request.image is not None and 0 not in request.known:
+        runs.append((0, 0))
+    if request.last_image is not None:
+        runs.append((request.frames - 1, request.frames - 1))
+    taken = [at for first, last in runs for at in range(geometry.latent_frame(first), geometry.latent_frame(last) + 1)]
+    if len(set(taken)) < len(taken):
+        raise UserError(
+            f"{subject} is given two frames that share a latent frame, which holds {geometry.time} frames. Move "
+            f"{name('keyframes')} further apart, or raise {name('frames')}."
+        )
+    if request.known and len(taken) == geometry.latent_frame(request.frames - 1) + 1:
+        raise UserError(f"{subject} is given all of its frames, so nothing is left to make. Raise {name('frames')}.")
+
+
+def _leading_frames(spec: VideoSpec, objective: ObjectiveSettings, family: Family) -> int:
+    """The most pixel frames that a continuation opens with: as many as training gave, and never the whole video."""
+    trained = max(1, objective.chunks.context) if objective.chunks else objective.max_leading_frames
+    latent_frames = min(trained, max(1, family.geometry.latent_frame(spec.frames - 1)))
+    return (latent_frames - 1) * family.geometry.time + 1
+
+
+@contextmanager
+def _correct(setting: str) -> Iterator[None]:
     try:
-        ((_, pixels, _),) = read_cuts(location, probe_media(location), [Cut(0, 0, 1, height, width, _WHITE)], [[0]])
-    except (OSError, BadMedia) as error:
-        raise UserError(f"The image {path} cannot be used: {getattr(error, 'strerror', None) or error}.") from None
-    return Image.fromarray(pixels[0])
+        yield
+    except UserError as error:
+        raise UserError(f"{error} Correct {setting}.") from None

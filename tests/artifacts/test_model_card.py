@@ -82,9 +82,9 @@ def test_the_snippet_generates_what_validation_does(name, keys, tiny_model, tmp_
     with variant.contract.sampling(), torch.random.fork_rng(devices=[]):
         by_card = (255 * run_snippet(folder)["frames"]).round()
         pipeline = family.pipeline({one.name: variant.denoiser(one.name) for one in family.denoisers}, CPU, text=False)
-    assert difference(by_card, family.generate(pipeline, spec.request(variant.text))) <= 1
+    assert difference(by_card, family.generate(pipeline, spec.request(variant.text, family, recipe))) <= 1
     as_stored = replace(spec, shift=None, negative_prompt="")
-    assert difference(by_card, family.generate(pipeline, as_stored.request(variant.text))) > 1
+    assert difference(by_card, family.generate(pipeline, as_stored.request(variant.text, family, recipe))) > 1
 
 
 @pytest.mark.parametrize(("name", "shift"), [("wan21-t2v", 3), ("wan22-a14b-t2v", 12), ("wan22-a14b-i2v", 5)])

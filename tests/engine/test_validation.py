@@ -23,7 +23,8 @@ from finetune.engine import start
 from finetune.engine.prefetch import Prefetcher
 from finetune.engine.resolve import resolve
 from finetune.families.base import Family
-from finetune.sampling.specs import VideoSpec, check_video, read_image, video_spec
+from finetune.sampling.given import read_still
+from finetune.sampling.specs import VideoSpec, check_video, video_spec
 from tests.support.media import pattern, write_clip, write_still
 from tests.support.runs import assert_same_run, observe, randomize_adapters, status
 from tests.support.variants import Variant, matrix
@@ -94,13 +95,15 @@ def test_samples_take_the_makers_settings_unless_told_otherwise(name, shift, neg
 def test_a_shift_is_refused_where_the_scheduler_would_ignore_it(name, tiny_model):
     variant = Variant(name, tiny_model(name))
     with pytest.raises(UserError, match=r"scheduler takes none\. Remove --shift"):
-        check_video(VideoSpec(prompt="a", frames=9, height=32, width=32, shift=3), None, variant.family, "--{}".format)
+        check_video(
+            VideoSpec(prompt="a", frames=9, height=32, width=32, shift=3), variant.recipe, variant.family, "--{}".format
+        )
 
 
 def test_a_video_at_a_size_that_the_makers_do_not_support_gets_a_warning(tiny_model, caplog):
     variant = Variant("cogvideox-2b", tiny_model("cogvideox-2b"))
     for width in (80, 64):
-        check_video(VideoSpec(prompt="a", frames=9, height=96, width=width), None, variant.family, str)
+        check_video(VideoSpec(prompt="a", frames=9, height=96, width=width), variant.recipe, variant.family, str)
         assert ("makers support only 80x96" in caplog.text) == (width == 64)
 
 
@@ -121,14 +124,14 @@ def test_an_absurd_number_is_refused_by_name(override):
 def test_an_absurd_area_is_refused(tiny_model):
     variant = Variant("ltx-t2v", tiny_model("ltx-t2v"))
     with pytest.raises(UserError, match=r"at most 67,108,864 pixels\. See frames, height, width"):
-        check_video(VideoSpec(prompt="a", frames=1, height=16384, width=16384), None, variant.family, str)
+        check_video(VideoSpec(prompt="a", frames=1, height=16384, width=16384), variant.recipe, variant.family, str)
 
 
 def test_an_image_is_cropped_and_not_squeezed(tmp_path):
     still = write_still(tmp_path / "wide.png", 32, 96)
-    assert difference(read_image(str(still), 32, 32), np.asarray(Image.open(still))[:, 32:64]) == 0
+    assert difference(read_still(still, 32, 32)[0], np.asarray(Image.open(still))[:, 32:64]) == 0
     clip = write_clip(tmp_path / "clip.mp4", 5, 32, 32)
-    assert np.argmin([difference(read_image(str(clip), 32, 32), frame) for frame in pattern(5, 32, 32)]) == 0
+    assert np.argmin([difference(read_still(clip, 32, 32)[0], frame) for frame in pattern(5, 32, 32)]) == 0
 
 
 @pytest.mark.slow

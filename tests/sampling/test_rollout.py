@@ -170,8 +170,8 @@ def test_a_rollout_may_outlast_the_models_positions(skyreels, monkeypatch):
     variant, _ = skyreels
     family, spec = variant.family, VideoSpec(prompt="a", frames=101, height=32, width=32)
     monkeypatch.setattr(family, "geometry", replace(family.geometry, max_frames=33))
-    check_video(spec, variant.recipe.objective.chunks, family, str)
+    check_video(spec, variant.recipe, family, str)
     with pytest.raises(UserError, match="at most 33"):
-        check_video(spec, None, family, str)
+        check_video(spec, variant.recipe.with_overrides({"objective.chunks": None}), family, str)
     with pytest.raises(UserError, match=r"4k\+1, such as 101 or 105"):
-        check_video(replace(spec, frames=102), variant.recipe.objective.chunks, family, str)
+        check_video(replace(spec, frames=102), variant.recipe, family, str)
