@@ -44,7 +44,7 @@ def check_changes(stored: Recipe, recipe: Recipe, *, fingerprinted: bool = False
     found: dict[str, list[str]] = {"refused": [], "checked": [], "noticed": [], "free": []}
     for dotted, (old, new) in changed_keys(stored, recipe).items():
         policy = on_resume(dotted)
-        if dotted == "train.steps" and recipe.optimizer.schedule not in ("constant", "multistep"):
+        if dotted in ("train.steps", "train.epochs") and recipe.optimizer.schedule not in ("constant", "multistep"):
             policy = "noticed"  # the schedule stretches with it
         if dotted != "model.revision" or old is not None:  # a run that had none takes the commit that it finds
             found[policy].append(f"`{dotted}` was {_show(old)} and is now {_show(new)}")

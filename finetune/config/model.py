@@ -1,10 +1,43 @@
 """Recipe keys that say what is trained: `model` and `lora`."""
 
-from typing import Literal
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from finetune.config.section import PathText, Section, key
 
 Component = Literal["transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae"]
+
+
+def _block_ranges(text: str) -> list[range]:
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(
+            r"(\d{1,6})(?:[-\u2013](\d{1,6}))?", re.sub(r"\s*([-\u2013])\s*", r"\1", part.strip()), re.ASCII
+        )
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"{part.strip()[:40]!r} is not a block or a rising range; write 10-25, or 0-3,20")
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return ranges
+
+
+def spell_blocks(numbers: Iterable[int]) -> str:
+    """As `lora.blocks` writes them: 0-3,20."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _read_blocks(value: Any) -> str:
+    """One spelling for each set of blocks, so that a resume sees no change in another."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return spell_blocks(number for numbers in _block_ranges(text) for number in numbers)
 
 
 class ModelSettings(Section):
@@ -67,6 +100,12 @@ class LoraSettings(Section):
         on_resume="refused",
         min_length=1,
     )
+    blocks: Annotated[str, BeforeValidator(_read_blocks)] | None = key(
+        None,
+        "The transformer blocks that get adapters, counted from 0 and with both ends included, such as 10-25 or 0-3,20.",
+        unset="all",
+        on_resume="refused",
+    )
     dropout: float = key(0.0, "The probability of dropout on the adapters' input.", ge=0, lt=1)
     init_from: PathText | None = key(
         None,
@@ -74,6 +113,10 @@ class LoraSettings(Section):
         unset="none",
         on_resume="refused",
     )
+
+    @property
+    def block_numbers(self) -> set[int] | None:
+        return {number for numbers in _block_ranges(self.blocks) for number in numbers} if self.blocks else None
 
     @property
     def scale(self) -> float:

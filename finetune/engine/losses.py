@@ -44,6 +44,8 @@ class LossRecorder:
         losses = _checked(loss, item)
         if item.filler:
             return losses.sum() * 0.0
+        if item.sample_weights is not None:
+            losses = losses * item.sample_weights
         scored = ~item.batch.given
         self._items.append((item.rng.positions, [str(name) for name in loss.values]))
         self._numbers += [losses.detach(), (item.batch.levels * scored).sum(1), scored.sum(1).float()]

@@ -44,6 +44,10 @@ class Update:
         return [sample.path for slot in self.slots for sample in slot.samples]
 
     @property
+    def preserves(self) -> bool:
+        return any(sample.options.role == "preserve" for slot in self.slots for sample in slot.samples)
+
+    @property
     def kind(self) -> str:
         kinds = {"image" if slot.size[0] == 1 else "video" for slot in self.slots}
         return kinds.pop() if len(kinds) == 1 else "mixed"

@@ -78,7 +78,8 @@ class Prefetcher:
         rng = Rng(seed=self._builder.seed, step=update.step, positions=slot.positions, frame=one.chunk.scored)
         bucket, frames = slot.samples[0].bucket, slot.size[0]
         item = self._builder.build(samples, one.chunk, frames, bucket, rng, filler=one.filler, weighted=weighted)
-        return replace(item, text_tokens=text_tokens)
+        item = replace(item, text_tokens=text_tokens)
+        return _with_source_options(item, slot, update) if weighted else item
 
     def _through_method(self, item: WorkItem) -> WorkItem:
         conditions = TensorWatch(item.batch.conditions)
@@ -87,3 +88,13 @@ class Prefetcher:
             raise UserError(f"A method's `prepare` must return the work item, not a {type(prepared).__name__}.")
         # The length of the item's text says nothing about other conditions.
         return prepared if conditions.unchanged(prepared.batch.conditions) else replace(prepared, text_tokens=None)
+
+
+def _with_source_options(item: WorkItem, slot: Slot, update: Update) -> WorkItem:
+    options = [sample.options for sample in slot.samples]
+    if any(one.weight != 1 for one in options):
+        item = replace(item, sample_weights=torch.tensor([float(one.weight) for one in options]))
+    # Sharded ranks need equal numbers of passes, so one such sample gives all of the update a pass of the base model.
+    if update.preserves:
+        item = replace(item, preserved=torch.tensor([one.role == "preserve" for one in options]))
+    return item

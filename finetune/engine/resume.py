@@ -16,6 +16,7 @@ from finetune.config.model import LoraSettings
 from finetune.config.recipe import Recipe, origin_of, own_keys
 from finetune.core.communicator import Communicator
 from finetune.data import Survey
+from finetune.engine.epochs import with_steps
 from finetune.engine.progress import Progress
 from finetune.engine.resolve import resolve
 from finetune.errors import UserError
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 # These have rules of their own, here or in `resolve_hardware`.
 _NOT_DEFAULTS = ("lora.init_from", "train.precision", "train.batches_per_step", "train.gradient_accumulation_steps")
 # Other free keys change only how fast a run goes, and so follow their defaults.
-_FREE_BUT_KEPT = ("train.steps", "validation")
+_FREE_BUT_KEPT = ("train.steps", "train.epochs", "validation")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class StoredRun:
         """As `resolve`, but with the model, the commit and the defaults that the run has had so far."""
         asked = keep_defaults(self.recipe, asked, lambda key: key == "model.path" and self._inherits(asked, key))
         resolved, family = resolve(self._pinned(asked))
+        if resolved.train.epochs:  # its steps are counted once the data is known
+            resolved = with_steps(resolved, self.recipe.train.steps)
         own = own_keys(asked)
         filled = {key for key, (old, _) in changed_keys(asked, resolved).items() if old is None or key not in own}
 
@@ -123,7 +126,7 @@ class ResumePoint:
 
     def reachable(self, recipe: Recipe) -> Recipe:
         """A lower `train.steps` throws no finished steps away."""
-        if recipe.train.steps >= self.step:
+        if recipe.train.epochs or recipe.train.steps >= self.step:
             return recipe
         log.warning(
             "This run is at step %d already, past `train.steps: %d`, so it ends there. For an earlier result, use "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
+from finetune.config.model import spell_blocks
 from finetune.config.recipe import Recipe
 from finetune.data import BatchSampler, Survey
 from finetune.data.notices import caption_notices
@@ -74,6 +75,7 @@ def summarize(
         ("Context", context and f"{context.size} (auto): {context.reason}"),
         ("Blocks", choices.blocks),
         ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({kind})"),
+        ("", _trained_blocks(family, trained)),
         *(
             ("Bucket", f"{_bucket(**facts)}; {choices.checkpointing.describe(bucket)}")
             for bucket, facts in zip(buckets, summary["buckets"], strict=True)
@@ -88,6 +90,12 @@ def summarize(
         warn_about_data(survey, family)
         _warn_about_fillers(recipe, family, runtime, sampler)
     return summary
+
+
+def _trained_blocks(family: Family, trained: MetaRole) -> str | None:
+    blocks = family.blocks(trained.denoisers[0].model)
+    numbers = [at for at, block in enumerate(blocks) if any(one.requires_grad for one in block.parameters())]
+    return f"in blocks {spell_blocks(numbers)} of its {len(blocks)}" if numbers else None
 
 
 def _bucket(frames: int, height: int, width: int, batch_size: int, samples: int, tokens: int) -> str:

@@ -1,13 +1,14 @@
 """A training method: its forward passes and its loss."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
+import torch
 from torch import Tensor
 
 from finetune.config.recipe import Recipe
-from finetune.core.batch import VIDEO, StreamSpec
+from finetune.core.batch import VIDEO, Batch, StreamSpec
 from finetune.core.objective import Objective
 from finetune.methods.custom import LossFunction, custom_errors
 from finetune.methods.roles import Models, Role
@@ -48,7 +49,7 @@ class Method:
 
     def loss(self, item: WorkItem, models: Models, rng: Rng) -> Loss:
         """One forward pass, and the squared error of every stream that is scored."""
-        batch = item.batch
+        batch = item.batch if item.preserved is None else _held_to_base(item.batch, item.preserved, models)
         predictions = models.predict_streams(models.turn, batch)
 
         if self.custom_loss and not item.filler:
@@ -63,3 +64,13 @@ class Method:
                 values |= {VIDEO: video_loss, name: stream_loss}
                 total = total + stream_loss
         return Loss(total, values)
+
+
+def _held_to_base(batch: Batch, preserved: Tensor, models: Models) -> Batch:
+    """The target of a `preserved` sample is what the model predicts without its LoRA."""
+    base, chosen = models.predict_streams(models.turn, batch, adapters=False), preserved.view(-1, 1, 1, 1, 1)
+    streams = {
+        name: replace(stream, target=torch.where(chosen, base[name], stream.target)) if name in base else stream
+        for name, stream in batch.streams.items()
+    }
+    return replace(batch, target=torch.where(chosen, base[VIDEO], batch.target), streams=streams)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,8 @@ class WorkItem:
     bucket: Bucket
     filler: bool = False  # it keeps a rank in step with the others, and its loss is thrown away
     text_tokens: int | None = None  # of the longest caption, where the family knows
+    sample_weights: Tensor | None = None  # [B]: the sources' `weight`, which the engine multiplies the losses by
+    preserved: Tensor | None = None  # [B] bool: of `role: preserve`. None, on all ranks, if the update holds none.
 
     def mean(self, errors: Tensor, stream: str = VIDEO) -> Tensor:
         """Errors [B,C,F,H,W] as each sample's weighted mean, [B]. The chunks of a clip add up to the clip's mean."""
@@ -55,7 +58,9 @@ class WorkItem:
     def map(self, change: Callable[[Tensor], Tensor]) -> "WorkItem":
         """A copy with `change` applied to every tensor."""
         weights = {name: change(tensor) for name, tensor in self.weights.items()}
-        return replace(self, batch=self.batch.map(change), weights=weights)
+        by_sample = {"sample_weights": self.sample_weights, "preserved": self.preserved}
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in by_sample.items() if tensor is not None}
+        return replace(self, batch=self.batch.map(change), weights=weights, **changed)
 
     def to(self, device: torch.device) -> "WorkItem":
         return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))

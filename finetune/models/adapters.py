@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -84,7 +84,12 @@ def read_lora(reference: str, family: Family, denoiser: Denoiser | str) -> Adapt
 
 
 def add_adapters(
-    model: Any, settings: LoraSettings, unused: Collection[str], start: Mapping[str, tuple[Tensor, Tensor]], *seed: Any
+    model: Any,
+    settings: LoraSettings,
+    blocks: Sequence[nn.Module],
+    unused: Collection[str],
+    start: Mapping[str, tuple[Tensor, Tensor]],
+    *seed: Any,
 ) -> dict[str, Tensor]:
     """Add adapters to a model on the meta device, and return their first values by stored name.
 
@@ -92,6 +97,8 @@ def add_adapters(
     """
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     targets = _select(linear, settings.targets or (), "lora.targets", "linear layer")
+    if (numbers := settings.block_numbers) is not None:
+        targets = _within_blocks({name: linear[name] for name in targets}, blocks, numbers)
     if extra := sorted(set(start) - set(targets)):
         log.warning("`lora.init_from` also adapts %d layers, such as %s; they train too.", len(extra), extra[0])
     targets = [name for name in targets + extra if not _inside(name, unused)]
@@ -148,6 +155,19 @@ def _first_values(
             raise UserError(f"`lora.init_from` has a layer of rank {rank}. Set `lora.rank` to at least that.")
         down[:rank], up[:, :rank] = start[0], start[1] / settings.scale
     return down, up
+
+
+def _within_blocks(layers: Mapping[str, nn.Module], blocks: Sequence[nn.Module], numbers: set[int]) -> list[str]:
+    """Without the layers of other blocks. A target that lies in no block was named for its own sake, and stays."""
+    if max(numbers) >= len(blocks):
+        raise UserError(
+            f"`lora.blocks` names block {max(numbers)}, but this model has blocks 0 to {len(blocks) - 1}. Lower it."
+        )
+    owner = {module: number for number, block in enumerate(blocks) for module in block.modules()}
+    kept = [name for name, layer in layers.items() if layer not in owner or owner[layer] in numbers]
+    if not any(layers[name] in owner for name in kept):
+        raise UserError("`lora.targets` names no layer inside the blocks of `lora.blocks`. Change one of them.")
+    return kept
 
 
 def _select(names: Collection[str], patterns: Iterable[str], key: str, what: str) -> list[str]:

@@ -64,7 +64,7 @@ def build_meta_model(
         with init_empty_weights(include_buffers=False):
             model = family.build_denoiser(name).eval().requires_grad_(False)
             unused = family.unused_modules(model)
-            values = add_adapters(model, lora, unused, start, seed, name) if lora else {}
+            values = add_adapters(model, lora, family.blocks(model), unused, start, seed, name) if lora else {}
     if not lora:
         unfreeze(model, family.settings.trainable, unused)
     for attribute, module in added.items():
