@@ -43,6 +43,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    # On some processors, bitsandbytes asks the Hub for a kernel as soon as peft imports it.
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     shown = args.output.expanduser()
     folder = shown.resolve()
     with signals_raise():

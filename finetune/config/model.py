@@ -102,7 +102,7 @@ class LoraSettings(Section):
     )
     blocks: Annotated[str, BeforeValidator(_read_blocks)] | None = key(
         None,
-        "The transformer blocks that get adapters, counted from 0 and with both ends included, such as 10-25 or 0-3,20.",
+        "The transformer blocks that get adapters, counted from 0 with both ends included, such as 10-25 or 0-3,20.",
         unset="all",
         on_resume="refused",
     )

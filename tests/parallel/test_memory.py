@@ -1,5 +1,6 @@
 """What each rank holds, reads and writes."""
 
+import ctypes
 import gc
 import re
 import shutil
@@ -37,6 +38,7 @@ def load_and_save(recipe):
     load, peaks = start.prepare_model, []
 
     def measured(*arguments, **options):
+        ctypes.CDLL(None).malloc_trim(0)  # or the weights would fill pages that are free but already resident
         peak_since_reset()
         baseline = psutil.Process().memory_info().rss
         model = load(*arguments, **options)
