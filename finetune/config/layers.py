@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.bundled import bundled_recipes
-from finetune.config.data import BUCKET_FORMS
+from finetune.config.data import BUCKET_FORMS, RESOLUTION_FORMS
 from finetune.config.section import check_path
 from finetune.config.text import read_text
 from finetune.config.training import BATCH_FORMS
@@ -22,7 +22,7 @@ MAX_BYTES = 1 << 20
 # For each thing that can be said in several forms: its section, and the keys of each form.
 FORMS = (
     ("data", BUCKET_FORMS),
-    ("data", (("resolution",), ("resolutions",))),
+    ("data", RESOLUTION_FORMS),
     ("train", BATCH_FORMS),
     ("train", (("steps",), ("epochs",))),
 )

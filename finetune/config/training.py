@@ -104,6 +104,14 @@ class TrainSettings(Section):
         ge=1,
         le=MAX_NUMBER,
     )
+    epochs: float | None = key(
+        None,
+        "The number of passes over the samples, in place of `steps`. A source's `repeats` count within one epoch.",
+        unset="as `train.steps` says",
+        on_resume="free",
+        gt=0,
+        le=10**9,
+    )
     batches_per_step: Count | Literal["auto"] = key(
         "auto",
         "Gradient accumulation over all GPUs: the micro-batches in one update, which set the global batch size. `auto` "

@@ -16,6 +16,7 @@ from finetune.core.memory import free_memory
 from finetune.core.seeding import deterministic_kernels
 from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
 from finetune.engine.context import settle_context, training_tokens
+from finetune.engine.epochs import total_steps, with_steps
 from finetune.engine.executors import Executor, PipelineExecutor
 from finetune.engine.prefetch import Prefetcher
 from finetune.engine.progress import Progress
@@ -140,6 +141,8 @@ def _assemble(
     sampler = BatchSampler(found.samples, recipe.seed, group)
     if progress.follow(f"{found.fingerprint}/{batches_per_step}/{group}", sampler.batches_per_epoch):
         changes.append("the samples or their batching differ, so a new epoch starts here")
+    steps = total_steps(recipe, progress)
+    recipe, portable = with_steps(recipe, steps), with_steps(portable, steps)
 
     # 4. Load the models.
     policy = choose_checkpointing(recipe, family, runtime, found, cache, per_frame=per_frame, plain=is_plain(method))

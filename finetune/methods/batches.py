@@ -71,7 +71,8 @@ class BatchBuilder:
             if name in self.family.streams and self.family.streams[name].scored:
                 noise[name] = gaussian(mean, f"noise of {name}")
 
-        dropped = level is None and chance("caption dropout") < self.caption_dropout
+        dropout = self.caption_dropout if sample.options.caption_dropout is None else sample.options.caption_dropout
+        dropped = level is None and chance("caption dropout") < dropout
         caption = "" if dropped else sample.captions[int(chance("caption") * len(sample.captions))]
         text = self.cache.text(caption)
 

@@ -9,6 +9,7 @@ import torch
 from finetune import Geometry, Process
 from finetune.config.objective import ObjectiveSettings
 from finetune.data import CachedSample
+from finetune.data.sample import SourceOptions
 from finetune.families.base import Denoiser
 from finetune.methods.batches import BatchBuilder
 from finetune.methods.custom import Functions
@@ -39,7 +40,7 @@ def draws():
         per_frame=True,
         counts_text=False,
     )
-    sample = SimpleNamespace(captions=CAPTIONS[1:])
+    sample = SimpleNamespace(captions=CAPTIONS[1:], options=SourceOptions())
     return [builder.draw(sample, step, at, Denoiser()) for step in range(1, STEPS + 1) for at in range(POSITIONS)]
 
 
