@@ -128,7 +128,7 @@ def frame_rate(data: DataSettings, family: Family) -> float:
 def needs_rollout(request: SampleRequest, objective: ObjectiveSettings, family: Family) -> bool:
     """Whether the video is beyond the stock pipeline."""
     further_frames = request.known or (request.last_image is not None and not family.takes_last_image)
-    further_inputs = request.inputs.keys() - family.pipeline_inputs.keys()
+    further_inputs = request.inputs.keys() - set(family.pipeline_inputs)
     return bool(objective.chunks or further_frames or further_inputs or request.extras)
 
 
@@ -197,7 +197,6 @@ def _check_inputs(spec: VideoSpec, data: DataSettings, family: Family, subject: 
                 f"{subject} is given `{unknown[0]}`, but the {key} that this model was trained on are: "
                 f"{', '.join(sorted(declared)) or 'none'}. Correct {name(key)}."
             )
-    family.check_inputs(spec.inputs)
     for key, stream in family.streams.items():
         if key not in spec.inputs and not (stream.optional or stream.scored):
             raise UserError(f"{subject} needs the input `{key}`, which {family.name} reads. Set {name('inputs')}.")
