@@ -19,6 +19,9 @@ class StreamSpec:
     aligned: bool = True  # whether it is cut with the clip, as a control video is and a reference picture is not
     scored: bool = False  # whether it is noised and predicted beside the video. Otherwise it is a clean condition.
     shift: float = 1.0  # of a scored stream's noise levels, on top of the video's
+    optional: bool = False  # whether a recipe may leave it out. Once it is declared, every sample needs it.
+    letterbox: bool = False  # whether a free input is one still, fitted whole inside the clip's size on white
+    reads: tuple[str, ...] = ()  # other inputs, or "video", whose pixels `Family.encode_input` needs for it
 
 
 @dataclass(frozen=True, kw_only=True)

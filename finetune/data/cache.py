@@ -3,9 +3,9 @@
 import io
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -42,7 +42,7 @@ class CachedSample:
 
     mean: "Tensor"  # [C,F,H,W], of the normalised posterior
     std: "Tensor"
-    conditions: "Tensors"  # what else the family's media encoder returned
+    conditions: "Tensors"  # what else the family's encoders returned, of the clip and of its inputs
     mask: "Tensor | None"  # [1,F,H,W]
     inputs: "dict[str, tuple[Tensor, Tensor]]"  # the mean and std of each of `data.inputs`
     extras: "Tensors"
@@ -57,6 +57,7 @@ class Cache:
     media_encoder: str  # digests of the encoders
     text_encoder: str
     encoded: int = 0  # entries that the ranks had to make
+    reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # `StreamSpec.reads`, by input
 
     def read(self, sample: Sample) -> CachedSample:
         import torch
@@ -68,7 +69,11 @@ class Cache:
             for one in sample.attachments
         }
         mask = attached.pop(MASK)[MASK] if sample.mask else None
-        inputs = {name: (tensors["mean"], tensors["std"]) for name, tensors in attached.items()}
+        inputs = {}
+        for name, tensors in attached.items():
+            if (latents := tensors.pop("mean", None)) is not None:
+                inputs[name] = latents, tensors.pop("std", torch.zeros(()).expand_as(latents))
+            stored |= tensors
         blobs = BlobStore(self.survey.cache_dir)
         extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, blobs)) for extra in sample.extras}
         return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras)
@@ -88,7 +93,15 @@ class Cache:
         key = sample.attachment_key(attachment)
         if attachment.kind == "mask":  # pooled, not encoded, so it serves any VAE of this geometry
             return self._entry("masks", self.survey.geometry.latent_size(sample.bucket.size), key)
-        return self._entry("inputs", self.media_encoder, key)
+        read = [sample.attachment_key(other) for other in self.read_with(sample, attachment)]
+        return self._entry("inputs", self.media_encoder, key, *read)
+
+    def read_with(self, sample: Sample, attachment: Attachment) -> list[Attachment]:
+        """The further media that an input is encoded with. The clip itself counts as an aligned one, `video`."""
+        if not (names := self.reads.get(attachment.name)):
+            return []
+        clip = Attachment("video", "aligned", sample.media, sample.cut)
+        return [one for one in (clip, *sample.inputs) if one.name in names]
 
     def text_entry(self, caption: str) -> Path:
         return self._entry("text", self.text_encoder, caption)

@@ -36,7 +36,8 @@ def build_cache(
 
     The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
     """
-    cache = Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))))
+    reads = {name: spec.reads for name, spec in family.streams.items()}
+    cache = Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))), reads=reads)
     builder = _Builder(cache, family, device, comm)
     builder.add_clips()
     builder.add_attachments()
@@ -66,7 +67,7 @@ class _Builder:
         """After the clips, whose entries tell which of their frames were taken."""
         attached = [(sample, one) for sample in self.cache.survey.distinct for one in sample.attachments]
         missing = self._missing({self.cache.attachment_entry(*pair): pair for pair in attached})
-        self._share(_by_file(missing, lambda pair: pair[1]), partial(encode_attachments, self.pixels))
+        self._share(_by_file(missing, lambda pair: pair[1]), partial(encode_attachments, self._family, self.pixels))
 
     def add_text(self, prompts: Iterable[str]) -> None:
         captions = ["", *prompts, *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]

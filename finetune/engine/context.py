@@ -66,7 +66,7 @@ def training_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, 
             name = "bucket {} x {} x {}".format(*size)
             if seen < frames:
                 name = f"{seen} latent frames of {name}"
-            tokens[name] = geometry.tokens((seen, height, width))
+            tokens[name] = geometry.tokens((seen + family.added_frames(recipe.data.inputs), height, width))
     return tokens
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
@@ -101,7 +102,8 @@ class Family(ABC):
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
     takes_last_image = False  # whether the stock pipeline takes a last frame
-    pipeline_inputs: tuple[str, ...] = ()  # the `data.inputs` that `call_arguments` hands to the stock pipeline
+    # The `data.inputs` that the stock pipeline takes, and its argument for each: a list of PIL images.
+    pipeline_inputs: Mapping[str, str] = MappingProxyType({})
     masks_self_attention = False  # which rules some attention kernels out
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
@@ -110,7 +112,7 @@ class Family(ABC):
     one_dtype = False  # whether the stock pipeline hands tensors between its components without casting them
     negative_prompt: str | None = None  # what the model's makers sample with
     sampling_shift: float | None = None  # likewise, where the checkpoint's scheduler stores another
-    encoding_version = 1  # raise it whenever `encode_media` or `encode_text` changes, to retire cached entries
+    encoding_version = 1  # raise it whenever an `encode_` method changes, to retire cached entries
     # Names the class in cache keys, so that it can move. It is not inherited. Default: `package.module:Class`.
     cache_name: ClassVar[str]
 
@@ -198,6 +200,23 @@ class Family(ABC):
         No result may depend on the other captions, and so neither may the shape that it is computed in.
         """
         return [self.encode_text(parts, caption) for caption in captions]
+
+    def encode_input(self, encode: Callable[[Tensor], Tensors], name: str, pixels: Tensors) -> Tensors:
+        """What is cached of one of `data.inputs`. `mean` and `std` become its stream, and the rest are conditions.
+
+        Without `std` the stream is always `mean`, and without `mean` there is no stream.
+
+        Args:
+            encode: the loaded `media_encoder`. Nothing here has a batch dimension.
+            pixels: [3,F,H,W] in [-1, 1], under `name` and under each name that its `StreamSpec` reads.
+        """
+        own, least = pixels[name], self.geometry.min_frames
+        _, length, height, width = own.shape
+        # An image-to-video family is never shown a still. It gets the last frame held, whose latents are dropped.
+        if length < least:
+            own = torch.cat([own, own[:, -1:].expand(-1, least - length, -1, -1)], dim=1)
+        encoded, (frames, _, _) = encode(own), self.geometry.latent_size((length, height, width))
+        return {part: encoded[part][:, :frames] for part in ("mean", "std")}
 
     def media_settings(self) -> dict[str, Any]:
         """What `encode_media` depends on, besides the components' files."""
@@ -320,6 +339,10 @@ class Family(ABC):
         """The denoiser's output as a prediction of `batch.target`. With scored streams: one for each, and `video`."""
         return output[0]
 
+    def added_frames(self, inputs: Collection[str]) -> int:
+        """How many latent frames `pack` adds to the video's, when it is given these inputs."""
+        return 0
+
     def tuning(self, model: nn.Module) -> FastPath | None:
         return None
 
@@ -356,6 +379,10 @@ class Family(ABC):
     def takes_sampling_shift(self) -> bool:
         return shift_settings(self.source.config("scheduler"), 1.0) is not None
 
+    def check_inputs(self, inputs: Collection[str]) -> None:
+        """Raise a UserError if no video can be generated from these inputs together."""
+        return
+
     def call_frames(self, frames: int) -> int:
         """The length to ask of the stock pipeline, so as to get at least `frames`."""
         return frames
@@ -383,6 +410,12 @@ class Family(ABC):
             arguments["image"] = request.image
         elif request.image is not None:
             raise UserError("A text-to-video model takes no image. Remove the image, or set `model.task: i2v`.")
+        if self.takes_last_image and request.last_image is not None:
+            arguments["last_image"] = request.last_image
+        for name, argument in self.pipeline_inputs.items():
+            if name in request.inputs:
+                images = [Image.fromarray(frame) for frame in request.inputs[name].numpy()]
+                arguments[argument] = arguments.get(argument, []) + images
         generator = torch.Generator().manual_seed(request.seed)
         return {**arguments, **self.call_settings(), "num_inference_steps": request.steps, "generator": generator}
 

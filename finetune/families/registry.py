@@ -15,6 +15,7 @@ from finetune.weights.source import ModelSource
 FAMILIES = {
     "WanPipeline": "wan.family:Wan",
     "WanImageToVideoPipeline": "wan.family:Wan",
+    "WanVACEPipeline": "wan.vace:WanVACE",
     "SkyReelsV2DiffusionForcingPipeline": "skyreels:SkyReels",
     "LTXPipeline": "ltx:LTX",
     "LTXImageToVideoPipeline": "ltx:LTX",

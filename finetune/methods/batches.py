@@ -124,10 +124,17 @@ class BatchBuilder:
                 continue
             noise = torch.stack([sample.noise[name][:, cut] for sample in samples])
             own_levels = levels if name == VIDEO else shifted(levels, self.family.streams[name].shift)
-            streams[name] = self._noised(clean, noise, own_levels, given, mask)
-            by_level = self.objective.weight(own_levels) if weighted else torch.ones_like(levels)
-            by_frame = by_level / (scored_cells * clean.shape[1]).clamp(min=1e-12)[:, None]
-            weights[name] = mask * by_frame[:, None, :, None, None]
+            own_given, own_mask, cells = given, mask, scored_cells
+            if self.inputs.get(name) == "free":
+                # It has no place in the clip: all of it is scored, at one level, and a cell counts as a clip's does.
+                own_levels = own_levels.amax(1, keepdim=True).repeat(1, clean.shape[2])
+                own_given = torch.zeros_like(own_levels, dtype=torch.bool)
+                own_mask = torch.full_like(clean[:, :1], 0.0 if filler else 1.0)
+                cells = torch.full_like(scored_cells, frames * mask.shape[3] * mask.shape[4])
+            streams[name] = self._noised(clean, noise, own_levels, own_given, own_mask)
+            by_level = self.objective.weight(own_levels) if weighted else torch.ones_like(own_levels)
+            by_frame = by_level / (cells * clean.shape[1]).clamp(min=1e-12)[:, None]
+            weights[name] = own_mask * by_frame[:, None, :, None, None]
 
         pixels = chunk.pixels(self.family.geometry)
         extras = [{name: rows[pixels] if rows.ndim else rows for name, rows in one.extras.items()} for one in samples]

@@ -112,10 +112,10 @@ def _check_streams(method: Method, family: Family, inputs: Mapping[str, str]) ->
     for reader, streams in readers.items():
         for name, spec in streams.items():
             kind = "aligned" if spec.aligned else "free"
-            if inputs.get(name) != kind:
+            if inputs.get(name, kind if spec.optional else None) != kind:
                 raise UserError(f"{reader} needs the input `{name}`. Set `data.inputs: {{{name}: {kind}}}`.")
-            if spec.scored and not (spec.aligned and name in family.streams):
-                raise UserError(f"{reader} cannot score `{name}`: only a family can, and only an aligned stream.")
+            if spec.scored and name not in family.streams:
+                raise UserError(f"{reader} cannot score `{name}`: only a family can.")
     # Code from outside may read a stream without saying so.
     if is_plain(method) and method.custom_loss is None and family.settings.family == "auto":
         for name in sorted(inputs.keys() - family.streams.keys()):

@@ -96,7 +96,7 @@ def unpack_streams(family: Family, output: object, batch: Batch) -> Tensors:
     """What the denoiser returned, as an fp32 prediction for the video and for each scored stream."""
     unpacked = family.unpack(output, batch)
     predictions = unpacked if isinstance(unpacked, Mapping) else {VIDEO: unpacked}
-    for name in (VIDEO, *(name for name, spec in family.streams.items() if spec.scored)):
+    for name in (VIDEO, *(name for name, spec in family.streams.items() if spec.scored and name in batch.streams)):
         if name not in predictions:
             raise UserError(f"{family.name} scores the stream {name!r}, so its `unpack` must return a dict with it.")
     return {name: prediction.float() for name, prediction in predictions.items()}

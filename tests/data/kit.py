@@ -11,7 +11,7 @@ from finetune import Recipe
 from finetune.core.geometry import Geometry
 from finetune.data import build_cache, survey
 from finetune.data.decoding import Request, decode
-from finetune.families.base import EncoderIdentity
+from finetune.families.base import EncoderIdentity, Family
 
 GEOMETRY = Geometry(channels=3, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 class PoolingFamily:
     """Its latents are block averages and its text embeddings are bytes, so a test can read both."""
 
-    geometry = GEOMETRY
+    geometry, streams, encode_input = GEOMETRY, Family.streams, Family.encode_input
 
     def __init__(self, vae=(), text=(), task="t2v"):
         self.vae, self.text, self.task = tuple(vae), tuple(text), task

@@ -11,8 +11,11 @@ from unittest.mock import patch
 
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from torch.utils._pytree import tree_map
 
 from finetune import Batch
+from finetune.core.batch import VIDEO
+from finetune.methods.roles import unpack_streams
 
 STEPS = 4
 
@@ -59,7 +62,8 @@ def _answer_with_target(variant, caption, name, trace):
                 Step(name, stock, _bind(model, **variant.family.pack(batch, torch.float32)), level, batch)
             )
         batch = trace.steps[-1].batch
-        return (_undo(lambda raw: variant.family.unpack((raw,), batch), output[0], batch.target),)
+        targets = {name: stream.target for name, stream in _scored(variant, batch).items()}
+        return (_undo(lambda raw: dict(sorted(unpack_streams(variant.family, (raw,), batch).items())), output[0], targets),)
 
     return hook
 
@@ -83,19 +87,28 @@ def _level(variant):
 
 
 def _batch_behind(variant, hidden_states, level, caption):
-    """The training batch of the variant's clip whose noisy latent is inside `hidden_states`."""
-    silent = variant.batch(level, noise=torch.zeros_like(variant.media["mean"][None]), caption=caption)
+    """The training batch of the variant's clip whose noisy latents are inside `hidden_states`."""
+    zeros = {name: torch.zeros_like(one.clean) for name, one in _scored(variant, variant.batch(level)).items()}
+    silent = variant.batch(level, noise=zeros, caption=caption)
 
     def pack(noisy):
-        return variant.family.pack(replace(silent, noisy=noisy), torch.float32)["hidden_states"]
+        streams = {name: replace(one, noisy=noisy.get(name, one.noisy)) for name, one in silent.streams.items()}
+        return variant.family.pack(replace(silent, noisy=noisy[VIDEO], streams=streams), torch.float32)["hidden_states"]
 
-    noisy = _undo(pack, silent.noisy, hidden_states)
-    spread, _ = variant.objective.corrupt(silent.noise, torch.ones_like(noisy), silent.levels)
-    noise = torch.where(silent.given[:, None, :, None, None], 0, (noisy - silent.noisy) / spread)
+    noisy, noise = _undo(pack, zeros, hidden_states), {}
+    for name, stream in _scored(variant, silent).items():
+        spread, _ = variant.objective.corrupt(stream.noise, torch.ones_like(stream.noise), stream.levels)
+        noise[name] = torch.where(stream.given[:, None, :, None, None], 0, (noisy[name] - stream.noisy) / spread)
     return variant.batch(level, noise=noise, caption=caption)
+
+
+def _scored(variant, batch):
+    streams = {name: stream for name, stream in batch.streams.items() if variant.family.streams[name].scored}
+    return dict(sorted((streams | {VIDEO: batch}).items()))
 
 
 def _undo(rearrange, example, result):
     with torch.enable_grad():
         _, transpose = torch.func.vjp(rearrange, example)
-        return transpose(result)[0] / transpose(torch.ones_like(result))[0].clamp(min=1)
+        (sums,), (counts,) = transpose(result), transpose(tree_map(torch.ones_like, result))
+    return tree_map(lambda total, count: total / count.clamp(min=1), sums, counts)

@@ -95,6 +95,8 @@ def request_for(variant):
         steps=2,
         seed=3,
         image=variant.image,
+        last_image=variant.last_image,
+        inputs=variant.sampling_inputs,
     )
 
 

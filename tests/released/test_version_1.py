@@ -18,7 +18,7 @@ from finetune.engine.resolve import resolve
 from finetune.families.wan.family import Wan
 from tests.released.make import HOME, SAMPLE
 from tests.support.runs import metrics
-from tests.support.tiny import VARIANTS, builder
+from tests.support.tiny import builder
 
 STORED = Path(__file__).with_name("v1")
 EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
@@ -97,7 +97,7 @@ def test_a_run_gets_a_report(home):
     assert "held-out" in Path("lora/report.html").read_text(encoding="utf-8").lower()
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", EXPECTED["cache_keys"])
 def test_cache_keys_are_those_of_the_release(tiny_model, variant, monkeypatch):
     recipe = Recipe.model_validate({"output_dir": "unused", "model": {"path": tiny_model(variant)}})
     contract = getattr(builder(variant), "contract", None)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from finetune import Batch, Recipe
+from finetune.core.batch import VIDEO, Stream
 from finetune.families import load_family
 from finetune.objectives import build_objective
 from tests.support.media import write_frames
@@ -23,6 +24,21 @@ NEGATIVE = "blurred"
 def matrix(usual):
     """All variants as test parameters, of which `make test` runs the `usual` ones."""
     return [pytest.param(name, marks=() if name in usual else pytest.mark.full) for name in VARIANTS]
+
+
+def smooth_frames(size, seed, channels=3):
+    """Smooth random uint8 frames [F,H,W,3]."""
+    coarse = torch.rand(1, channels, 4, 4, 6, generator=torch.Generator().manual_seed(seed))
+    frames = (255 * F.interpolate(coarse, size, mode="trilinear")[0]).to(torch.uint8)
+    return frames.expand(3, -1, -1, -1).permute(1, 2, 3, 0).contiguous()
+
+
+def as_pixels(frames):
+    return frames.permute(3, 0, 1, 2) / 127.5 - 1
+
+
+def as_images(frames):
+    return [Image.fromarray(frame) for frame in frames.numpy()]
 
 
 class Variant:
@@ -47,21 +63,51 @@ class Variant:
 
     @cached_property
     def frames(self):
-        """Smooth random uint8 frames [F,H,W,3]."""
-        coarse = torch.rand(1, 3, 4, 4, 6, generator=torch.Generator().manual_seed(1))
-        return (255 * F.interpolate(coarse, self.size, mode="trilinear")[0]).to(torch.uint8).permute(1, 2, 3, 0)
+        return smooth_frames(self.size, 1)
 
     @property
     def pixels(self):
-        return self.frames.permute(3, 0, 1, 2) / 127.5 - 1
+        return as_pixels(self.frames)
 
     @property
     def image(self):
         return Image.fromarray(self.frames[0].contiguous().numpy()) if self.family.task == "i2v" else None
 
+    @property
+    def last_image(self):
+        takes = self.family.takes_last_image and self.recipe.objective.last_frame
+        return as_images(self.frames)[-1] if takes else None
+
+    @cached_property
+    def inputs(self):
+        """uint8 frames of each of `data.inputs`. A mask is grey, and has soft edges that move."""
+        sizes = {"aligned": self.size, "free": (1, *self.size[1:])}
+        return {
+            name: smooth_frames(sizes[kind], seed, channels=1 if name == "edit_mask" else 3)
+            for seed, (name, kind) in enumerate(self.recipe.data.inputs.items(), 10)
+        }
+
+    @property
+    def sampling_inputs(self):
+        """A model that was trained to inpaint its clips is given the clip to edit as its control."""
+        return {"control": self.frames} | self.inputs if "edit_mask" in self.inputs else self.inputs
+
+    @cached_property
+    def media_encoder(self):
+        return self.family.media_encoder(CPU)
+
     @cached_property
     def media(self):
-        return self.family.media_encoder(CPU)(self.pixels)
+        return self.media_encoder(self.pixels)
+
+    @cached_property
+    def encoded_inputs(self):
+        pixels = {name: as_pixels(frames) for name, frames in ({VIDEO: self.frames} | self.inputs).items()}
+        encoded = {}
+        for name in self.inputs:
+            read = {other: pixels[other] for other in (name, *self.family.streams[name].reads) if other in pixels}
+            encoded[name] = self.family.encode_input(self.media_encoder, name, read)
+        return encoded
 
     @cached_property
     def text_encoder(self):
@@ -95,6 +141,8 @@ class Variant:
             "height": height,
             "width": width,
             "image": self.image,
+            "last_image": self.last_image,
+            **self._vace_arguments(),
             "generator": torch.Generator().manual_seed(3),
             "output_type": "pt",
             "return_dict": False,
@@ -105,8 +153,23 @@ class Variant:
         video = self.stock(**{name: value for name, value in arguments.items() if name in known})[0][0]
         return video if video.ndim == 4 else video[None]
 
+    def _vace_arguments(self):
+        if not self.inputs:
+            return {}
+        images = {name: as_images(frames) for name, frames in self.inputs.items()}
+        video, mask = images.pop("control", None), images.pop("edit_mask", None)
+        if mask and not video:
+            clip, mask = (frames.permute(0, 3, 1, 2)[None] / 255 for frames in (self.frames, self.inputs["edit_mask"]))
+            video = torch.where(mask > 0.5, 0.5, clip)
+        return {"video": video, "mask": mask, "reference_images": [image for (image,) in images.values()] or None}
+
     def batch(self, level=0.6, *, noise=None, clean=None, caption=CAPTION, per_frame=None):
-        """The variant's clip at one level, with its first frame given if the recipe says so; or at levels [B,F]."""
+        """The variant's clip at one level, with its first frame given if the recipe says so; or at levels [B,F].
+
+        `noise` is the video's, or a dict of it by stream.
+        """
+        noises = noise if isinstance(noise, dict) else {VIDEO: noise}
+        noise = noises[VIDEO]
         clean = self.media["mean"][None] if clean is None else clean
         noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(2)) if noise is None else noise
         count, _, frames = clean.shape[:3]
@@ -117,6 +180,13 @@ class Variant:
         noisy, target = self.objective.corrupt(clean, noise, levels)
         conditions = {name: value for name, value in self.media.items() if name not in ("mean", "std")}
         conditions |= self.text(caption)
+        if self.last_image is not None:
+            conditions["has_last_image"] = torch.tensor(True)
+        streams = {}
+        for name, encoded in self.encoded_inputs.items():
+            conditions |= {part: value for part, value in encoded.items() if part not in ("mean", "std")}
+            if "mean" in encoded:
+                streams[name] = self._stream(name, encoded["mean"], levels[:, -1:], noises.get(name))
         return Batch(
             clean=clean,
             noise=noise,
@@ -127,19 +197,41 @@ class Variant:
             mask=torch.ones_like(clean[:, :1]),
             per_frame=first_frame if per_frame is None else per_frame,
             conditions={name: value.expand(count, *value.shape) for name, value in conditions.items()},
+            streams=streams,
         )
 
+    def _stream(self, name, latents, level, noise):
+        clean, scored = latents.expand(len(level), *latents.shape), self.family.streams[name].scored
+        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(4)) if noise is None else noise
+        levels = level.repeat(1, clean.shape[2]) * scored
+        noisy, target = self.objective.corrupt(clean, noise, levels)
+        mask = torch.full_like(clean[:, :1], scored)
+        return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=levels == 0, mask=mask)
+
     def write_data(self, folder):
-        """A folder with the variant's clip, or its still, and its caption."""
+        """A folder with the variant's clip, or its still, with its caption and its inputs."""
         folder.mkdir(parents=True)
-        if len(self.frames) == 1:
-            Image.fromarray(self.frames[0].contiguous().numpy()).save(folder / "sample.png")
-        else:
-            # Lossless, since x264's choices at any other quality can differ from one call to the next.
-            pixels, fps = self.frames.contiguous().numpy(), int(self.recipe.data.fps)
-            write_frames(folder / "sample.mp4", pixels, fps=fps, options={"crf": "0"})
+        self._write(folder, "sample", self.frames)
+        for name, frames in self.inputs.items():
+            self._write(folder, f"sample.{name}", frames)
         (folder / "sample.txt").write_text(CAPTION, encoding="utf-8")
         return folder
+
+    def write_prompt_files(self, folder):
+        """The settings of a validation prompt that name files, besides its image."""
+        settings = {}
+        if self.last_image is not None:
+            settings["last_image"] = self._write(folder, "last_frame", self.frames[-1:])
+        if self.inputs:
+            settings["inputs"] = {name: self._write(folder, name, one) for name, one in self.sampling_inputs.items()}
+        return settings
+
+    def _write(self, folder, stem, frames):
+        if len(frames) == 1:
+            as_images(frames)[0].save(folder / f"{stem}.png")
+            return folder / f"{stem}.png"
+        # Lossless, since x264's choices at any other quality can differ from one call to the next.
+        return write_frames(folder / f"{stem}.mp4", frames.numpy(), fps=int(self.recipe.data.fps), options={"crf": "0"})
 
     def training_recipe(self, folder, overrides=None):
         """A small fp32 run on the variant's clip, with its data and output under `folder`."""
@@ -155,4 +247,5 @@ class Variant:
         return Recipe.model_validate(values).with_overrides(self.overrides | (overrides or {}))
 
     def predict(self, model, batch):
-        return self.family.unpack(model(**self.family.pack(batch, torch.float32)), batch)
+        predicted = self.family.unpack(model(**self.family.pack(batch, torch.float32)), batch)
+        return predicted[VIDEO] if isinstance(predicted, dict) else predicted

@@ -25,7 +25,8 @@ def stand_ins(blocks: Iterable[Any], forward: Callable[..., Tensor]) -> dict[nn.
 
 def collapsed(model: nn.Module, arguments: Arguments, redundancy: Redundancy) -> Arguments:
     """The padding is not masked, but its tokens are all alike, so a few of them and a `text_bias` do for all."""
-    text, blocks = arguments["encoder_hidden_states"], model.get_submodule("blocks").children()
+    text = arguments["encoder_hidden_states"]
+    blocks = (block for child in model.children() if isinstance(child, nn.ModuleList) for block in child)
     if (
         redundancy.text is None
         or redundancy.text >= text.shape[1]

@@ -12,6 +12,11 @@ VARIANTS = {
     "wan22-ti2v-i2v": "wan:ti2v_from_image",
     "wan22-a14b-t2v": "wan:a14b_t2v",
     "wan22-a14b-i2v": "wan:a14b_i2v",
+    "wan21-flf2v": "wan:flf2v",
+    "wan22-a14b-flf2v": "wan:a14b_flf2v",
+    "wan21-vace": "wan:vace",
+    "wan21-vace-inpaint": "wan:vace_inpainting",
+    "wan21-vace-edit": "wan:vace_with_all_inputs",
     "skyreels-df": "skyreels:diffusion_forcing",
     "ltx-t2v": "ltx:t2v",
     "ltx-i2v": "ltx:i2v",
@@ -33,7 +38,7 @@ VARIANTS = {
 # One variant for each family class. `make test` trains these, and `make test-full` all.
 ONE_OF_EACH_CLASS = (
     *("wan22-a14b-i2v", "skyreels-df", "ltx-i2v", "ltx-condition", "hunyuan-video", "hunyuan-video15"),
-    *("cogvideox15-i2v", "cosmos1-i2v", "cosmos2-i2v", "cosmos25-i2v", "flux"),
+    *("cogvideox15-i2v", "cosmos1-i2v", "cosmos2-i2v", "cosmos25-i2v", "flux", "wan21-vace-edit"),
 )
 # wan21-t2v with two blocks in place of four. A tiny run's time goes with its number of tensors.
 SHALLOW = "wan21-shallow"
