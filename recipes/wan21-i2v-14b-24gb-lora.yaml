@@ -1,0 +1,5 @@
+# LoRA for Wan 2.1 image-to-video, 14B, 480p, on one 24 GB card
+extends: wan21-t2v-14b-24gb-lora
+output_dir: outputs/wan21-i2v-14b-24gb-lora
+model:
+  path: Wan-AI/Wan2.1-I2V-14B-480P-Diffusers
