@@ -102,6 +102,7 @@ class Family(ABC):
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
     takes_last_image = False  # whether the stock pipeline takes a last frame
+    needs_last_image = False  # whether it cannot run without one
     # The `data.inputs` that the stock pipeline takes, and its argument for each: a list of PIL images.
     pipeline_inputs: Mapping[str, str] = MappingProxyType({})
     masks_self_attention = False  # which rules some attention kernels out

@@ -34,6 +34,9 @@ def load_by_card(folder, variant):
     stock = variant.family.pipeline_class
     if variant.image is not None:
         variant.image.save(folder / "first_frame.png")
+    variant.write_prompt_files(folder)
+    if "edit_mask" in variant.inputs:
+        shutil.copyfile(folder / "control.mp4", folder / "source.mp4")
     with variant.contract.sampling(), patch.object(stock, "__call__", autospec=True):
         return run_snippet(folder)["pipe"]
 

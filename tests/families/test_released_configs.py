@@ -25,6 +25,9 @@ FOLDERS = {
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": "wan21-t2v-1.3b",
     "Wan-AI/Wan2.1-T2V-14B-Diffusers": "wan21-t2v-14b",
     "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": "wan21-i2v-14b",
+    "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers": "wan21-i2v-14b",
+    "Wan-AI/Wan2.1-VACE-1.3B-diffusers": "wan21-t2v-1.3b",
+    "Wan-AI/Wan2.1-VACE-14B-diffusers": "wan21-t2v-14b",
     "Wan-AI/Wan2.2-TI2V-5B-Diffusers": "wan22-ti2v-5b",
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": "wan22-t2v-a14b",
     "Wan-AI/Wan2.2-I2V-A14B-Diffusers": "wan22-i2v-a14b",
@@ -47,7 +50,24 @@ FOLDERS = {
     "models/Cosmos-Predict2.5-2B": "cosmos25-2b",
     "black-forest-labs/FLUX.1-dev": "flux1-dev",
 }
+
+
+def vace(layers):
+    """What diffusers' convert_wan_to_diffusers.py adds to the text-to-video model of the same size."""
+    model = "WanVACETransformer3DModel"
+    return {
+        "model_index.json": {"_class_name": "WanVACEPipeline", "transformer": ["diffusers", model]},
+        "transformer/config.json": {"_class_name": model, "vace_layers": list(layers), "vace_in_channels": 96},
+    }
+
+
 CHANGES = {
+    "Wan-AI/Wan2.1-VACE-1.3B-diffusers": vace(range(0, 30, 2)),
+    "Wan-AI/Wan2.1-VACE-14B-diffusers": vace(range(0, 40, 5)),
+    "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers": {
+        "transformer/config.json": {"pos_embed_seq_len": 514},
+        "scheduler/scheduler_config.json": {"flow_shift": 16.0},
+    },
     "nvidia/Cosmos-1.0-Diffusion-7B-Video2World": {
         "model_index.json": {"_class_name": "CosmosVideoToWorldPipeline"},
         "transformer/config.json": {"in_channels": 17},
@@ -70,11 +90,23 @@ def home(tmp_path_factory):
     return home
 
 
+@cache
+def clips_with(home, *inputs):
+    if not inputs:
+        return home / "clips"
+    folder = shutil.copytree(home / "clips", home / "-".join(inputs))
+    for clip in list(folder.glob("*.mp4")):
+        for name in inputs:
+            shutil.copyfile(clip, clip.with_suffix(f".{name}.mp4"))
+    return folder
+
+
 @pytest.fixture
 def plan(home, capsys):
     def run(name, *overrides, memory=False):
-        model = with_tokenizers(home, Recipe.load(name).model.path)
-        places = [f"model.path={model}", f"output_dir={home / 'run'}", f"data.sources={home / 'clips'}"]
+        recipe = Recipe.load(name)
+        model, clips = with_tokenizers(home, recipe.model.path), clips_with(home, *recipe.data.inputs)
+        places = [f"model.path={model}", f"output_dir={home / 'run'}", f"data.sources={clips}"]
         options = ["--json"] if memory else ["--json", "--no-memory"]
         capsys.readouterr()
         assert main(["plan", "--recipe", name, *options, *places, "data.workers=0", *overrides]) == 0

@@ -4,6 +4,7 @@ import inspect
 import json
 from pathlib import Path
 
+from finetune.artifacts.model_card.inputs import InputCode
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.sizes import sample_size
 from finetune.config.data import DataSettings
@@ -61,9 +62,11 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
     if added:
         lines += ["", f"# {recipe.model.family} adds modules that the stock pipeline does not run. Their weights:"]
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']
-    if family.task == "i2v":
-        imports.insert(2, "from diffusers.utils import load_image")
-    return "\n".join([*imports, "", *lines, "", *_to_device(recipe.memory), *_generate(recipe, family, prompt)])
+    size = _size(recipe, family.geometry)
+    given = InputCode.of(recipe, family, size)
+    imports[2:2] = given.imports
+    lines += ["", *_to_device(recipe.memory), *(["", *given.lines] if given.lines else [])]
+    return "\n".join([*imports, "", *lines, *_generate(recipe, family, prompt, size, given.arguments)])
 
 
 def _to_device(memory: MemorySettings) -> list[str]:
@@ -129,16 +132,15 @@ def _wide_bucket(data: DataSettings, geometry: Geometry) -> Size:
     return geometry.longest_length(max(data.lengths, default=49)), height, width
 
 
-def _generate(recipe: Recipe, family: Family, prompt: str) -> list[str]:
+def _generate(recipe: Recipe, family: Family, prompt: str, size: Size, given: list[str]) -> list[str]:
     takes = inspect.signature(family.pipeline_class.__call__).parameters
-    sampling, (frames, height, width) = _sampling(recipe, family), _size(recipe, family.geometry)
+    sampling, (frames, height, width) = _sampling(recipe, family), size
     arguments = [f"prompt={_quoted(prompt)}"]
     if sampling.negative_prompt is not None and "negative_prompt" in takes:
         arguments.append(f"negative_prompt={_quoted(sampling.negative_prompt)}")
-    if family.task == "i2v":
-        arguments.append('image=load_image("first_frame.png")')
-    size = family.call_size((family.call_frames(frames), height, width))
-    arguments += [f"{name}={value}" for name, value in size.items() if name in takes]
+    arguments += given
+    asked = family.call_size((family.call_frames(frames), height, width))
+    arguments += [f"{name}={value}" for name, value in asked.items() if name in takes]
     arguments += [f"{name}={value!r}" for name, value in family.call_settings().items()]
     result, field = ("frames", "frames") if "num_frames" in takes else ("image", "images")
     call = [f"{result} = pipe(", *(f"    {argument}," for argument in arguments), f").{field}[0]"]

@@ -44,7 +44,7 @@ class Wan(UMT5Text):
         self.ti2v = bool(source.index.get("expand_timesteps"))
         self.image_channels = transformer["in_channels"] > vae["z_dim"]
         self.clip = transformer["image_dim"] is not None
-        self.flf2v = transformer["pos_embed_seq_len"] is not None
+        self.needs_last_image = self.flf2v = transformer["pos_embed_seq_len"] is not None
         self.takes_last_image = self.flf2v or (self.image_channels and not self.clip)
         self._trains_last_image = self.flf2v
         self._check_task()

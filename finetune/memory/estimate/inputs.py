@@ -1,12 +1,12 @@
 """Batches of the shapes that a run will see, without its data."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from finetune.core.batch import Batch, Stream, Tensors
+from finetune.core.batch import VIDEO, Batch, Stream, Tensors
 from finetune.data import Cache, Sample
 from finetune.data.sample import Attachment
 from finetune.families.base import Family
@@ -76,19 +76,27 @@ class Inputs:
         return channels, shape.frames if own == frames else own, shape.height, shape.width
 
     def _encode_text(self) -> Tensors:
-        family = self._family
-        return self._encode(family.encode_text, family.text_components, "a clip")
+        encode = self._encoder(self._family.encode_text, self._family.text_components)
+        with self._fakes, torch.no_grad():
+            return encode("a clip")
 
     def _encode_media(self) -> Tensors:
         family = self._family
         rows, columns = family.geometry.multiple
         pixels = torch.zeros(1, 3, family.geometry.frame_step + 1, 2 * rows, 2 * columns)
-        return self._encode(family.encode_media, family.media_components, pixels)
-
-    def _encode(self, encode: Any, components: Iterable[str], value: Any) -> Tensors:
-        parts = {name: self._component(name) for name in components}
+        encode = self._encoder(family.encode_media, family.media_components)
+        names = [one.name for one in self._sample.inputs]
         with self._fakes, torch.no_grad():
-            return {name: item[0] for name, item in encode(parts, value).items()}
+            encoded = clip = encode(pixels)
+            for name in filter(family.streams.__contains__, names):
+                read = {name, *family.streams[name].reads} & {VIDEO, *names}
+                # Only the shapes count, so the clip's latents stand for those of every input.
+                encoded = family.encode_input(lambda _: clip, name, dict.fromkeys(read, pixels[0])) | encoded
+        return encoded
+
+    def _encoder(self, encode: Any, components: Iterable[str]) -> Callable[[Any], Tensors]:
+        parts = {name: self._component(name) for name in components}
+        return lambda value: {name: item[0] for name, item in encode(parts, value).items()}
 
     def _component(self, name: str) -> Any:
         source = self._family.source
