@@ -144,6 +144,10 @@ class Family(ABC):
         """Whether any latent frame can be given in its place, clean, as the first can."""
         return self.takes_first_frame and self.takes_frame_levels
 
+    @property
+    def letterboxed(self) -> list[str]:
+        return [name for name, spec in self.streams.items() if spec.letterbox]
+
     def configure(self, recipe: Recipe) -> None:
         """Meet the resolved recipe, before any denoiser is built. Raise a UserError if this model cannot train it.
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from finetune import UserError
+from finetune import Trainer, UserError
 from finetune.families.base import Denoiser, SampleRequest
 from tests.support.variants import CPU, Variant
 
@@ -81,3 +81,30 @@ def test_the_tensor_split_takes_each_linear_layer_of_the_blocks_once(name, varia
     assert sorted(found) == sorted(n for n in matching(modules, "blocks.*") if type(modules[n]) is torch.nn.Linear)
     norms = [name for pattern in split.scattered for name in matching(modules, pattern)]
     assert sorted(norms) == sorted(name for name, module in modules.items() if type(module) is torch.nn.RMSNorm)
+
+
+def test_one_batch_holds_clips_with_and_without_their_last_frame(variants):
+    """The contract suite holds each of the two against the stock pipeline."""
+    with_last, without = variants("wan22-a14b-flf2v"), variants("wan22-a14b-i2v")
+    clean = with_last.media["mean"].expand(2, -1, -1, -1, -1)
+    batch = with_last.batch(clean=clean)
+    batch.conditions["has_last_image"] = torch.tensor([False, True])
+    mixed, never, always = (
+        variant.family.pack(one, torch.float32)["hidden_states"]
+        for variant, one in ((with_last, batch), *((one, one.batch(clean=clean)) for one in (without, with_last)))
+    )
+    assert mixed[0].equal(never[0]) and mixed[1].equal(always[1]) and not mixed[0].equal(always[0])
+    assert with_last.family.media_identity().settings != without.family.media_identity().settings
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("wan21-flf2v", {"objective.last_frame": 0.5}, "`objective.last_frame` must be 1"),
+        ("wan21-flf2v", {"validation": {"prompts": ["a"], "image": "a.png"}}, "needs a last frame"),
+        ("wan21-i2v", {"objective.last_frame": 0.5}, "cannot take a last frame"),
+    ],
+)
+def test_a_last_frame_is_required_or_refused_as_the_weights_need(name, keys, message, variants, tmp_path):
+    with pytest.raises(UserError, match=message):
+        Trainer(variants(name).training_recipe(tmp_path, keys))
