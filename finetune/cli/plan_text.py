@@ -31,7 +31,9 @@ class Plan:
     def __init__(self, start: PlannedStart, preview: Path | None = None) -> None:
         recipe, family = start.recipe, start.family
         self._start, self._recipe, self._family, self._preview_folder = start, recipe, family, preview
-        self.survey = survey(recipe, family.geometry, check=False, held_so_far=start.holdout)
+        self.survey = survey(
+            recipe, family.geometry, letterboxed=family.letterboxed, check=False, held_so_far=start.holdout
+        )
         self._previews = Previews({}, {})
         if preview:
             self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers)

@@ -112,7 +112,9 @@ def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _
     rows = [row | dict.fromkeys(recipe.data.inputs, row["video"]) for row in rows]
     shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True)) | {"batch_size": bucket.batch_size}
     blank = {"data.sources": [], "data.buckets": [shape], "data.holdout": 0, "data.workers": 0, "data.windows": None}
-    found = survey(recipe.with_overrides(blank), family.geometry, comm=comm, dataset=rows)
+    found = survey(
+        recipe.with_overrides(blank), family.geometry, letterboxed=family.letterboxed, comm=comm, dataset=rows
+    )
     recipe, context = settle_context(recipe, family, layout, own or found)
     if context:
         runtime.share_tokens(context.size)
@@ -140,7 +142,7 @@ def _local_data(recipe: Recipe, family: Family, comm: Communicator) -> Survey | 
     """None unless all of it is on this disk, since nothing may be downloaded."""
     paths = [Path(source.path).expanduser() for source in recipe.data.sources]
     if comm.first(lambda: bool(paths) and all(path.exists() for path in paths)):
-        return survey(recipe, family.geometry, comm=comm)
+        return survey(recipe, family.geometry, letterboxed=family.letterboxed, comm=comm)
     return None
 
 

@@ -73,7 +73,9 @@ def survey_data(
 ) -> Survey:
     runtime.require_shared(recipe.cache_dir, "data.cache_dir")
     held = stored.holdout if stored else None
-    return survey(recipe, family.geometry, comm=runtime.comm, dataset=dataset, held_so_far=held)
+    return survey(
+        recipe, family.geometry, letterboxed=family.letterboxed, comm=runtime.comm, dataset=dataset, held_so_far=held
+    )
 
 
 def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> Cache:

@@ -63,7 +63,9 @@ def _answer_with_target(variant, caption, name, trace):
             )
         batch = trace.steps[-1].batch
         targets = {name: stream.target for name, stream in _scored(variant, batch).items()}
-        return (_undo(lambda raw: dict(sorted(unpack_streams(variant.family, (raw,), batch).items())), output[0], targets),)
+        return (
+            _undo(lambda raw: dict(sorted(unpack_streams(variant.family, (raw,), batch).items())), output[0], targets),
+        )
 
     return hook
 

@@ -82,7 +82,9 @@ def score(export, given, **repair):
     for seed, journey in enumerate(journeys(UNSEEN, seed=1)):
         settings = {"num_frames": shapes.FRAMES, "num_inference_steps": 4, "guidance_scale": 1.0, **SIZE}
         generator = torch.Generator().manual_seed(seed)
-        found = centres(255 * pipeline(prompt=journey.caption, generator=generator, **settings, **given(journey)).frames[0])
+        found = centres(
+            255 * pipeline(prompt=journey.caption, generator=generator, **settings, **given(journey)).frames[0]
+        )
         sides.append((HEADINGS @ (found[-1] - journey.start)).argmax() == journey.heading)
         paths.append(np.linalg.norm(found - journey.path, axis=1).max() < 4)
     return np.mean(sides), np.mean(paths)

@@ -71,7 +71,7 @@ CHANGES = {
     "nvidia/Cosmos-1.0-Diffusion-7B-Video2World": {
         "model_index.json": {"_class_name": "CosmosVideoToWorldPipeline"},
         "transformer/config.json": {"in_channels": 17},
-    }
+    },
 }
 # For a wide, an upright and a square clip: frames, height and width.
 MAKERS_SIZES = {
