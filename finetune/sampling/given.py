@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image, ImageOps
 
 from finetune.core.geometry import Geometry, Size
 from finetune.data.media.facts import BadMedia, Cut, Location, Probe
-from finetune.data.media.reading import frames_in, probe_media, read_cuts
+from finetune.data.media.reading import frames_in, letterbox_cut, on_white, probe_media, read_cuts
 from finetune.errors import UserError
 
 Given = str | Path | ArrayLike  # a file, or from Python the values themselves
@@ -44,6 +45,18 @@ def read_input(
             f"The {name} {given} is too short: it fills {available} frames at {fps:g} fps, and the video has {frames}."
         )
     return file.read(Cut(0, fps, frames, height, width, background))
+
+
+def read_reference(name: str, given: Given, height: int, width: int) -> np.ndarray:
+    """A letterboxed input: one still of any size, whole and on white, as uint8 [1,H,W,3]."""
+    if isinstance(given, str | Path):
+        file = _File(given, name)
+        return on_white(file.read(letterbox_cut(file.probe, height, width)), height, width)
+    pixels = np.asarray(given)
+    still = pixels[0] if pixels.ndim == 4 and len(pixels) == 1 else pixels
+    if still.dtype != np.uint8 or still.shape[2:] != (3,) or not still.size:
+        raise UserError(f"The {name} is {pixels.dtype} {list(pixels.shape)}. It must be a file, or uint8 [H, W, 3].")
+    return np.array(ImageOps.pad(Image.fromarray(still), (width, height), color="white"))[None]
 
 
 def read_extra(name: str, given: Given, frames: int, *, per_frame: bool) -> np.ndarray:

@@ -18,7 +18,7 @@ from finetune.core.batch import Tensors
 from finetune.core.geometry import Size
 from finetune.errors import UserError
 from finetune.families.base import Family, SampleRequest
-from finetune.sampling.given import Given, read_ending, read_extra, read_input, read_still
+from finetune.sampling.given import Given, read_ending, read_extra, read_input, read_reference, read_still
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +73,14 @@ class VideoSpec:
             if family.task == "i2v":
                 stills["image"] = Image.fromarray(known[0][0])
         for key, given in self.inputs.items():
-            aligned, background = data.inputs[key] == "aligned", GREY_LEVELS[data.background]
+            stream, background = family.streams[key], GREY_LEVELS[data.background]
             with _correct(name("inputs")):
-                inputs[key] = read_input(
-                    key, given, self.size, fps, family.geometry, aligned=aligned, background=background
-                )
+                if stream.letterbox:
+                    inputs[key] = read_reference(key, given, self.height, self.width)
+                else:
+                    inputs[key] = read_input(
+                        key, given, self.size, fps, family.geometry, aligned=stream.aligned, background=background
+                    )
         for key, given in self.extras.items():
             with _correct(name("extras")):
                 extras[key] = read_extra(key, given, self.frames, per_frame=data.extras[key] == "per_frame")
@@ -128,7 +131,7 @@ def frame_rate(data: DataSettings, family: Family) -> float:
 def needs_rollout(request: SampleRequest, objective: ObjectiveSettings, family: Family) -> bool:
     """Whether the video is beyond the stock pipeline."""
     further_frames = request.known or (request.last_image is not None and not family.takes_last_image)
-    further_inputs = request.inputs.keys() - set(family.pipeline_inputs)
+    further_inputs = request.inputs.keys() - family.pipeline_inputs.keys()
     return bool(objective.chunks or further_frames or further_inputs or request.extras)
 
 
@@ -184,6 +187,8 @@ def _check_frames(spec: VideoSpec, family: Family, subject: str, name: Name) -> 
     if spec.image and family.task != "i2v":
         other = f", or give it as frame 0 of {name('keyframes')}" if anywhere else ""
         raise UserError(f"{subject} has an image, but the model is text-to-video. Remove {name('image')}{other}.")
+    if family.needs_last_image and not spec.last_image:
+        raise UserError(f"{subject} needs a last frame, as this model always does. Set {name('last_image')}.")
     if late := [at for at in spec.keyframes if at >= spec.frames]:
         raise UserError(f"{subject} has frames 0 to {spec.frames - 1}, and no {late[0]}. Correct {name('keyframes')}.")
     if 0 in spec.keyframes and (spec.image or spec.extend):
@@ -191,15 +196,17 @@ def _check_frames(spec: VideoSpec, family: Family, subject: str, name: Name) -> 
 
 
 def _check_inputs(spec: VideoSpec, data: DataSettings, family: Family, subject: str, name: Name) -> None:
-    for key, declared in (("inputs", data.inputs.keys() & family.streams.keys()), ("extras", data.extras.keys())):
+    inputs = (data.inputs.keys() & family.streams.keys()) | family.pipeline_inputs.keys()
+    for key, declared in (("inputs", inputs), ("extras", data.extras.keys())):
         if unknown := sorted(getattr(spec, key).keys() - declared):
             raise UserError(
-                f"{subject} is given `{unknown[0]}`, but the {key} that this model was trained on are: "
+                f"{subject} is given `{unknown[0]}`, but the {key} that this model takes are: "
                 f"{', '.join(sorted(declared)) or 'none'}. Correct {name(key)}."
             )
     for key, stream in family.streams.items():
         if key not in spec.inputs and not (stream.optional or stream.scored):
             raise UserError(f"{subject} needs the input `{key}`, which {family.name} reads. Set {name('inputs')}.")
+    family.check_inputs(spec.inputs)
     missing = sorted(data.extras.keys() - spec.extras.keys())
     if missing and family.settings.family != "auto":
         log.warning("%s is made without `%s`, which training had. See %s.", subject, missing[0], name("extras"))

@@ -286,6 +286,7 @@ def test_an_image_to_video_encoder_is_never_given_a_still(tmp_path, paired):
     write_clip(tmp_path / "clips/a.mp4", caption="x")
     for name in BOTH:
         write_still(tmp_path / f"clips/a.{name}.png", seed=1)
+    ImageToVideo.geometry = geometry
     cache = fill(look(tmp_path, geometry=geometry, inputs=BOTH), ImageToVideo(task="i2v"))
     read = cache.read(cache.survey.samples[0])
     (control, _), (reference, std) = read.inputs["control"], read.inputs["reference"]

@@ -272,6 +272,7 @@ def test_every_variant_is_validated(name, tiny_model, tmp_path):
     variant = Variant(name, tiny_model(name))
     image = {"image": write_still(tmp_path / "first.png", 50, 70)} if variant.family.task == "i2v" else {}
     keys = {"train.precision": "bf16", "validation": {"steps": 2, "prompts": ["a fox"]} | image}
+    keys["validation"] |= variant.write_prompt_files(tmp_path)
     recipe = variant.training_recipe(tmp_path, keys)
     with variant.contract.sampling():
         Trainer(recipe).fit(until=0)

@@ -52,11 +52,11 @@ def test_training_and_sampling_make_the_same_of_the_same_files(name, on_gpu, var
     if "reference" in recipe.data.inputs:
         write_still(data / "sample.reference.png", 90, 40)  # upright, in a wide clip
     files = {path.name.split(".")[1]: str(path) for path in data.glob("sample.*.*")}
-    trainer, controls = Trainer(recipe), []
+    sampling = {"prompts": ["a fox"], "steps": 1, "guidance": 1, "inputs": {"control": data / "sample.mp4"} | files}
+    trainer, controls = Trainer(recipe.with_overrides({"validation": sampling, "train.steps": 1})), []
     trainer.model.vace_patch_embedding.register_forward_pre_hook(lambda _, args: controls.append(args[0].cpu()))
-    trainer.step()
-    trainer.generate("a fox", steps=1, guidance=1.0, inputs={"control": str(data / "sample.mp4")} | files)
-    trained, sampled = controls
+    trainer.fit()
+    _, trained, sampled = controls
     assert_close(sampled, trained, atol=1e-4, rtol=0)
 
 
@@ -124,7 +124,7 @@ def test_a_changed_input_is_encoded_again_with_only_what_reads_it(variants, tmp_
 
 
 def test_the_modes_share_a_cache_without_taking_each_others_entries(variants, tmp_path):
-    recipe = variants("wan21-vace-edit").training_recipe(tmp_path)
+    recipe = variants("wan21-vace-edit").training_recipe(tmp_path, {"data.max_skipped": 1})  # the undeclared inputs
     cache_of(recipe)
     for name in ("control", "edit_mask"):
         alone = recipe.model_copy(update={"data": recipe.data.model_copy(update={"inputs": {name: "aligned"}})})
@@ -134,7 +134,6 @@ def test_the_modes_share_a_cache_without_taking_each_others_entries(variants, tm
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"parallel.pipeline": 2}, "hints of its control blocks"),
         ({"objective.first_frame": 0.5}, "cannot take a clean first frame"),
         ({"objective.chunks": {"frames": 1, "context": 1}}, "cannot take a noise level per frame"),
         ({"data.inputs.control": "free"}, "Set `data.inputs: {control: aligned}`"),
@@ -144,6 +143,11 @@ def test_the_modes_share_a_cache_without_taking_each_others_entries(variants, tm
 def test_what_vace_cannot_do_is_refused(keys, message, variants, tmp_path):
     with pytest.raises(UserError, match=re.escape(message)):
         Trainer(variants("wan21-vace").training_recipe(tmp_path, keys))
+
+
+def test_pipeline_parallelism_is_refused_with_the_reason(variants):
+    with pytest.raises(UserError, match="hints of its control blocks"):
+        resolve(variants("wan21-vace").recipe.with_overrides({"parallel.pipeline": 2}))
 
 
 @pytest.mark.parametrize(
