@@ -22,10 +22,18 @@ MAX_FRAMES = 100_000
 MASK = "mask"  # the attachment that any sample may have; the others are those of `data.inputs`
 # In order of preference: where a row has a clip and an image, the image is its first frame or its thumbnail.
 _USUAL_COLUMNS = {
-    "media": "video_path file_name filename media_path video path file mp4 webm image_path image jpg png",
+    "media": "video_path file_name filename media_path video path file mp4 webm image_path image jpg png file_path",
     "caption": "caption prompt text cap captions prompts txt",
     "start": "start start_time",
     "end": "end end_time",
+}
+# Columns that pick what a row trains on. An input or an extra may have one of these names, and then keeps it.
+_SELECTORS = {
+    "start_frame": "start_frame frame_start",
+    "end_frame": "end_frame frame_end",
+    "cut": "cut frame_range",
+    "crop": "crop",
+    "skip": "skip",
 }
 MEDIA_FOLDERS = ("videos", "video", "images", "image", "clips", "media")
 GREY_LEVELS = {"white": 255, "grey": 128, "black": 0}  # of `data.background`
@@ -191,12 +199,38 @@ class ColumnSettings(Section):
     end: str | None = key(
         None, "The column of the time at which the used part of a clip ends.", unset="`end` or `end_time`"
     )
+    start_frame: str | None = key(
+        None, "The column of the first frame that is used, counted from 0.", unset="`start_frame` or `frame_start`"
+    )
+    end_frame: str | None = key(
+        None, "The column of the first frame that is no longer used.", unset="`end_frame` or `frame_end`"
+    )
+    cut: str | None = key(
+        None, "The column that holds both frame numbers, as [start, end].", unset="`cut` or `frame_range`"
+    )
+    crop: str | None = key(
+        None, "The column of the part of the picture that is used, as x:y:width:height.", unset="`crop`"
+    )
+    skip: str | None = key(None, "The column in which any text leaves its row out.", unset="`skip`")
     mask: str | None = key(None, "The column that names the loss masks.", unset="`mask` or `mask_path`")
     inputs: dict[str, str] = key({}, "The column of each of `data.inputs`.", unset="the input's name")
 
     def chosen(self) -> dict[str, str]:
         """The columns that the recipe names, by role. An input's role is its name."""
-        return self.model_dump(exclude={"inputs"}, exclude_none=True) | self.inputs
+        return self.model_dump(exclude={"inputs", *_SELECTORS}, exclude_none=True) | self.inputs
+
+    def selectors(self, taken: Collection[str]) -> dict[str, list[str]]:
+        """Like `names`, for the frame range, the crop and `skip`. The plain names in `taken` have another use."""
+        # Where the times only tell where a clip was cut from, so do the frame numbers.
+        is_off = {"start_frame": self.start == "", "end_frame": self.end == ""}
+        is_off["cut"] = "" in (self.start, self.start_frame)
+        names = {}
+        for role, usual in _SELECTORS.items():
+            if (chosen := getattr(self, role)) is not None:
+                names[role] = [plain(chosen)] if chosen else []
+            else:
+                names[role] = [name for name in map(plain, usual.split()) if name not in taken and not is_off.get(role)]
+        return names
 
     def names(self, inputs: Iterable[str]) -> dict[str, list[str]]:
         """For each role, the plain names that its column may have. A column given to an input has no other role."""

@@ -9,16 +9,16 @@ from finetune.core.geometry import Geometry, Size
 from finetune.data.attachments import align, attached_files
 from finetune.data.buckets import choose_bucket, window_offsets
 from finetune.data.extras import RowShapes, check_extras
-from finetune.data.media.facts import Cut, Media, Probe
+from finetune.data.media.facts import Cut, Media, Probe, Timeline
 from finetune.data.media.reading import frames_in, letterbox_cut
-from finetune.data.probing import Findings, ProbeRequest
+from finetune.data.media.timeline import stalls
+from finetune.data.probing import Finding, Findings, ProbeRequest
 from finetune.data.sample import Attachment, Bucket, Sample, SourceOptions
+from finetune.data.selection import IF_ALREADY_CUT, Span, cropped, span_of
 from finetune.data.sources.record import Record, Unusable, unreadable
 from finetune.errors import UserError
 
-_MAX_SECONDS_PER_FRAME = 60
-_END_SLACK = 0.25  # seconds; tools round an end, or take it from the sound
-_IF_ALREADY_CUT = 'if the times tell where it was cut from, set the source\'s `columns: {start: "", end: ""}`'
+_STALL = 3  # frames in a row that show one picture
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,18 +72,18 @@ class Cutter:
         """Raises Unusable with the reason, if the record is to be skipped."""
         if record.problem or record.location is None:
             raise Unusable(record.problem)
-        media = findings[ProbeRequest(record.location)]
-        if isinstance(media, str):
-            raise Unusable(media)
-        probe, captions = media.probe, self._captions(record)
-        start, seconds = _span(record, probe)
-        available = frames_in(seconds, self._fps)
+        found = findings[ProbeRequest(record.location)]
+        if isinstance(found, str):
+            raise Unusable(found)
+        probe, captions = found.media.probe, self._captions(record)
+        media, span = cropped(found.media, record.crop), span_of(record, probe, found.timeline)
+        available = frames_in(span.seconds, self._fps)
         buckets = self._buckets_for(min(available, self._longest), media.shown.height, media.shown.width)
-        self._check_length(record, probe, buckets[0], available)
+        self._check_length(record, probe, buckets[0], span)
         attached = self._attached(record, findings)
         samples = []
         for bucket, offset in self._windows(buckets, available):
-            cut = self._cut_of(probe, start + offset / self._fps, bucket.size)
+            cut = self._cut_of(probe, span.start + offset / self._fps, bucket.size)
             sample = Sample(
                 path=record.path,
                 captions=captions,
@@ -91,13 +91,15 @@ class Cutter:
                 media=media,
                 cut=cut,
                 source=self._source.path,
-                attachments=tuple(self._attachment(name, file, probe, cut) for name, file in attached.items()),
+                attachments=tuple(self._attachment(name, file.media, probe, cut) for name, file in attached.items()),
                 extras=record.extras,
                 options=self._options,
             )
             samples.append(sample)
         check_extras(record.extras, probe, shapes)
-        return Item(tuple(samples), self._source.repeats, seconds, tuple(_notices(record, probe)))
+        notices = [*found.notices, *self._sample_notices(record, found, span, samples)]
+        notices += [f"its {name}: {notice}" for name, file in attached.items() for notice in file.notices]
+        return Item(tuple(samples), self._source.repeats, span.seconds, tuple(notices))
 
     def _choose_buckets(self, frames: int, height: int, width: int) -> list[Bucket]:
         """One at each resolution. Those that come to the same size count once."""
@@ -117,12 +119,12 @@ class Cutter:
     def _background(self, probe: Probe) -> int:
         return GREY_LEVELS[self._data.background] if probe.alpha else 0
 
-    def _attached(self, record: Record, findings: Findings) -> dict[str, Media]:
+    def _attached(self, record: Record, findings: Findings) -> dict[str, Finding]:
         attached = {}
         for name, request in attached_files(record).items():
-            if isinstance(media := findings[request], str):
-                raise Unusable(unreadable(name, media))
-            attached[name] = media
+            if isinstance(found := findings[request], str):
+                raise Unusable(unreadable(name, found))
+            attached[name] = found
         for name in self._data.inputs:
             if name not in attached:
                 raise Unusable(
@@ -149,7 +151,7 @@ class Cutter:
         prefix = self._source.caption_prefix.strip()
         return tuple(f"{prefix} {caption}".strip() for caption in captions) if prefix else captions
 
-    def _check_length(self, record: Record, probe: Probe, bucket: Bucket, available: int) -> None:
+    def _check_length(self, record: Record, probe: Probe, bucket: Bucket, span: Span) -> None:
         least = self._geometry.min_frames
         if probe.frames == 1 and least > 1:
             raise UserError(
@@ -157,35 +159,39 @@ class Cutter:
                 "Take the stills out of `data.sources`, or train a text-to-video model."
             )
         if bucket.frames < least:
-            remedy = f"; {_IF_ALREADY_CUT}" if _overruns(record, probe) else ""
+            available, remedy = frames_in(span.seconds, self._fps), f"; {IF_ALREADY_CUT}" if span.overruns else ""
             raise Unusable(
                 f"it fills {available} frames at {self._fps:g} fps; this model and task need {least}{remedy}"
             )
 
+    def _sample_notices(self, record: Record, found: Finding, span: Span, samples: Sequence[Sample]) -> Iterator[str]:
+        probe, frames = found.media.probe, samples[0].bucket.frames
+        if not record.captions:
+            key = "`data.default_caption`" if self._source.default_caption is None else "its source's `default_caption`"
+            yield f"no caption was found, so {key} is used"
+        if span.notice:
+            yield span.notice
+        if probe.fps is None:
+            return
+        if frames < self._longest and not span.overruns and (notice := self._why_shorter(frames, probe.fps, span)):
+            yield notice
+        if found.timeline and any(_shows_a_stall(sample.cut, probe, found.timeline) for sample in samples):
+            yield "the picture stands still at a gap in its timestamps; choose a `start` and an `end` that avoid it"
 
-def _notices(record: Record, probe: Probe) -> Iterator[str]:
-    if not record.captions:
-        yield "no caption was found, so `data.default_caption` is used"
-    if _overruns(record, probe):
-        yield f"`end` is past the end of the clip, and only what follows `start` is used; {_IF_ALREADY_CUT}"
+    def _why_shorter(self, frames: int, own_fps: float, span: Span) -> str | None:
+        """For a clip that trains at `frames`, and not at the longest length that was asked for."""
+        available, own = frames_in(span.seconds, self._fps), frames_in(span.seconds, own_fps)
+        if lost := [length for length in self._lengths if available < length <= own]:
+            return (
+                f"long enough for {max(lost)} frames at its own rate, but not once it is resampled to {self._fps:g} "
+                "fps, so trained at fewer; `data.fps` sets the rate"
+            )
+        if frames not in self._lengths:
+            least = min(length for length in self._lengths if length > frames)
+            return f"too short for {least} frames at {self._fps:g} fps, so trained at the longest length that it fills"
+        return None
 
 
-def _overruns(record: Record, probe: Probe) -> bool:
-    return probe.frames > 1 and (record.end or 0.0) > probe.duration + _END_SLACK
-
-
-def _span(record: Record, probe: Probe) -> tuple[float, float]:
-    """Where the usable footage starts, and how long it lasts."""
-    if probe.frames == 1:
-        return 0.0, 0.0
-    if probe.duration > _MAX_SECONDS_PER_FRAME * probe.frames:
-        raise Unusable(f"its timestamps put {probe.frames} frames in {probe.duration:,.0f} s; encode it again")
-    start, end = record.start or 0.0, probe.duration if record.end is None else record.end
-    if start >= probe.duration:
-        raise Unusable(
-            f"its start, {start:g} s, is past the end of the clip, {probe.duration:g} s; times are seconds, and "
-            f"{_IF_ALREADY_CUT}"
-        )
-    if end <= start:
-        raise Unusable(f"its end, {end:g} s, is not after its start, {start:g} s")
-    return start, min(end, probe.duration) - start
+def _shows_a_stall(cut: Cut, probe: Probe, timeline: Timeline) -> bool:
+    least, cut_end = _STALL / cut.fps, cut.start + cut.frames / cut.fps
+    return any(min(end, cut_end) - max(start, cut.start) > least for start, end in stalls(probe, timeline, least))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from finetune.core.communicator import Communicator
 from finetune.data.file_index import FileIndex, stamp_of
-from finetune.data.media.facts import Location, Media, Probe
+from finetune.data.media.facts import Location, Media, Probe, Timeline
 from finetune.data.progress import progress
 from finetune.data.sample import PREPROCESSING_VERSION
 from finetune.data.workers import run_jobs, worker_count
@@ -19,9 +19,20 @@ class ProbeRequest(NamedTuple):
     refuse_blank: bool = False  # whether a file that is black throughout is of no use
 
 
-Findings = dict[ProbeRequest, Media | str]  # the facts, or why the file cannot be used
+class Finding(NamedTuple):
+    media: Media
+    timeline: Timeline
+    notices: tuple[str, ...]
 
-_INDEX = f"media-{PREPROCESSING_VERSION}"
+
+class Trouble(str):
+    """A reason that may be gone at the next start."""
+
+
+Findings = dict[ProbeRequest, Finding | str]  # the facts, or why the file cannot be used
+
+_FINDINGS_VERSION = 2  # raise it when a probe finds more, or reads files that it used to refuse
+_INDEX = f"media-{PREPROCESSING_VERSION}.{_FINDINGS_VERSION}"
 
 
 def probe_files(requests: Iterable[ProbeRequest], cache_dir: Path, workers: int | None, comm: Communicator) -> Findings:
@@ -48,7 +59,7 @@ def _recall(requests: Iterable[ProbeRequest], file_index: FileIndex) -> tuple[Fi
         except (FileNotFoundError, NotADirectoryError):
             findings[request] = "it does not exist"
         except (OSError, ValueError) as error:
-            findings[request] = f"it cannot be read: {getattr(error, 'strerror', error)}"
+            findings[request] = Trouble(f"it cannot be read: {getattr(error, 'strerror', error)}")
     file_index.save()
     return findings, unknown
 
@@ -63,18 +74,23 @@ def _read(
         for index, reply in run_jobs("probe", [request for request, _ in unknown], workers):
             if reply is not None:
                 request, stamp = unknown[index]
-                findings[request] = _finding(request, stamp, reply.trouble or reply.damage or reply.value)
-                if not reply.trouble:
+                if reply.trouble:
+                    findings[request] = Trouble(reply.trouble)
+                else:
+                    findings[request] = _finding(request, stamp, reply.damage or reply.value)
                     file_index.put(_name(request), reply.damage or reply.value, stamp)
                 bar.update()
     return findings
 
 
 def _name(request: ProbeRequest) -> str:
-    """As existing indexes have it."""
     name = f"{request.location.file} {request.location.offset}"
     return f"{name} mask" if request.refuse_blank else name
 
 
-def _finding(request: ProbeRequest, stamp: str, value: Any) -> Media | str:
-    return value if isinstance(value, str) else Media(request.location, stamp, value[0], Probe(*value[1]))
+def _finding(request: ProbeRequest, stamp: str, value: Any) -> Finding | str:
+    if isinstance(value, str):
+        return value
+    digest, probe, timeline, notices = value
+    media = Media(request.location, stamp, digest, Probe(*probe))
+    return Finding(media, tuple((number, time) for number, time in timeline), tuple(notices))

@@ -274,7 +274,8 @@ def test_bad_files_are_each_skipped_with_their_reason(tmp_path, monkeypatch):
         "cut.mp4": ((folder / "good.mp4").read_bytes()[:900], "cannot be decoded"),
         "torn.png": (b"\x89PNG\r\n\x1a\n", "cannot be decoded"),
         "pointer.mp4": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        "phone.heic": (b"\0\0\0\x18ftypheic" + bytes(40), "export it as JPEG"),
+        "phone.heic": (b"\0\0\0\x18ftypheic" + bytes(40), "cannot be decoded"),
+        "new.png": (b"\xff\x0a" + bytes(40), "JPEG XL"),
         "playlist.mp4": (b"ffconcat version 1.0\nfile good.mp4\n", "cannot be decoded"),
         "huge.bmp": (huge.getvalue()[:18] + struct.pack("<ii", 12_000, 12_000) + huge.getvalue()[26:], "limit"),
     }

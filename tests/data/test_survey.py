@@ -82,7 +82,7 @@ def test_unchanged_files_are_not_read_again(tmp_path, clips, monkeypatch):
     clips[0].write_bytes(b"broken")
     first, read = look(tmp_path), []
     monkeypatch.setattr(
-        tasks, "probe_media", lambda place, real=tasks.probe_media: read.append(place.file) or real(place)
+        tasks, "inspect_media", lambda place, real=tasks.inspect_media: read.append(place.file) or real(place)
     )
     assert look(tmp_path) == first and not read
     write_clip(clips[1], seed=7)

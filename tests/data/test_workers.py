@@ -18,8 +18,8 @@ def clips(tmp_path):
 def die_on_second_clip(monkeypatch, how):
     """Make the workers' decoder end its process."""
     patch = (
-        "import faulthandler; real = t.probe_media; "
-        f"t.probe_media = lambda place: {how} if place.file.endswith('1.mp4') else real(place); t.serve()"
+        "import faulthandler; real = t.inspect_media; "
+        f"t.inspect_media = lambda place: {how} if place.file.endswith('1.mp4') else real(place); t.serve()"
     )
     monkeypatch.setattr(workers, "_START", workers._START.replace("t.serve()", patch))
 

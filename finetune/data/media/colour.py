@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # by their numbers in ITU-T H.273
 _SDR_WHITE = 203.0  # nits, ITU-R BT.2408
 _PEAK = 1000.0  # nits: HLG's nominal display, and the usual mastering peak of PQ
 _KNEE = 0.15  # of SDR white; mid-grey and all that is darker is left as it is

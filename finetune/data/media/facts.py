@@ -10,6 +10,7 @@ NOISE_LEVEL = 5  # a level this near to black or white may be just that, with a 
 
 # Draws a frame upright at a height and width, over a grey level: uint8 [H,W,3].
 Render = Callable[[int, int, int], np.ndarray]
+Timeline = tuple[tuple[int, float], ...]  # the number and the time of each frame at which a file's rate changes
 
 
 class BadMedia(Exception):
@@ -39,6 +40,14 @@ class Probe(NamedTuple):
     @property
     def fps(self) -> float | None:
         return (self.frames - 1) / self.last if self.frames > 1 else None
+
+
+class Inspection(NamedTuple):
+    """All that one look at a file finds. Samples keep only the probe."""
+
+    probe: Probe
+    timeline: Timeline = ()
+    notices: tuple[str, ...] = ()
 
 
 class Crop(NamedTuple):

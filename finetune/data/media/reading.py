@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 from PIL import Image
 
-from finetune.data.media.facts import MAX_PIXELS, NOISE_LEVEL, BadMedia, Crop, Cut, Location, Probe, Render
+from finetune.data.media.facts import MAX_PIXELS, NOISE_LEVEL, BadMedia, Crop, Cut, Inspection, Location, Probe, Render
 from finetune.data.media.images import ImageReader, is_image
 from finetune.data.media.video import VideoReader
 
@@ -75,8 +75,12 @@ def digest_of(location: Location) -> str:
 
 
 def probe_media(location: Location) -> Probe:
+    return inspect_media(location).probe
+
+
+def inspect_media(location: Location) -> Inspection:
     with _reader(location) as reader:
-        return reader.probe()
+        return reader.inspect()
 
 
 def is_blank(location: Location, probe: Probe) -> bool:
@@ -188,8 +192,8 @@ def _reader(location: Location) -> Iterator[ImageReader | VideoReader]:
             raise BadMedia("it is empty")
         if head.startswith(b"version https://git-lfs"):
             raise BadMedia("it is a Git LFS pointer; run `git lfs pull`")
-        if head[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
-            raise BadMedia("it is a HEIC photo, which cannot be read here; export it as JPEG")
+        if head.startswith(b"\xff\x0a") or head[4:8] == b"JXL ":
+            raise BadMedia("it is a JPEG XL picture, which cannot be read here; convert it to PNG")
         try:
             with closing(ImageReader(file) if is_image(head) else VideoReader(file)) as reader:
                 yield reader

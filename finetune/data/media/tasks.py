@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from finetune.data.media.facts import BadMedia, Crop, Cut, Location, Probe
-from finetune.data.media.reading import digest_of, is_blank, probe_media, read_cuts
+from finetune.data.media.reading import digest_of, inspect_media, is_blank, read_cuts
 
 
 class Reply(NamedTuple):
@@ -25,10 +25,10 @@ class Reply(NamedTuple):
 
 def _probe(location: list[Any], refuse_blank: bool) -> Iterator[Reply]:
     place = Location(*location)
-    probe = probe_media(place)
-    if refuse_blank and is_blank(place, probe):
+    found = inspect_media(place)
+    if refuse_blank and is_blank(place, found.probe):
         raise BadMedia("it is empty: every pixel is black")
-    yield Reply([digest_of(place), probe])
+    yield Reply([digest_of(place), *found])
 
 
 def _decode(location: list[Any], probe: list[Any], wanted: list[Any]) -> Iterator[Reply]:

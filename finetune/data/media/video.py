@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from math import inf
 from typing import Any, BinaryIO
 
@@ -12,13 +12,14 @@ import av.filter
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
-from finetune.data.media.colour import composite, tone_map
-from finetune.data.media.facts import MAX_PIXELS, BadMedia, Probe, Render, check_pixels
+from finetune.data.media.colour import HDR_TRANSFERS, composite, tone_map
+from finetune.data.media.facts import MAX_PIXELS, BadMedia, Inspection, Probe, Render, Timeline, check_pixels
+from finetune.data.media.timeline import timeline_of
 
 # Containers that hold their own frames. A playlist, whatever its name, would have FFmpeg open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,dv,rm,ivf,obu,h264,hevc,m4v,yuv4mpegpipe"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
-_HDR = {16: "PQ", 18: "HLG"}
+_SAME_SHAPE = 0.03  # of the aspect ratio; a stream that adapts its size rounds each to whole blocks
 _UNSPECIFIED, _BT2020 = 2, 9
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's alpha channel
 # FFmpeg's default shortcuts repeat chroma samples and darken the picture by about a level.
@@ -31,7 +32,7 @@ class VideoReader:
         streams = [s for s in self._container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         if not streams:
             raise BadMedia("it has no video stream" + (", only audio" if self._container.streams.audio else ""))
-        self._stream = streams[0]
+        self._stream, self._tracks = streams[0], len(streams)
         self._decoder: Any = self._stream.codec_context
         if self._decoder is None:
             raise BadMedia("FFmpeg has no decoder for its video; convert it to H.264")
@@ -47,21 +48,30 @@ class VideoReader:
     def close(self) -> None:
         self._container.close()
 
-    def probe(self) -> Probe:
+    def inspect(self) -> Inspection:
         """Count the packets, since headers omit or overstate the count, and decode only the first frame."""
-        first, spans = None, []
+        first, spans, clock = None, [], []
         for packet in self._container.demux(self._stream):
             if first is None:
                 first = next(iter(self._decode(packet)), None)
             if packet.size and not packet.is_discard:
                 spans.append((packet.dts if packet.pts is None else packet.pts, packet.duration or 0))
+                clock += [] if packet.dts is None else [packet.dts]
         if first is None or not spans:
             raise BadMedia("no frame of it can be decoded")
-        count, last, duration = self._timing(spans, None if self._is_avi else first.pts)
+        count, last, duration, timeline = self._timing(spans, None if self._is_avi else first.pts)
         width = max(1, round(first.width * (self._stream.sample_aspect_ratio or 1)))
         check_pixels(width, first.height)
         size = (first.height, width) if _orientation(first)[0] else (width, first.height)
-        return Probe(*size, count, last, duration, _HDR.get(first.color_trc), _has_alpha(first), first.interlaced_frame)
+        probe = Probe(
+            *size, count, last, duration, HDR_TRANSFERS.get(first.color_trc), _has_alpha(first), first.interlaced_frame
+        )
+        notices = []
+        if self._tracks > 1:
+            notices.append("it has several video tracks, and only the first is used")
+        if any(later < earlier for earlier, later in pairwise(clock)):
+            notices.append("its timestamps go back, as in joined files, so its speed may be wrong; encode it again")
+        return Inspection(probe, timeline, tuple(notices))
 
     def frames(self, probe: Probe) -> Iterator[tuple[float, Render]]:
         """Each frame's time, and a function that draws it. Frames that are not drawn cost only their decoding."""
@@ -69,24 +79,35 @@ class VideoReader:
         if (first := next(decoded, None)) is None:
             return
         origin, orientation, time = first.pts, _orientation(first), -inf
-        frames: Iterator[av.VideoFrame] = chain([first], decoded)
-        for frame in _deinterlaced(first, frames) if probe.interlaced else frames:
+        size = self._shown_size(first)
+        for frame in _progressive(chain([first], decoded)):
             stated = -inf if frame.pts is None or origin is None else (frame.pts - origin) * self._tick
             time = stated if stated > time else max(0.0, time + probe.duration / probe.frames)
-            yield time, partial(self._render, frame, orientation)
+            width, height = self._shown_size(frame)
+            if abs(width * size[1] / (height * size[0]) - 1) > _SAME_SHAPE:
+                change = f"from {size[0]}x{size[1]} to {width}x{height} at {time:.2f} s"
+                yield time, partial(_refuse, f"its frames change shape, {change}; split it there")
+            else:
+                yield time, partial(self._render, frame, orientation)
 
-    def _timing(self, spans: list[tuple[Any, int]], origin: int | None) -> tuple[int, float, float]:
-        """The number of frames, the time of the last, and the duration, from each packet's time and length."""
+    def _shown_size(self, frame: av.VideoFrame) -> tuple[int, int]:
+        """Before any rotation. A broadcast changes the shape of its pixels between programmes."""
+        return max(1, round(frame.width * (self._decoder.sample_aspect_ratio or 1))), frame.height
+
+    def _timing(self, spans: list[tuple[Any, int]], origin: int | None) -> tuple[int, float, float, Timeline]:
+        """The number of frames, the last one's time, the duration and the timeline, from the packets' spans."""
         last = final = 0.0
+        timeline: Timeline = ()
         if all(time is not None for time, _ in spans):
             # A file that was cut without encoding starts with frames that cannot be decoded.
             spans = sorted(span for span in spans if origin is None or span[0] >= origin) or spans
             last, final = (spans[-1][0] - spans[0][0]) * self._tick, spans[-1][1] * self._tick
+            timeline = timeline_of([(time - spans[0][0]) * self._tick for time, _ in spans])
         if (count := len(spans)) == 1:
-            return 1, 0.0, 0.0
+            return 1, 0.0, 0.0, ()
         last = last or (count - 1) / float(self._stream.guessed_rate or 25)
         # Some cameras give the last frame no time at all.
-        return count, last, last + max(final, last / (count - 1))
+        return count, last, last + max(final, last / (count - 1)), timeline
 
     def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
         try:
@@ -112,7 +133,7 @@ class VideoReader:
         is_hd = frame.width >= 1280 or frame.height > 576
         matrix = Colorspace.ITU709 if frame.colorspace == _UNSPECIFIED and is_hd and not frame.format.is_rgb else None
         scale = partial(self._scaler.reformat, width=width, height=height, interpolation=_SCALING, threads=1)
-        if transfer := _HDR.get(frame.color_trc):
+        if transfer := HDR_TRANSFERS.get(frame.color_trc):
             signal = scale(frame, format="rgb48le", src_colorspace=matrix).to_ndarray()
             pixels = tone_map(signal, transfer, bt2020=frame.color_primaries in (_BT2020, _UNSPECIFIED))
         elif _has_alpha(frame):
@@ -124,6 +145,11 @@ class VideoReader:
             planes = scale(frame, format="gbrp", src_colorspace=matrix)
             pixels = self._packer.reformat(planes, format="rgb24", threads=1).to_ndarray()
         return (pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across]
+
+
+def _refuse(reason: str, *_: int) -> np.ndarray:
+    """Stands for the drawing of a frame that cannot be used, so that the frames before it still can."""
+    raise BadMedia(reason)
 
 
 def _has_alpha(frame: av.VideoFrame) -> bool:
@@ -140,6 +166,15 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     turned = abs(b) > abs(a)
     down, across = (b, c) if turned else (d, a)
     return turned, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+
+def _progressive(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """A recording may open with progressive titles, so the filter starts at the first frame that needs it."""
+    for frame in frames:
+        if frame.interlaced_frame:
+            yield from _deinterlaced(frame, chain([frame], frames))
+        else:
+            yield frame
 
 
 def _deinterlaced(first: av.VideoFrame, frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from finetune.data.sources.record import Record
@@ -19,8 +20,11 @@ def read_parquet(path: str, source: Source) -> list[Record]:
     try:
         with open(path, "rb") as file:
             table = parquet.ParquetFile(file, buffer_size=1 << 20)
+            first_rows = list(_rows(islice(table.iter_batches(_ROWS_AT_ONCE), 1)))
             batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted_columns(table.schema_arrow.names, source))
-            return RowReader(source.shown(path), os.path.dirname(path), source).read(_numbered(_rows(batches)))
+            return RowReader(source.shown(path), os.path.dirname(path), source).read(
+                _numbered(_rows(batches)), first_rows
+            )
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{source.shown(path)} cannot be read as parquet: {error}. Copy or export it again.") from None
 
@@ -42,11 +46,13 @@ def read_dataset(dataset: Any, origin: str, base: str, source: Source) -> list[R
         dataset = dataset[choose_split(list(dataset), origin, source)]
     if isinstance(dataset, str | bytes) or not isinstance(dataset, Iterable):
         raise UserError(f"`dataset` is a {type(dataset).__name__}. Pass a datasets.Dataset or a list of dicts.")
+    first_rows: list[dict[str, Any]] = []
     if hasattr(dataset, "with_format"):
-        names = getattr(dataset, "column_names", None)
+        if names := getattr(dataset, "column_names", None):
+            first_rows += _rows(islice(dataset.with_format("arrow").iter(_ROWS_AT_ONCE), 1))
         table: Any = dataset.select_columns(wanted_columns(names, source)) if names else dataset  # type: ignore[attr-defined]
         dataset = _rows(table.with_format("arrow").iter(_ROWS_AT_ONCE))
-    return RowReader(origin, base, source).read(_numbered(dataset))
+    return RowReader(origin, base, source).read(_numbered(dataset), first_rows)
 
 
 def choose_split(splits: list[str], origin: str, source: Source) -> str:

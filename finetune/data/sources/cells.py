@@ -5,22 +5,45 @@ import io
 import math
 import os
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from finetune.data.media.facts import Crop
 from finetune.data.sources.json_text import parse_json
-from finetune.data.sources.record import MAX_CAPTION, Extra, Unusable
+from finetune.data.sources.record import MAX_CAPTION, Extra, FrameRange, Unusable
 from finetune.data.sources.source import Source, clean_caption
 
 _MAX_ARRAY_BYTES = 1 << 30
+_FORMULA = re.compile(r"'*[=+@-]")  # how a cell starts that a spreadsheet would compute
 
 
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_embedded(value: Any) -> bool:
+    """Whether a cell holds a file itself, and not its path."""
+    return isinstance(value.get("bytes") if isinstance(value, Mapping) else value, bytes | Image.Image)
+
+
+def guard(text: str) -> str:
+    """A CSV cell that a spreadsheet shows as text, and that `unguard` turns back."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def is_skipped(value: Any) -> bool:
+    """Whether this cell of a `skip` column leaves its row out."""
+    return not is_empty(value) and str(value).strip().lower() not in ("no", "false", "0", "0.0")
 
 
 def read_captions(value: Any) -> tuple[str, ...]:
@@ -61,6 +84,50 @@ def read_seconds(value: Any, column: str) -> float | None:
     return seconds
 
 
+def read_crop(value: Any) -> Crop | None:
+    """Raises ValueError unless it is `x:y:width:height`. Tools put a list of four numbers in at least three orders."""
+    if is_empty(value):
+        return None
+    match = re.fullmatch(":".join([r"\s*(\d{1,6})\s*"] * 4), value) if isinstance(value, str) else None
+    if not match or not (int(match[3]) and int(match[4])):
+        raise ValueError(f"{str(value)[:40]!r} is not x:y:width:height")
+    return Crop(*map(int, match.groups()))
+
+
+def read_frames(start: Any, end: Any, pair: Any) -> FrameRange | None:
+    """From two cells, or else from one that holds both. Raises ValueError unless they are frame numbers."""
+    if is_empty(start) and is_empty(end):
+        if is_empty(pair):
+            return None
+        numbers = re.split(r"\s*[,;]\s*|\s+", pair.strip("[]() ")) if isinstance(pair, str) else pair
+        if not isinstance(numbers, list | tuple | np.ndarray):
+            raise ValueError("it is not two numbers")
+        start, end = numbers
+    return FrameRange(0 if is_empty(start) else _frame_number(start), None if is_empty(end) else _frame_number(end))
+
+
+def read_selection(cell: Callable[[str], Any], path: str, source: Source) -> tuple[FrameRange | None, Crop | None]:
+    """The frame range and the crop of the row of `path`. `cell` gives the value for a key of `columns`."""
+    frames, crop = None, None
+    try:
+        frames = read_frames(cell("start_frame"), cell("end_frame"), cell("cut"))
+    except ValueError:
+        source.notice(
+            "its frame range is not used, since it is not whole numbers from 0 up, in `start_frame` and `end_frame` or "
+            'as `cut: [start, end]`; the source\'s `columns: {start_frame: "", end_frame: ""}` ignores these columns',
+            path,
+        )
+    try:
+        crop = read_crop(cell("crop"))
+    except ValueError:
+        source.notice(
+            "its `crop` is not used, since it is not x:y:width:height, such as 0:140:1920:800; the source's "
+            '`columns: {crop: ""}` ignores the column',
+            path,
+        )
+    return frames, crop
+
+
 def read_extra(name: str, value: Any, base: str, source: Source) -> Extra:
     """A scalar; or an array, given as nested lists, as their JSON text, or as a `.npy` file's path or bytes."""
     if is_empty(value):
@@ -77,6 +144,13 @@ def read_extra(name: str, value: Any, base: str, source: Source) -> Extra:
     if not array.ndim or not array.size or not np.isfinite(array).all():
         raise Unusable(f"its `{name}` must hold a row of finite numbers for each frame")
     return Extra(name, array.shape, source.blobs.put(array.tobytes()))
+
+
+def _frame_number(value: Any) -> int:
+    # pandas writes 16.0 in a column that has a gap. But 1.000 may be a thousand.
+    if not (match := re.fullmatch(r"(\d{1,9})(?:[.,]00?)?", str(value).strip())):
+        raise ValueError(f"{str(value)[:40]!r} is not a frame number")
+    return int(match[1])
 
 
 def _literal(text: str) -> Any:

@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import cache
 
 from finetune.config.data import MEDIA_FOLDERS
+from finetune.data.file_index import folder_stamp
 
 _CLIPS = (
     ".mp4 .m4v .mov .qt .mkv .webm .avi .wmv .asf .flv .f4v .mpg .mpeg .m2v .vob .ts .mts .m2ts .3gp .3g2 .ogv .mxf "
     ".dv .nut .ivf .y4m .rm .rmvb .h264 .264 .h265 .hevc"
 )
-_IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .gif .bmp .tif .tiff .avif .heic .heif"
+_IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .gif .bmp .tif .tiff .avif .heic .heif .hif"
 CLIP_SUFFIXES = frozenset(_CLIPS.split())
 MEDIA_SUFFIXES = CLIP_SUFFIXES.union(_IMAGES.split())
 PREVIEW_ENDING = ".preview.png"  # of our own previews, which may have been written among the data
@@ -54,6 +55,7 @@ class Listing:
         self.path = path
         self.files: list[str] = []
         self.folders: list[str] = []
+        self.others: list[str] = []  # those of the files that are no clips or stills
         self.error: str | None = None
         self._names: dict[str, list[str]] = {}
         self._stems: dict[str, list[str]] = {}
@@ -68,6 +70,8 @@ class Listing:
             stem, suffix = split_suffix(name)
             if suffix in MEDIA_SUFFIXES and not is_folder:
                 self._stems.setdefault(fold(stem), []).append(name)
+            elif not is_folder:
+                self.others.append(name)
 
     def find(self, name: str) -> str | None:
         """The path of the entry of this name, or of the only one that differs in case or Unicode form."""
@@ -82,6 +86,11 @@ class Listing:
         """The paths of the clips and stills with this stem."""
         return [os.path.join(self.path, name) for name in self._stems.get(fold(stem), ())]
 
+    @property
+    def is_run(self) -> bool:
+        """Whether training wrote this folder."""
+        return "recipe.yaml" in self._names and ("status.json" in self._names or "run.json" in self._names)
+
     def _is_anothers(self, stem: str, wanted: str) -> bool:
         """Beside both `A.mp4` and `a.mp4`, `A.txt` is not the caption of the second."""
         stems = {split_suffix(name)[0] for name in self._stems.get(fold(stem), ())}
@@ -94,21 +103,34 @@ class Disk:
     def __init__(self, excluded: Sequence[str] = (), unsearched: Sequence[str] = ()) -> None:
         self._unsearched = unsearched
         self._excluded = {os.path.realpath(path) for path in excluded}
-        self.listing = cache(Listing)
+        self.other_runs: set[str] = set()  # the folders of other runs that were passed over
+        self.seen: dict[str, str] = {}  # the stamp of each folder, from before anything in it was read
+        self.listing = cache(self._list)
         self._by_name = cache(self._index)
 
+    def watch(self, folder: str) -> None:
+        """To be called before a file in `folder` is opened or looked for, so that a later start can tell a change."""
+        if folder not in self.seen:
+            self.seen[folder] = folder_stamp(folder)
+
     def subfolders(self, folder: str) -> list[str]:
-        """Without the run's own folders, whose samples are not data, and without links that lead back up."""
+        """Without the folders of this or any run, whose samples are not data, and without links that lead back up."""
         above = {os.path.realpath(path) for path in _ancestors(folder)} | self._excluded
         paths = (os.path.join(folder, name) for name in self.listing(folder).folders)
-        return [path for path in paths if os.path.realpath(path) not in above]
+        found = [path for path in paths if os.path.realpath(path) not in above]
+        self.other_runs.update(path for path in found if self.listing(path).is_run)
+        return [path for path in found if path not in self.other_runs]
+
+    def listings_under(self, folder: str) -> Iterator[Listing]:
+        yield self.listing(folder)
+        for subfolder in self.subfolders(folder):
+            yield from self.listings_under(subfolder)
 
     def media_under(self, folder: str) -> Iterator[str]:
-        for name in self.listing(folder).files:
-            if split_suffix(name)[1] in MEDIA_SUFFIXES:
-                yield os.path.join(folder, name)
-        for subfolder in self.subfolders(folder):
-            yield from self.media_under(subfolder)
+        for listing in self.listings_under(folder):
+            for name in listing.files:
+                if split_suffix(name)[1] in MEDIA_SUFFIXES:
+                    yield os.path.join(listing.path, name)
 
     def starts(self, base: str) -> list[str]:
         """Where the paths of a manifest in `base` may start, the likeliest first."""
@@ -130,11 +152,19 @@ class Disk:
         return expected, None
 
     def search(self, name: str, folder: str) -> str | None:
-        """The only clip or still of this name or stem, anywhere under `folder`."""
-        alike = self._by_name(folder).get(fold(name), ())
+        """The only clip or still, anywhere under `folder`, of this name or stem, or whose path ends in this one."""
+        parts = fold(name).replace("\\", "/").split("/")
+        alike = self._by_name(folder).get(parts[-1], [])
+        if len(parts) > 1:
+            alike = [path for path in alike if fold(path).split(os.sep)[-len(parts) : -1] == parts[:-1]]
         return alike[0] if len(alike) == 1 else None
 
+    def _list(self, folder: str) -> Listing:
+        self.watch(folder)
+        return Listing(folder)
+
     def _loosely(self, path: str) -> str | None:
+        self.watch(os.path.dirname(path))
         if os.path.exists(path):
             return path
         folder, name = os.path.split(path)

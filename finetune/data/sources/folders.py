@@ -9,11 +9,12 @@ from finetune.data.sources.arrow import choose_split, read_parquet, read_saved
 from finetune.data.sources.disk import MEDIA_SUFFIXES, Listing, split_suffix
 from finetune.data.sources.record import Record
 from finetune.data.sources.record_cache import cached_records
-from finetune.data.sources.rows import NotATable
+from finetune.data.sources.rows import NoMediaColumn, NotATable
 from finetune.data.sources.shards import SHARD_ENDINGS, read_shard
 from finetune.data.sources.sidecars import Sidecars
 from finetune.data.sources.source import Source
 from finetune.data.sources.tables import read_lists, read_table
+from finetune.data.sources.unread import THUMBNAIL, notice_unread_files, without_companions
 from finetune.errors import UserError
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -31,6 +32,8 @@ class FolderReader:
 
     def read(self, path: str) -> list[Record]:
         records = self._tree(path) if os.path.isdir(path) else self._file(path)
+        if os.path.isdir(path):
+            notice_unread_files(path, self._open, records, self._source)
         attached = {location for record in records for location in record.attached}
         return [record for record in records if record.location not in attached or self._is_sample_too(record)]
 
@@ -45,6 +48,7 @@ class FolderReader:
         if not any(record.captions for record in records + self._loose):
             table = self._only_manifest(root, self._unusual_manifests(self._disk.listing(root)))
             if table:
+                self._open.clear()
                 return table
         taken = {place for record in records for place in record.locations}
         taken.update(place for record in self._loose for place in record.attached)
@@ -54,7 +58,7 @@ class FolderReader:
         for listing in reversed(self._open):
             if bare:
                 records += self._captions_for(bare, listing, records)
-        return records + list(bare.values())
+        return records + without_companions(bare.values(), self._source)
 
     def _captions_for(self, bare: dict[str, Record], listing: Listing, known: list[Record]) -> list[Record]:
         """The new rows of a table of any name that captions some of `bare`. The files that it settles leave `bare`."""
@@ -77,7 +81,7 @@ class FolderReader:
         records = []
         for file in files:
             if self._sidecars.is_thumbnail(record := self._sidecars.record(file)):
-                self._source.notice("taken for a clip's thumbnail, so not used; give it its own name to train it", file)
+                self._source.notice(THUMBNAIL, file)
             else:
                 records.append(record)
         return records
@@ -105,7 +109,9 @@ class FolderReader:
                 f"{self._source.shown(path)} does not say which file each caption is for. Put a videos.txt beside it "
                 "that names one file for each line."
             ) from None
-        return records + self._by_sidecars(self._unlisted(folder, records)) if is_map else records
+        if is_map:
+            records += without_companions(self._by_sidecars(self._unlisted(folder, records)), self._source)
+        return records
 
     def _folder(self, folder: str) -> list[Record]:
         listing = self._disk.listing(folder)
@@ -149,7 +155,8 @@ class FolderReader:
                 try:
                     records = self._file(path)
                 except UserError as error:
-                    if suffix != ".json" or not isinstance(error, NotATable):  # most JSON is some tool's settings
+                    # Most JSON is some tool's settings.
+                    if suffix != ".json" or isinstance(error, NoMediaColumn) or not isinstance(error, NotATable):
                         self._source.passed_over.setdefault(path, error)
                     continue
                 if any(record.location and os.path.isfile(record.location.file) for record in records):

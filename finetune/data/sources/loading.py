@@ -14,12 +14,13 @@ from finetune.data.sources.disk import MEDIA_SUFFIXES, Listing, split_suffix
 from finetune.data.sources.folders import FolderReader
 from finetune.data.sources.record import Record
 from finetune.data.sources.source import Source
-from finetune.errors import UserError
+from finetune.errors import UserError, counted
 
 
 class Contents(NamedTuple):
     records: list[Record]
     notices: dict[str, list[str]]  # something to know, and the files that it is true of
+    folders: dict[str, str]  # the stamp of each folder that was looked at
 
 
 def read_source(
@@ -48,7 +49,18 @@ def read_source(
             f"`data.sources`: {settings.path} holds no clips or stills. Name a folder of files such as a.mp4 with "
             "a.txt, or a manifest."
         )
-    return Contents(records, source.notices)
+    return Contents(_kept(records, source, settings.path), source.notices, source.disk.seen)
+
+
+def _kept(records: list[Record], source: Source, name: str) -> list[Record]:
+    """Without the rows that the user has left out. They are not skipped files, of which there may be too many."""
+    if not (left_out := [record.path for record in records if record.left_out]):
+        return records
+    remedy = 'empty the cell to train a row, or ignore the column with the source\'s `columns: {skip: ""}`'
+    if len(left_out) == len(records):
+        raise UserError(f"`data.sources`: the `skip` column leaves out every row of {name}; {remedy}.")
+    source.notices[f"{counted(len(left_out), 'row')} left out by the `skip` column; {remedy}"] = left_out
+    return [record for record in records if not record.left_out]
 
 
 def _locate(settings: SourceSettings) -> Any:

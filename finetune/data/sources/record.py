@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from finetune.data.media.facts import Location
+from finetune.data.media.facts import Crop, Location
 
 MAX_CAPTION = 100_000  # characters
 
@@ -19,6 +19,13 @@ class Extra(NamedTuple):
     value: float | str
 
 
+class FrameRange(NamedTuple):
+    """Frames of a file by number, counted from 0. `end` is the first that is not used; None means the file's end."""
+
+    start: int
+    end: int | None
+
+
 class Record(NamedTuple):
     path: str  # as users know it
     location: Location | None = None
@@ -28,6 +35,9 @@ class Record(NamedTuple):
     attachments: tuple[tuple[str, Location], ...] = ()  # the name and the file of each
     extras: tuple[Extra, ...] = ()
     problem: str | None = None  # why it cannot be used
+    frames: FrameRange | None = None
+    crop: Crop | None = None
+    left_out: bool = False  # by the user, in a `skip` column
 
     @property
     def attached(self) -> list[Location]:

@@ -8,11 +8,11 @@ from typing import Any
 
 from finetune.core.files import write_text
 from finetune.data.file_index import key_of, stamp_of
-from finetune.data.media.facts import Location
-from finetune.data.sources.record import Extra, Record
+from finetune.data.media.facts import Crop, Location
+from finetune.data.sources.record import Extra, FrameRange, Record
 from finetune.data.sources.source import Source
 
-_VERSION = 3
+_VERSION = 4
 
 
 def cached_records(files: Sequence[str], source: Source, read: Callable[[], list[Record]]) -> list[Record]:
@@ -23,7 +23,7 @@ def cached_records(files: Sequence[str], source: Source, read: Callable[[], list
     stamps = [stamp_of(file) if os.path.exists(file) else "" for file in files]
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(page.read_bytes())
-        records = [_record(*fields) for fields in stored["records"]]
+        records = [_restored(Record(*fields)) for fields in stored["records"]]
         if stored["version"] == _VERSION and stored["stamps"] == stamps + _stamps(records, source):
             for what, paths in stored["notices"].items():
                 source.notices.setdefault(what, []).extend(paths)
@@ -49,9 +49,13 @@ def _stamps(records: list[Record], source: Source) -> list[str]:
     return [stamp_of(file) for file in files if file.startswith(source.blobs.folder)]
 
 
-def _record(
-    path: str, location: Any, captions: Any, start: Any, end: Any, attachments: Any, extras: Any, problem: Any
-) -> Record:
-    restored = tuple(Extra(name, tuple(shape), value) for name, shape, value in extras)
-    attached = tuple((name, Location(*place)) for name, place in attachments)
-    return Record(path, Location(*location), tuple(captions), start, end, attached, restored, problem)
+def _restored(stored: Any) -> Record:
+    """A record whose tuples JSON has made into lists."""
+    return stored._replace(
+        location=Location(*stored.location),
+        captions=tuple(stored.captions),
+        attachments=tuple((name, Location(*place)) for name, place in stored.attachments),
+        extras=tuple(Extra(name, tuple(shape), value) for name, shape, value in stored.extras),
+        frames=stored.frames and FrameRange(*stored.frames),
+        crop=stored.crop and Crop(*stored.crop),
+    )

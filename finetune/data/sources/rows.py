@@ -10,11 +10,20 @@ from PIL import Image
 
 from finetune.config.data import plain
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import is_empty, read_captions, read_extra, read_seconds
+from finetune.data.sources.cells import (
+    is_embedded,
+    is_empty,
+    is_skipped,
+    read_captions,
+    read_extra,
+    read_seconds,
+    read_selection,
+)
 from finetune.data.sources.disk import outer_starts
 from finetune.data.sources.record import Record, Unusable, unreadable
 from finetune.data.sources.sidecars import Sidecars
 from finetune.data.sources.source import Source
+from finetune.data.sources.unread import UnreadColumns
 from finetune.errors import UserError
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
@@ -22,6 +31,10 @@ _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 
 class NotATable(UserError):
     """The file names no media, so it may be something else that lies in the folder."""
+
+
+class NoMediaColumn(NotATable):
+    """It does name media, but in a column whose name is not known."""
 
 
 class Row(NamedTuple):
@@ -33,33 +46,45 @@ class Row(NamedTuple):
 def wanted_columns(available: Iterable[str], source: Source) -> list[str]:
     """The columns worth reading from a wide table; all, if it has no media, for the message that says so."""
     roles, names = source.columns, list(available)
-    wanted = {name for group in roles.values() for name in group} | set(map(plain, source.data.extras))
     has_media = any(plain(name) in roles["media"] for name in names)
-    return [name for name in names if plain(name) in wanted or not has_media]
+    return [name for name in names if plain(name) in source.known_columns or not has_media]
 
 
 class RowReader:
-    """`origin` names the table in messages. Its paths start at the folder `base`."""
+    """`origin` names the table in messages. Its paths start at the folder `base`.
 
-    def __init__(self, origin: str, base: str, source: Source) -> None:
-        self._origin, self._base, self._source = origin, base, source
+    With `search`, a file that is not where its path says is looked for by name, anywhere under `base`.
+    """
+
+    def __init__(self, origin: str, base: str, source: Source, *, search: bool = False) -> None:
+        self._origin, self._base, self._source, self._search = origin, base, source, search
         self._roles, self._sidecars = source.columns, Sidecars(source)
+        self._unread = UnreadColumns(source)
 
-    def read(self, rows: Iterable[Row]) -> list[Record]:
+    def read(self, rows: Iterable[Row], first_rows: Iterable[Mapping[str, Any]] = ()) -> list[Record]:
+        """Where `rows` hold only the `wanted_columns`, `first_rows` are a few with all of them."""
         found: list[tuple[Record, str | None]] = []
         columns = {}
+        for cells in first_rows:
+            self._unread.see(cells)
         for row in rows:
             if not isinstance(row.cells, Mapping):
                 found.append((Record(f"{self._origin}, {row.place}", problem="it is not a row of named columns"), None))
                 continue
             columns.update(dict.fromkeys(row.cells))
             if not all(map(is_empty, row.cells.values())):
-                found.append(self._record(row, {plain(name): value for name, value in row.cells.items()}))
+                self._unread.see(row.cells)
+                cells = {plain(name): value for name, value in row.cells.items()}
+                record, start = self._record(row, cells)
+                if is_skipped(_first(cells, self._source.selectors["skip"])):
+                    record = record._replace(left_out=True)
+                found.append((record, start))
         self._source.captioned.update(r.location.file for r, _ in found if r.location and r.captions)
         used = {start for _, start in found}
         shared = next((start for start in self._source.disk.starts(self._base) if start in used), None)
         records = [self._settle(record, start, shared) for record, start in found]
         self._check_columns(list(map(str, columns)), records)
+        self._unread.report(self._origin, records)
         return records
 
     def _settle(self, record: Record, start: str | None, shared: str | None) -> Record:
@@ -79,22 +104,22 @@ class RowReader:
             }
             return record._replace(attachments=tuple((name, place) for name, place in found.items() if place))
         except Unusable as reason:
-            return Record(record.path, problem=str(reason))
+            return Record(record.path, problem=str(reason), left_out=record.left_out)
 
     def _record(self, row: Row, cells: Mapping[str, Any]) -> tuple[Record, str | None]:
         """With the folder at which its path starts."""
 
         def cell(role: str) -> Any:
-            return next((cells[name] for name in self._roles[role] if not is_empty(cells.get(name))), None)
+            return _first(cells, self._roles[role])
 
-        path = f"{self._origin}, {row.place}"
+        path, selectors = f"{self._origin}, {row.place}", self._source.selectors
         try:
             if (media := cell("media")) is None:
                 raise Unusable("it names no file")
             path, location, start = self._locate(media, path)
             if not os.path.exists(location.file):
                 # Hub datasets keep a file's old name in one column and its bytes in another.
-                inside = next((cells[name] for name in self._roles["media"] if _embedded(cells.get(name))), None)
+                inside = next((cells[name] for name in self._roles["media"] if is_embedded(cells.get(name))), None)
                 if inside:
                     path, location, start = self._locate(inside, f"{self._origin}, {row.place}")
             if row.problem:
@@ -118,6 +143,9 @@ class RowReader:
                     for name in self._source.data.extras
                 ),
             )
+            if any(name in cells for names in selectors.values() for name in names):
+                frames, crop = read_selection(lambda role: _first(cells, selectors[role]), location.file, self._source)
+                record = record._replace(frames=frames, crop=crop)
             return record, start
         except Unusable as reason:
             return Record(path, problem=str(reason)), None
@@ -135,7 +163,7 @@ class RowReader:
     def _locate(self, value: Any, place: str) -> tuple[str, Location, str | None]:
         """What to call the media in a cell, where it is, and the folder at which its path starts."""
         name = value.get("path") if isinstance(value, Mapping) else None
-        if _embedded(value):
+        if is_embedded(value):
             if isinstance(value, Mapping):
                 value = value["bytes"]
             data = _png(value) if isinstance(value, Image.Image) else value
@@ -149,11 +177,16 @@ class RowReader:
         if len(typed) > 4096 or "\0" in typed:
             raise Unusable(f"{typed[:60]!r} is not a path")
         file, start = self._source.disk.resolve(typed, self._base)
+        if self._search and not os.path.exists(file) and (found := self._source.disk.search(typed, self._base)):
+            self._source.notice(f"not where {self._origin} says, so found by name; check that these are meant", found)
+            file = found
         return self._source.shown(file), Location(file), start
 
     def _check_columns(self, columns: list[str], records: list[Record]) -> None:
         have, listed = set(map(plain, columns)), ", ".join(name[:40] for name in columns[:20]) or "none"
-        for role, name in self._source.settings.columns.chosen().items():
+        settings = self._source.settings.columns
+        selectors = {role: getattr(settings, role) for role in self._source.selectors}
+        for role, name in [*settings.chosen().items(), *selectors.items()]:
             if name and plain(name) not in have:
                 key = f"inputs.{role}" if role in self._source.data.inputs else role
                 raise (NotATable if role == "media" else UserError)(
@@ -162,7 +195,7 @@ class RowReader:
         if not records:
             raise NotATable(f"{self._origin} has no rows. Add one for each file.")
         if not have.intersection(self._roles["media"]):
-            raise NotATable(no_media_column(self._origin, listed))
+            raise (NoMediaColumn if self._unread.media else NotATable)(no_media_column(self._origin, listed))
         if not have.intersection(self._roles["caption"]) and not any(record.captions for record in records):
             if self._source.default_caption is None and self._roles["caption"]:
                 raise UserError(
@@ -179,8 +212,8 @@ def no_media_column(origin: str, columns: str) -> str:
     )
 
 
-def _embedded(value: Any) -> bool:
-    return isinstance(value.get("bytes") if isinstance(value, Mapping) else value, bytes | Image.Image)
+def _first(cells: Mapping[str, Any], names: Iterable[str]) -> Any:
+    return next((cells[name] for name in names if not is_empty(cells.get(name))), None)
 
 
 def _png(image: Image.Image) -> bytes:

@@ -9,12 +9,13 @@ from typing import Any
 
 from finetune.config.data import plain
 from finetune.data.media.facts import Location
-from finetune.data.sources.cells import read_captions, read_extra, read_seconds
+from finetune.data.sources.cells import is_skipped, read_captions, read_extra, read_seconds, read_selection
 from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, is_leftover, split_suffix
 from finetune.data.sources.json_text import parse_json
 from finetune.data.sources.record import Record, Unusable
 from finetune.data.sources.sidecars import CAPTION_SUFFIXES, ending_of
 from finetune.data.sources.source import MAX_SIDECAR_BYTES, Source, check_size, clean_caption
+from finetune.data.sources.unread import COMPANIONS, NO_MEDIA, THUMBNAIL, unread_companion
 from finetune.errors import UserError
 
 SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
@@ -35,7 +36,18 @@ def read_shard(path: str, source: Source) -> list[Record]:
             group[role] = name, twice if role in group else member
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         damage = [Record(source.shown(path), problem=f"the shard is damaged, and the rest of it is lost: {error}")]
-    records = [_record(path, group, source) for group in groups.values() if MEDIA_SUFFIXES.intersection(group)]
+    records = []
+    for stem, group in groups.items():
+        member = f"{path}/{next(iter(group.values()))[0]}"
+        if not MEDIA_SUFFIXES.intersection(group):
+            if not damage and any(role in group for role in (*CAPTION_SUFFIXES, *source.attachments)):
+                source.notice(NO_MEDIA, member)
+            continue
+        record, (owner, ending) = _record(path, group, source), split_suffix(stem)
+        if not record.captions and owner in groups and ending[1:] in COMPANIONS:
+            source.notice(unread_companion(ending[1:]), member)
+        else:
+            records.append(record)
     return records + damage
 
 
@@ -46,7 +58,7 @@ def _stem_and_role(name: str, source: Source) -> tuple[str, str]:
     if suffix == ".npy":
         return shorter, ending + suffix
     if suffix in MEDIA_SUFFIXES and (attachment := ending_of(name, source.attachments)):
-        return shorter, attachment
+        return shorter if ending == f".{attachment.lower()}" else stem.rpartition("-")[0], attachment
     return stem, suffix
 
 
@@ -94,8 +106,13 @@ def _record(shard: str, group: dict[str, tuple[str, Member]], source: Source) ->
     def cell(role: str) -> Any:
         return next((cells[name] for name in source.columns[role] if name in cells), None) if cells else None
 
-    # A still beside a clip is its thumbnail.
-    media = min(MEDIA_SUFFIXES.intersection(group), key=lambda suffix: (suffix not in CLIP_SUFFIXES, suffix))
+    def selector(role: str) -> Any:
+        name = getattr(source.settings.columns, role)
+        return cells.get(plain(name)) if name else None
+
+    media, *others = sorted(MEDIA_SUFFIXES.intersection(group), key=lambda end: (end not in CLIP_SUFFIXES, end))
+    for suffix in others:
+        source.notice(THUMBNAIL, f"{shard}/{group[suffix][0]}")
     path = source.shown(f"{shard}/{group[media][0]}")
     try:
         values = [value for _, value in parse_json(text(".json"), f"{path}'s JSON") if isinstance(value, dict)]
@@ -111,6 +128,8 @@ def _record(shard: str, group: dict[str, tuple[str, Member]], source: Source) ->
         start = read_seconds(cell("start"), "start") if columns.start else None
         end = read_seconds(cell("end"), "end") if columns.end else None
         attachments = tuple((name, part(name)) for name in source.attachments if name in group)
-        return Record(path, part(media), captions, start, end, attachments, extras)
+        frames, crop = read_selection(selector, f"{shard}/{group[media][0]}", source)
+        left_out = is_skipped(selector("skip"))
+        return Record(path, part(media), captions, start, end, attachments, extras, None, frames, crop, left_out)
     except (Unusable, UserError) as reason:
         return Record(path, problem=str(reason))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from finetune.config.data import MEDIA_FOLDERS, attachment_folders, plain
+from finetune.config.data import MASK, MEDIA_FOLDERS, attachment_folders, plain
 from finetune.data.media.facts import Location
 from finetune.data.sources.cells import is_empty, read_captions, read_extra
 from finetune.data.sources.disk import CLIP_SUFFIXES, Listing, fold, is_within, split_suffix
@@ -16,6 +16,7 @@ from finetune.errors import UserError
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 _CAPTION_FOLDERS = ("captions", "metas", "prompts")
+_MASK_LABEL = "-masklabel"  # how OneTrainer ends the name of a loss mask
 
 
 class Sidecars:
@@ -64,6 +65,7 @@ class Sidecars:
         folder, file = os.path.split(path)
         stem, beside = split_suffix(file)[0], self._source.disk.listing(folder)
         found = [other for joint in "._-" for other in beside.media(stem + joint + name)]
+        found += beside.media(stem + _MASK_LABEL) if name == MASK else []
         found += [other for twin in self._companions(folder, attachment_folders(name)) for other in twin.media(stem)]
         # With a caption of its own, `remote_control.png` is a picture of a remote control.
         found = [other for other in found if self.is_named_as_input(other) or not self._is_captioned(other)]
@@ -123,7 +125,8 @@ class Sidecars:
 
 def ending_of(path: str, names: Iterable[str]) -> str | None:
     """Which of the attachments `names` a file such as `a.control.mp4` is."""
-    ending = split_suffix(split_suffix(path)[0])[1]
+    stem = split_suffix(path)[0]
+    ending = f".{MASK}" if stem.lower().endswith(_MASK_LABEL) else split_suffix(stem)[1]
     return next((name for name in names if ending == f".{name.lower()}"), None)
 
 

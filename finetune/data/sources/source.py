@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from finetune.config.data import DataSettings, SourceSettings, attachment_folders
+from finetune.config.data import DataSettings, SourceSettings, attachment_folders, plain
 from finetune.config.text import decode
 from finetune.data.blobs import BlobStore
 from finetune.data.media.facts import Location
@@ -27,12 +27,16 @@ class Source:
         self.default_caption = data.default_caption_of(settings)
         self.attachments = list(data.attachments)
         self.columns = settings.columns.names(data.inputs)  # for each role, the plain names of its column
+        taken = {*map(plain, data.extras), *(name for names in self.columns.values() for name in names)}
+        self.selectors = settings.columns.selectors(taken)  # the same for the frame range, the crop and `skip`
+        self.known_columns = taken.union(*self.selectors.values())
         folders = [folder for name in self.attachments for folder in attachment_folders(name)]
         self.disk = Disk(excluded=[str(output_dir), str(cache_dir)], unsearched=folders)
         self.blobs = BlobStore(cache_dir)
         self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
         self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
         self.captioned: set[str] = set()  # files that a table captions, which are then samples themselves
+        self.opened: set[str] = set()  # the text files that were read
         self.has_splits = False
         typed = os.path.normpath(settings.path)
         if os.path.isfile(root):
@@ -56,6 +60,7 @@ class Source:
         return Location(self.blobs.path(self.blobs.put(data)))
 
     def text(self, path: str, limit: int = MAX_MANIFEST_BYTES) -> str:
+        self.opened.add(path)
         try:
             if not os.path.isfile(path):
                 raise UserError(f"{self.shown(path)} is not a file that can be read.")

@@ -4,12 +4,13 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import Any
 
 from finetune.config.data import plain
+from finetune.data.sources.cells import unguard
 from finetune.data.sources.disk import MEDIA_SUFFIXES, split_suffix
 from finetune.data.sources.json_text import MAX_LINE, check_line, parse_json
 from finetune.data.sources.record import Record
@@ -28,8 +29,17 @@ def read_table(path: str, source: Source) -> tuple[list[Record], bool]:
     if not text.strip():
         raise NotATable(f"{origin} is empty. Export it again.")
     is_json = re.match(r"\s*(\{|\[\s*[\[\]{\"])", text) or "json" in split_suffix(path)[1]
-    rows, is_map = _json_rows(text, path, source) if is_json else (_csv_rows(text, origin, source), False)
-    return RowReader(origin, os.path.dirname(path), source).read(rows), is_map
+    listed, is_map = _json_rows(text, path, source) if is_json else ([], False)
+
+    def read(*, search: bool) -> list[Record]:
+        rows: Iterable[Row] = listed if is_json else _csv_rows(text, origin, source)
+        return RowReader(origin, os.path.dirname(path), source, search=search).read(rows)
+
+    records = read(search=False)
+    # Only where no path is right. Among right ones, a wrong one is a missing file, and a namesake another clip.
+    if not any(record.location and os.path.exists(record.location.file) for record in records):
+        records = read(search=True)
+    return records, is_map
 
 
 def read_lists(media_list: str, caption_list: str, source: Source) -> list[Record]:
@@ -102,7 +112,7 @@ def _csv_rows(text: str, origin: str, source: Source) -> Iterator[Row]:
     for number, cells in split_rows(text.split("\n", skip)[-1], separator, origin, first_line=skip + 1)[1:]:
         if cells[:width] != header[:width]:  # files that were joined repeat their header
             spills = f"line {number} of {origin} has more cells than the header; quote text that holds `{separator}`"
-            row = dict(zip_longest(header[:width], cells[:width], fillvalue=""))
+            row = dict(zip_longest(header[:width], map(unguard, cells[:width]), fillvalue=""))
             yield Row(f"line {number}", row, spills if any(cells[width:]) else None)
 
 
