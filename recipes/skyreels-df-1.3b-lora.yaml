@@ -16,3 +16,5 @@ train:
   steps: 2000
 parallel:
   context: auto
+export:
+  formats: [comfyui]

@@ -15,3 +15,5 @@ train:
   steps: 2000
 parallel:
   context: auto
+export:
+  formats: [comfyui]

@@ -8,6 +8,7 @@ from pathlib import Path
 from finetune.artifacts.checkpoint import Checkpoints, read_manifest
 from finetune.artifacts.export import Manifest
 from finetune.artifacts.export.destination import free_path
+from finetune.artifacts.export.named import saved_steps
 from finetune.artifacts.run_folder import RunFolder, step_name, steps_in
 from finetune.core.files import rename
 
@@ -38,6 +39,7 @@ def rewind(folder: RunFolder, step: int, save_interval: int | None) -> None:
 def _files_after(folder: RunFolder, step: int) -> list[Path]:
     kinds = (folder.snapshots, folder.samples, folder.profiles)
     found = [kind / step_name(later) for kind in kinds for later in steps_in(kind) if later > step]
+    found += [path for path, saved in saved_steps(folder).items() if saved > step]
     found += _recipes_after(folder, step)
     export = Manifest.read(folder.export)
     if export and export.step > step:

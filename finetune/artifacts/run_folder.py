@@ -54,6 +54,7 @@ class RunFolder:
         self.samples = path / "samples"
         self.profiles = path / "profiles"
         self.export = path / "export"
+        self.loras = path / "loras"  # named files, as the recipe's `export` asks
         self.out_of_memory = path / "out-of-memory"
         self.abandoned = path / "abandoned"  # what a run had made after the step that it went back to
         self.tensorboard = path / "tensorboard"

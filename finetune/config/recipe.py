@@ -9,6 +9,7 @@ from pydantic import ModelWrapValidatorHandler, PrivateAttr, ValidationError, fi
 
 from finetune.config import layers
 from finetune.config.data import DataSettings
+from finetune.config.export import ExportSettings
 from finetune.config.keys import explain
 from finetune.config.memory import MemorySettings
 from finetune.config.method import MethodSettings
@@ -52,6 +53,7 @@ class Recipe(Section):
         MemorySettings(), "Ways to train in less GPU memory (VRAM). See also `train.activation_checkpointing`."
     )
     checkpoint: CheckpointSettings = key(CheckpointSettings(), "When checkpoints are saved, and how many are kept.")
+    export: ExportSettings = key(ExportSettings(), "Named LoRA files, ready for ComfyUI or diffusers, from every save.")
     validation: ValidationSettings = key(
         ValidationSettings(), "When the held-out (validation) loss is measured, and which sample videos are generated."
     )

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from finetune.artifacts.export.formats import settle_formats
 from finetune.config.recipe import Recipe, origin_of
 from finetune.errors import UserError
 from finetune.families import load_family
@@ -28,7 +29,7 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     recipe = recipe.with_overrides({"model.revision": family.source.revision})
     _check_objective(recipe, family)
     configure_family(family, recipe)
-    return recipe, family
+    return settle_formats(recipe, family), family
 
 
 def resolve_hardware(recipe: Recipe, stored: Recipe | None, *, precision: str, data_ranks: int) -> Recipe:

@@ -1,4 +1,4 @@
-"""When a run is saved, and what comes of a save: a checkpoint, a snapshot, an export."""
+"""When a run is saved, and what comes of a save: a checkpoint, a snapshot, named LoRA files, an export."""
 
 import logging
 import shutil
@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
-from finetune.artifacts.export import Format, write_export
-from finetune.artifacts.export.lora import write_snapshot
+from finetune.artifacts.export import Format, export_to
+from finetune.artifacts.export.lora import LoraSpec, write_snapshot
+from finetune.artifacts.export.named import NamedFiles
+from finetune.config.export import LoraDtype
 from finetune.engine.run import Run
 from finetune.errors import TrainingError
 from finetune.parallel.storage import share_of_replicas
@@ -33,8 +35,11 @@ class Saver:
         self._step = max(run.runtime.comm.first(self._checkpoints.steps), default=None)
         self._time = time.monotonic()
         self._failure: Exception | None = None
-        if run.runtime.is_main and self._step is not None and not self._folder.snapshot(self._step).exists():
-            self._snapshot(self._step)  # the run was killed between the two
+        self._named = NamedFiles(run.recipe, run.family) if run.runtime.is_main and run.recipe.export.formats else None
+        if run.runtime.is_main and self._step is not None:  # the run may have been killed right after a checkpoint
+            if not self._folder.snapshot(self._step).exists():
+                self._snapshot(self._step)
+            self._write_loras(self._step, only_missing=True)
 
     def save_if_due(self) -> bool:
         """Begin a save in the background. Returns whether one was due."""
@@ -79,14 +84,15 @@ class Saver:
             *(aside.path(self._progress.step), self._checkpoints.folder),
         )
 
-    def export(self, folder: Path, format: Format, ema: bool) -> Path:
+    def export(self, output: Path, format: Format | None, ema: bool, dtype: LoraDtype | None = None) -> Path:
         """From a checkpoint, tensor by tensor, so that no device and no host ever holds the whole model."""
         self.save()
         step = self._progress.step
 
         def write() -> Path:
             trained = trained_weights(self._checkpoints.path(step), ema)
-            return write_export(folder, self._recipe, self._family, trained, step=step, format=format, ema=ema)
+            recipe, family = self._recipe, self._family
+            return export_to(output, recipe, family, trained, step=step, format=format, dtype=dtype, ema=ema)[0]
 
         return self._runtime.comm.first(write)
 
@@ -109,6 +115,7 @@ class Saver:
 
         def then() -> None:
             self._snapshot(step)
+            self._write_loras(step)
             self._checkpoints.rotate(self._recipe.checkpoint.keep, [] if best is None else [best])
 
         self._write(self._checkpoints, then)
@@ -147,6 +154,27 @@ class Saver:
                 write_snapshot(self._folder.snapshot(step), self._family.denoisers, trained, self._recipe.lora.scale)
             except Exception as error:
                 log.warning("Step %d is saved, but has no snapshot: %s. `finetune export` can make one.", step, error)
+
+    def _write_loras(self, step: int, *, only_missing: bool = False) -> None:
+        """The files that the recipe's `export` asks for. Like a snapshot, they may fail without harm to the run."""
+        if self._named is None:
+            return
+        settings, folder = self._recipe.export, self._folder.loras
+        for format in settings.formats:
+            spec = LoraSpec(step, format, settings.dtype)
+            try:
+                if only_missing and all(path.exists() for path in self._named.paths(folder, spec)):
+                    continue
+                trained = trained_weights(self._checkpoints.path(step))
+                paths = self._named.write(folder, trained, spec, in_background=True)
+            except Exception as error:
+                log.warning(
+                    "Step %d is saved, but has no %s file in %s: %s. `finetune export` can make one.",
+                    *(step, format, folder, str(error).rstrip(".")),
+                )
+            else:
+                if step == self._recipe.train.steps:
+                    log.info("The LoRA in %s format is %s", format, " and ".join(map(str, paths)))
 
 
 def _spare_folder(full: Path, size: int) -> Path | None:

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from finetune.artifacts.export import Format
+from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
@@ -116,11 +117,21 @@ class Trainer:
             raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `export`, and load that.")
         return with_save_methods(run.family.pipeline(run.for_pipeline(), run.runtime.device))
 
-    def export(self, output: str | Path | None = None, *, format: Format = "diffusers", ema: bool = False) -> Path:
-        """Save the current step and export it, by default to `export` in the run's folder."""
+    def export(
+        self,
+        output: str | Path | None = None,
+        *,
+        format: Format | None = None,
+        dtype: LoraDtype | None = None,
+        ema: bool = False,
+    ) -> Path:
+        """Save the current step and export it as `finetune export` does, by default to `export` in the run's folder.
+
+        Returns the folder or the named file; of two experts' files, the high-noise one.
+        """
         loop = self._live
         all_ranks("trainer.export", patient=True)
-        return loop.saver.export(Path(output or loop.run.folder.export), format, ema)
+        return loop.saver.export(Path(output or loop.run.folder.export), format, ema, dtype)
 
     def close(self) -> None:
         """Save any unsaved steps, and free the folder, the models and Accelerate's state."""

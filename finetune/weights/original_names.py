@@ -69,6 +69,7 @@ class Naming:
 class DenoiserNames:
     files: tuple[Naming, ...]  # every naming that its weights and LoRAs are met in, besides diffusers'
     comfyui_lora: Naming | None  # the one to write a LoRA for ComfyUI in; None if ComfyUI has no such model
+    comfyui_prefix: str = "diffusion_model"
 
 
 # The names in Wan's own release, which ComfyUI keeps.
@@ -94,13 +95,18 @@ _WAN = Naming(
         (r"\.norm_added_k\.", ".norm_k_img."),
         (r"\.ffn\.net\.0\.proj\.", ".ffn.0."),
         (r"\.ffn\.net\.2\.", ".ffn.2."),
-        (r"^(blocks\.\d+)\.norm2\.", r"\1.norm3."),
+        (r"^((?:vace_)?blocks\.\d+)\.norm2\.", r"\1.norm3."),
+        (r"^(vace_blocks\.\d+)\.proj_in\.", r"\1.before_proj."),
+        (r"^(vace_blocks\.\d+)\.proj_out\.", r"\1.after_proj."),
     )
 )
 
 WAN = DenoiserNames(files=(_WAN,), comfyui_lora=_WAN)
-# SkyReels-V2 is built on Wan's code, and its LoRAs use Wan's names.
-SKYREELS = DenoiserNames(files=(_WAN,), comfyui_lora=None)
+
+# SkyReels-V2 is built on Wan's code, and ComfyUI runs it as Wan.
+_SKYREELS = _WAN.then((r"^fps_projection\.net\.(0|2)\.(?:proj\.)?", r"fps_projection.\1."))
+
+SKYREELS = DenoiserNames(files=(_SKYREELS, _WAN), comfyui_lora=_SKYREELS)
 
 
 # The names in LTX-Video's own release, which ComfyUI keeps.
@@ -199,30 +205,96 @@ _UNFUSED = _HUNYUAN.after(
 )
 
 HUNYUAN_VIDEO_15 = DenoiserNames(
-    files=tuple(naming.after(*_EMBEDDERS_15) for naming in (_UNFUSED, *HUNYUAN_VIDEO.files)), comfyui_lora=None
+    files=tuple(naming.after(*_EMBEDDERS_15) for naming in (_UNFUSED, *HUNYUAN_VIDEO.files)),
+    comfyui_lora=_HUNYUAN_COMFYUI.after(*_EMBEDDERS_15),
 )
 
 
-# ComfyUI runs HunyuanVideo on Flux's blocks, so the two are named alike there.
+# ComfyUI runs HunyuanVideo on Flux's blocks, so the two are named alike there. It takes a Flux LoRA under diffusers'
+# names too, which need no fusing.
 FLUX = DenoiserNames(
-    files=tuple(naming.then((r"^context_embedder\.", "txt_in.")) for naming in _COMFYUI_NAMINGS), comfyui_lora=None
+    files=tuple(naming.then((r"^context_embedder\.", "txt_in.")) for naming in _COMFYUI_NAMINGS),
+    comfyui_lora=Naming(),
+    comfyui_prefix="transformer",
 )
 
 
-_BY_CLASS = {
+# CogVideoX was released under diffusers' names. These are ComfyUI's.
+_COGVIDEOX = Naming(
+    (
+        (r"^transformer_blocks\.", "blocks."),
+        (r"^(time|ofs)_embedding\.", r"\1_embedding_"),
+        (r"\.attn1\.to_out\.0\.", ".attn_out."),
+        (r"\.attn1\.(?:to_)?", "."),
+        (r"\.ff\.net\.0\.proj\.", ".ff_proj."),
+        (r"\.ff\.net\.2\.", ".ff_out."),
+    )
+)
+
+COGVIDEOX = DenoiserNames(files=(_COGVIDEOX,), comfyui_lora=_COGVIDEOX)
+
+
+# The names in Cosmos' own releases, which ComfyUI keeps.
+_COSMOS = Naming(
+    (
+        (r"^transformer_blocks\.", "blocks."),
+        (r"^time_embed\.t_embedder\.", "t_embedder.1."),
+        (r"^patch_embed\.proj\.", "x_embedder.proj.1."),
+        (r"^learnable_pos_embed\.", "extra_pos_embedder."),
+        (r"^proj_out\.", "final_layer.linear."),
+        (r"\.net\.0\.proj\.", ".layer1."),
+        (r"\.net\.2\.", ".layer2."),
+    )
+)
+_PREDICT_1 = _COSMOS.then(
+    (r"^blocks\.(\d+)\.", r"blocks.block\1."),
+    (r"^time_embed\.norm\.", "affline_norm."),
+    (r"^norm_out\.linear_", "final_layer.adaLN_modulation."),
+    (r"\.norm([123])\.linear_", lambda match: f".blocks.{int(match[1]) - 1}.adaLN_modulation."),
+    (r"\.attn([12])\.", lambda match: f".blocks.{int(match[1]) - 1}.block.attn."),
+    (r"\.ff\.", ".blocks.2.block."),
+    (r"\.to_([qkv])\.", r".to_\1.0."),
+    (r"\.norm_([qk])\.", r".to_\1.1."),
+)
+_PREDICT_2 = _COSMOS.then(
+    (r"^time_embed\.norm\.", "t_embedding_norm."),
+    (r"^norm_out\.linear_", "final_layer.adaln_modulation."),
+    (r"\.norm1\.linear_", ".adaln_modulation_self_attn."),
+    (r"\.norm2\.linear_", ".adaln_modulation_cross_attn."),
+    (r"\.norm3\.linear_", ".adaln_modulation_mlp."),
+    (r"\.attn1\.", ".self_attn."),
+    (r"\.attn2\.", ".cross_attn."),
+    (r"\.ff\.", ".mlp."),
+    (r"\.to_([qkv])\.", r".\1_proj."),
+    (r"\.to_out\.0\.", ".output_proj."),
+    (r"\.norm_([qk])\.", r".\1_norm."),
+)
+
+
+def _cosmos(config: Any) -> DenoiserNames:
+    """One class serves three generations. Predict1 has learned positions, and 2.5 projects its text."""
+    naming = _PREDICT_1 if config.extra_pos_embed_type else _PREDICT_2
+    return DenoiserNames(files=(naming,), comfyui_lora=None if config.get("use_crossattn_projection") else naming)
+
+
+_BY_CLASS: dict[str, DenoiserNames | Callable[[Any], DenoiserNames]] = {
     "WanTransformer3DModel": WAN,
+    "WanVACETransformer3DModel": WAN,
     "SkyReelsV2Transformer3DModel": SKYREELS,
     "LTXVideoTransformer3DModel": LTX,
     "HunyuanVideoTransformer3DModel": HUNYUAN_VIDEO,
     "HunyuanVideo15Transformer3DModel": HUNYUAN_VIDEO_15,
     "FluxTransformer2DModel": FLUX,
+    "CogVideoXTransformer3DModel": COGVIDEOX,
+    "CosmosTransformer3DModel": _cosmos,
 }
 
 
 def original_names(denoiser: nn.Module) -> DenoiserNames:
     """The names of this denoiser's class, or of the stock class that it extends."""
     known = (_BY_CLASS[base.__name__] for base in type(denoiser).__mro__ if base.__name__ in _BY_CLASS)
-    return next(known, DenoiserNames(files=(), comfyui_lora=None))
+    names = next(known, DenoiserNames(files=(), comfyui_lora=None))
+    return names(denoiser.config) if callable(names) else names
 
 
 _RESIDUAL = {"norm1": "residual.0", "conv1": "residual.2", "norm2": "residual.3", "conv2": "residual.6"}

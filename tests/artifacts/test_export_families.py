@@ -100,9 +100,36 @@ def test_ltx_for_comfyui_loads_in_diffusers_too(tiny_model, tmp_path):
     assert_same(loaded_deltas(load_by_card(folder, variant).transformer), true_deltas(trained["transformer"]))
 
 
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs", "in_diffusers"),
+    [
+        ("skyreels-df", "blocks.1.attn2.to_out.0", "diffusion_model.blocks.1.cross_attn.o", True),
+        ("flux", "transformer_blocks.0.attn.to_k", "transformer.transformer_blocks.0.attn.to_k", True),
+        ("hunyuan-video15", "transformer_blocks.0.ff.net.2", "diffusion_model.double_blocks.0.img_mlp.2", False),
+        ("cogvideox-2b", "transformer_blocks.1.attn1.to_v", "diffusion_model.blocks.1.v", False),
+        ("cogvideox15-i2v", "transformer_blocks.0.ff.net.0.proj", "diffusion_model.blocks.0.ff_proj", False),
+        (
+            "cosmos1-t2v",
+            "transformer_blocks.1.attn2.to_k",
+            "diffusion_model.blocks.block1.blocks.1.block.attn.to_k.0",
+            False,
+        ),
+        ("cosmos2-i2v", "transformer_blocks.1.attn1.to_out.0", "diffusion_model.blocks.1.self_attn.output_proj", False),
+    ],
+)
+def test_the_other_models_that_comfyui_runs(tiny_model, tmp_path, name, ours, theirs, in_diffusers):
+    recipe, family = setup(tiny_model(name), tmp_path)
+    trained = random_lora(family)
+    folder = write_export(tmp_path / "export", recipe, family, trained, step=1, format="comfyui")
+    expected = true_deltas(trained["transformer"])
+    torch.testing.assert_close(true_deltas(load_file(folder / FILE), 1)[theirs], expected[ours])
+    assert_same({name: up @ down for name, (down, up) in read_lora(folder, family, "transformer").items()}, expected)
+    assert ("```python" in (folder / "README.md").read_text()) == in_diffusers
+
+
 def test_comfyui_is_refused_for_other_families(tiny_model, tmp_path):
-    recipe, family = setup(tiny_model("skyreels-df"), tmp_path)
-    with pytest.raises(UserError, match="covers Wan, LTX-Video and HunyuanVideo"):
+    recipe, family = setup(tiny_model("cosmos25-t2v"), tmp_path)
+    with pytest.raises(UserError, match="ComfyUI is not known to run this"):
         write_export(tmp_path / "export", recipe, family, random_lora(family), step=1, format="comfyui")
     assert not (tmp_path / "export").exists()
 

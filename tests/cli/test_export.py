@@ -13,6 +13,7 @@ from finetune import Trainer
 from finetune.cli import main
 from tests.support.exports import assert_same, loaded_deltas, true_deltas
 from tests.support.hub import stand_in_hub
+from tests.support.made_up_run import write_lines
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import small_recipe, weights_of
@@ -85,6 +86,22 @@ def test_the_moving_average(trained, run, tmp_path, capsys):
     assert "holds no moving average" in capsys.readouterr().err
 
 
+def test_the_best_step_is_the_saved_one_with_the_lowest_held_out_loss(trained, run, tiny_model, tmp_path, capsys):
+    file = tmp_path / "some/name.safetensors"
+    assert export(run, "--step", "best", "--output", file) == 2
+    assert "has a held-out loss" in capsys.readouterr().err
+    losses = {0: 0.1, 1: 0.5, 2: 0.3, 3: 0.4}  # step 0 is not saved
+    write_lines(run / "validation.jsonl", [{"step": step, "loss": loss} for step, loss in losses.items()])
+    assert export(run, "--step", "best", "--output", file) == 0
+    assert capsys.readouterr().out.endswith(f"Exported to {file}\n")
+    pipe = WanPipeline.from_pretrained(tiny_model(SHALLOW))
+    pipe.load_lora_weights(load_file(file))
+    torch.testing.assert_close(output_of(pipe.transformer), trained[1][2])
+    assert export(run, "--step", "best", "--ema", "--dtype", "bf16", "--output", file.parent) == 0
+    average = load_file(file.parent / f"{run.name}_000003_ema.safetensors")  # only step 3 has its average still
+    assert {tensor.dtype for tensor in average.values()} == {torch.bfloat16}
+
+
 def test_wrong_requests_name_their_cause_and_write_nothing(run, tmp_path, capsys):
     def refused(words, *arguments, folder=run):
         assert export(folder, *arguments) == 2
@@ -93,6 +110,8 @@ def test_wrong_requests_name_their_cause_and_write_nothing(run, tmp_path, capsys
 
     refused("is not a run", folder=tmp_path)
     refused("Choose among steps 1, 2, 3", "--step", 7)
+    refused("neither a step's number nor `best`", "--step", "last")
+    refused("--push uploads an export's own folder", "--push", "me/fox", "--output", tmp_path / "fox.safetensors")
     refused("--public goes with --push", "--public")
     refused("not a repository's name", "--push", "a/b/c")
     refused("not one of reeltune's exports", "--output", run / "snapshots")

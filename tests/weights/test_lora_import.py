@@ -13,7 +13,7 @@ from finetune.errors import UserError
 from finetune.models.adapters import read_lora
 from finetune.models.meta import build_meta_model
 from finetune.models.skeleton import skeleton
-from finetune.weights.lora import read_adapters
+from finetune.weights.lora import locate, read_adapters
 from tests.support.exports import assert_same, loaded_deltas, random_lora, setup, true_deltas
 from tests.support.hub import stand_in_hub
 from tests.support.single_files import hunyuan15_denoiser
@@ -44,6 +44,10 @@ def pair(module=Q, width=48):
         (lambda block, ours: f"diffusion_model.{block}.{ORIGINAL[ours]}", "lora_A", "lora_B", None),
         (lambda block, ours: f"diffusion_model.{block}.{ORIGINAL[ours]}", "lora_down", "lora_up", 12),
         (lambda block, ours: f"lora_unet_{block}.{ORIGINAL[ours]}".replace(".", "_"), "lora_down", "lora_up", 1.0),
+        (lambda block, ours: f"lora_unet__{block}.{ORIGINAL[ours]}".replace(".", "_"), "lora_down", "lora_up", 2),
+        (lambda block, ours: f"pipe.dit.{block}.{ORIGINAL[ours]}", "lora_A.default", "lora_B.default", None),
+        (lambda block, ours: f"transformer._orig_mod.{block}.{ours}", "lora_A", "lora_B", None),
+        (lambda block, ours: f"module.{block}._checkpoint_wrapped_module._orig_mod.{ours}", "lora_A", "lora_B", None),
     ],
 )
 def test_every_naming_gives_the_same_modules_at_their_true_scale(family, tmp_path, spell, down, up, alpha):
@@ -96,6 +100,8 @@ def test_finetrainers_metadata(family, tmp_path):
         (pair() | {f"{Q}.alpha": torch.tensor(math.inf)}, "non-finite"),
         (pair() | {f"{Q}.alpha": torch.ones(2)}, "would be lost"),
         (pair(width=64), "another size"),
+        (pair("my_net.inner.blocks.0.self_attn.q"), "All of them would without the prefix 'my_net.inner.'"),
+        (pair("transformer.transformer_blocks.0.attn.to_q"), "Use a LoRA that was made for this model"),
         ({f"{Q}.lora_A.weight": torch.ones(2, 48)}, "half of the adapter"),
         ({f"{Q}.weight": torch.ones(48, 48)}, "holds no LoRA"),
     ],
@@ -144,6 +150,59 @@ def test_each_expert_takes_its_own_file_from_a_folder_or_the_hub(tiny_model, tmp
         assert_same(deltas("me/lora", both), true_deltas(trained["transformer"]))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         assert_same(deltas("me/lora", both), true_deltas(trained["transformer"]))
+
+
+def write_named(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        save_file(pair(), folder / f"{name}.safetensors")
+
+
+def chosen(reference, alone=False):
+    return [locate(str(reference), label, alone=alone).stem for label in ("high_noise", "low_noise")]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["high_noise_model", "low_noise_model"],
+        ["Wan2.2-Fox-HIGH-v2", "Wan2.2-Fox-LOW-v2"],
+        ["foxHighNoise", "foxLowNoise"],
+        ["fox_H", "fox_L"],
+        ["fox hn", "fox ln"],
+        ["low_poly_high", "low_poly_low"],
+        ["high_heels_high_noise", "high_heels_low_noise"],
+    ],
+)
+def test_a_downloaded_pair_is_found_by_its_names(tmp_path, names):
+    write_named(tmp_path, *names)
+    assert chosen(tmp_path) == chosen(tmp_path, alone=True) == names
+    write_named(tmp_path, "other", "cat_high", "cat_low")
+    assert [chosen(tmp_path / f"{name}.safetensors") for name in names] == [names, names]
+    with pytest.raises(UserError, match="several files"):
+        chosen(tmp_path)
+
+
+def test_two_files_are_a_pair_only_if_their_names_say_so(tmp_path, caplog):
+    write_named(tmp_path / "epochs", "fox_high_e30", "fox_low_e45")
+    assert chosen(tmp_path / "epochs") == ["fox_high_e30", "fox_low_e45"]
+    write_named(tmp_path / "unlike", "high_heels", "low_poly")
+    with pytest.raises(UserError, match="has no pair of files among high_heels"):
+        chosen(tmp_path / "unlike")
+    write_named(tmp_path / "half", "fox_high_noise", "cat_low_noise")
+    with pytest.raises(UserError, match="is one LoRA, and this run trains two experts"):
+        chosen(tmp_path / "half/fox_high_noise.safetensors")
+    locate(str(tmp_path / "half/fox_high_noise.safetensors"), "high_noise", alone=True)
+    assert not caplog.text
+    locate(str(tmp_path / "half/fox_high_noise.safetensors"), "low_noise", alone=True)
+    assert "sounds like the high_noise expert's" in caplog.text
+
+
+def test_a_pair_on_the_hub(tmp_path, monkeypatch):
+    write_named(tmp_path / "repo", "v1/fox_high", "v1/fox_low", "v1/cat_high", "v2/fox_high", "v2/fox_low")
+    with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("me/loras", tmp_path / "repo")
+        assert chosen("me/loras/v2") == chosen("me/loras/v1/fox_low.safetensors") == ["fox_high", "fox_low"]
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["as trained", "converted for ComfyUI"])

@@ -199,10 +199,20 @@ def test_a_part_reads_only_its_own_rows(fused, monkeypatch):
     assert asked == [(f"{layer}.weight", (slice(68, 70),)), (f"{layer}.weight_scale",)]
 
 
+class _NeverEmptied(dict):
+    """diffusers' converter tells Cosmos' generations apart by a key that it has already taken out."""
+
+    def pop(self, name):
+        return self[name]
+
+
 @pytest.mark.parametrize(
     ("model", "config", "converter"),
     [
         ("WanTransformer3DModel", {"num_layers": 2, "image_dim": 1280, "added_kv_proj_dim": 5120}, "wan_transformer"),
+        ("WanVACETransformer3DModel", {"num_layers": 3, "vace_layers": [0, 2]}, "wan_transformer"),
+        ("CosmosTransformer3DModel", {"num_layers": 2}, "cosmos_transformer_checkpoint"),
+        ("CosmosTransformer3DModel", {"num_layers": 2, "extra_pos_embed_type": None}, "cosmos_transformer_checkpoint"),
         ("AutoencoderKLWan", {}, "wan_vae"),
         ("LTXVideoTransformer3DModel", {"num_layers": 2}, "ltx_transformer_checkpoint"),
         ("HunyuanVideoTransformer3DModel", {"num_layers": 2, "num_single_layers": 2}, "hunyuan_video_transformer"),
@@ -222,6 +232,8 @@ def test_at_released_widths_our_names_are_the_inverse_of_diffusers_converters(mo
     stored = namings(model, {})[2 if "flux" in converter else 1].tensor_map(shapes)
     original = {name: torch.cat([rows[p.name][p.start : p.stop] for p in pieces]) for name, pieces in stored.items()}
     assert not original.keys() >= rows.keys()
+    if "cosmos" in converter:
+        original = _NeverEmptied({f"net.{name}": tensor for name, tensor in original.items()})
     assert_equal(getattr(single_file_utils, f"convert_{converter}_to_diffusers")(original), rows)
 
 

@@ -58,7 +58,7 @@ def lora_difference(loaded: Adapters, trained: Adapters) -> str | None:
         return f"{len(extra)} modules that were not trained are patched, such as {extra[0]}"
     for name in sorted(expected):
         probe = torch.randn(8, trained[name][0].shape[1], generator=generator("export check"))
-        got, wanted = adapter_output(probe, *loaded[name]), adapter_output(probe, *trained[name])
+        got, wanted = (adapter_output(probe, *map(Tensor.float, found[name])) for found in (loaded, trained))
         if not (got - wanted).norm() <= _TOLERANCE * wanted.norm():
             return f"{name} is patched with other values, at {got.norm() / wanted.norm():.3g} times the strength"
     return None

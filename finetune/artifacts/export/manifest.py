@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from finetune import __version__
 from finetune.artifacts.run_folder import step_name
+from finetune.config.export import LoraDtype
 from finetune.core.files import write_text
 from finetune.errors import UserError
 
@@ -24,6 +25,7 @@ class Manifest(BaseModel):
     format: Format
     step: int
     ema: bool
+    dtype: LoraDtype | None = None  # of a LoRA that is not in fp32
     # `save_pipeline` gives step 0, and records the pipeline that it copied and the components that it replaced.
     base: str | None = None
     trained: list[str] | None = None
@@ -57,6 +59,8 @@ class Manifest(BaseModel):
             parts.append(self.format)
         if self.ema:
             parts.append("ema")
+        if self.dtype:
+            parts.append(self.dtype)
         return "-".join(parts)
 
 

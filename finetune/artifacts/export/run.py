@@ -1,24 +1,37 @@
 """Exporting any saved step of a run, from its folder alone."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from finetune.artifacts.base_model import check_base, used_components
 from finetune.artifacts.checkpoint import Checkpoints, TrainedTensors, damage, trained_weights
 from finetune.artifacts.export.lora import read_snapshot
 from finetune.artifacts.export.manifest import Format
-from finetune.artifacts.export.write import write_export
+from finetune.artifacts.export.write import export_to
 from finetune.artifacts.run_folder import RunFolder, steps_in
+from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
 
+log = logging.getLogger(__name__)
+
+Step = int | Literal["best"] | None  # None is the latest
+
 
 def export_run(
-    run: Path, output: Path | None = None, *, step: int | None = None, format: Format = "diffusers", ema: bool = False
-) -> Path:
-    """Export `step`, or the latest, to `output` or the run's `export` folder. The run may still be training."""
+    run: Path,
+    output: Path | None = None,
+    *,
+    step: Step = None,
+    format: Format | None = None,
+    dtype: LoraDtype | None = None,
+    ema: bool = False,
+) -> list[Path]:
+    """As `export_to`, by default to the run's `export` folder. The run may still be training."""
     folder = RunFolder(run)
     recipe, family = open_run(run)
     checkpoints = Checkpoints(folder.checkpoints)
@@ -36,7 +49,7 @@ def export_run(
         assert recipe.lora is not None
         trained = read_snapshot(snapshot, family.denoisers)
         recipe = recipe.with_overrides({"lora.alpha": recipe.lora.rank})  # a snapshot has its scale folded in
-    return write_export(output or folder.export, recipe, family, trained, step=step, format=format, ema=ema)
+    return export_to(output or folder.export, recipe, family, trained, step=step, format=format, dtype=dtype, ema=ema)
 
 
 def open_run(run: Path) -> tuple[Recipe, Family]:
@@ -73,13 +86,15 @@ def _denoisers_at_hand(family: Family) -> list[str]:
     return [name for name in names if name in replaced or any((source.folder / name).glob("*.safetensors"))]
 
 
-def choose_step(run: Path, wanted: int | None, checkpoints: list[int], ema: bool) -> int:
+def choose_step(run: Path, wanted: Step, checkpoints: list[int], ema: bool) -> int:
     """`wanted`, or the latest, if the run still has it in a checkpoint or a snapshot."""
     snapshots = steps_in(RunFolder(run).snapshots)
     steps = sorted(checkpoints if ema else {*checkpoints, *snapshots})
     if wanted is None and steps:
         return steps[-1]
-    if wanted in steps:
+    if wanted == "best" and steps:
+        return _best_step(RunFolder(run), steps)
+    if isinstance(wanted, int) and wanted in steps:
         return wanted
     listed = ", ".join(map(str, steps[-20:]))
     if len(steps) > 20:
@@ -90,3 +105,14 @@ def choose_step(run: Path, wanted: int | None, checkpoints: list[int], ema: bool
     if not steps:
         raise UserError(f"{run} has saved no step yet. Train until its first checkpoint.")
     raise UserError(f"{run} did not save step {wanted}, or no longer has it. Choose among steps {listed}.")
+
+
+def _best_step(folder: RunFolder, steps: list[int]) -> int:
+    step = folder.best_step(steps)
+    if step is None:
+        raise UserError(
+            f"No saved step of {folder.path} has a held-out loss, so none is known to be best. That needs "
+            "`data.holdout`, and `validation.every` at steps that are saved. Choose a step by its number."
+        )
+    log.info("Of the saved steps, %d has the lowest held-out loss.", step)
+    return step

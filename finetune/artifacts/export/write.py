@@ -1,19 +1,62 @@
-"""An export, from the trained tensors to its final folder."""
+"""An export, from the trained tensors to its final folder or files."""
 
+import logging
 from pathlib import Path
+from typing import get_args
 
 from finetune.artifacts.checkpoint import TrainedTensors
 from finetune.artifacts.export.destination import explaining_failure, new_export
-from finetune.artifacts.export.lora import write_for_comfyui, write_for_diffusers
+from finetune.artifacts.export.formats import check_format, lora_file_problem
+from finetune.artifacts.export.lora import LoraSpec, LoraWriter
 from finetune.artifacts.export.manifest import Format, Manifest
+from finetune.artifacts.export.named import NamedFiles, takes_named_files
 from finetune.artifacts.export.pipeline import write_pipeline
 from finetune.artifacts.model_card import write_card
-from finetune.config.model import LoraSettings
+from finetune.artifacts.run_folder import RunFolder
+from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families.base import Family
-from finetune.models.skeleton import skeleton
-from finetune.weights.original_names import original_names
+
+log = logging.getLogger(__name__)
+
+_ELSEWHERE = "The run is whole, and `finetune export RUN_DIR --output DIR` writes it to another place."
+
+
+def export_to(
+    output: Path,
+    recipe: Recipe,
+    family: Family,
+    trained: TrainedTensors,
+    *,
+    step: int,
+    format: Format | None = None,
+    dtype: LoraDtype | None = None,
+    ema: bool = False,
+) -> list[Path]:
+    """Write named LoRA files if `output` takes those, and otherwise a folder. Returns the files, or the folder.
+
+    Where `format` or `dtype` is None, named files follow the recipe's `export`, and a folder is for diffusers, in fp32.
+    """
+    if dtype not in (None, *get_args(LoraDtype)):
+        raise UserError(f"There is no export dtype {dtype!r}. Choose fp32, bf16 or fp16.")
+    place = output.expanduser()
+    if not takes_named_files(place, RunFolder(recipe.output_dir)):
+        format, dtype = format or "diffusers", dtype or "fp32"
+        return [write_export(output, recipe, family, trained, step=step, format=format, dtype=dtype, ema=ema)]
+
+    chosen = format or ("comfyui" if "comfyui" in recipe.export.formats else "diffusers")
+    if recipe.lora is None or chosen == "merged":
+        raise UserError(f"{output} is a place for a LoRA file, and this export is a whole pipeline. Name a new folder.")
+    check_format(chosen, recipe, family)
+    if problem := lora_file_problem(chosen, recipe, family):
+        raise UserError(f"{output} cannot be written: {problem}. Name a new folder.")
+    with explaining_failure(output, _ELSEWHERE):
+        spec = LoraSpec(step, chosen, dtype or recipe.export.dtype, ema)
+        paths = NamedFiles(recipe, family).write(place, trained, spec)
+    if format is None and chosen == "diffusers" and lora_file_problem("comfyui", recipe, family) is None:
+        log.info("This export has diffusers' tensor names. For ComfyUI, add `--format comfyui`.")
+    return paths
 
 
 def write_export(
@@ -24,6 +67,7 @@ def write_export(
     *,
     step: int,
     format: Format = "diffusers",
+    dtype: LoraDtype = "fp32",
     ema: bool = False,
 ) -> Path:
     """Write the export, read it back as its user will, and only then give it its name. One process calls this.
@@ -33,32 +77,20 @@ def write_export(
             `<module>.lora_B.weight`, unscaled; all others have their `state_dict` names.
         ema: whether those are the moving average. It is recorded, and changes nothing else.
     """
-    _check_format(format, recipe.lora, family)
-    lora = recipe.lora if format != "merged" else None
-    manifest = Manifest(kind="lora" if lora else "pipeline", format=format, step=step, ema=ema)
-    remedy = "The run is whole, and `finetune export RUN_DIR --output DIR` writes it to another place."
-    with explaining_failure(folder, remedy), new_export(folder, manifest) as new:
+    check_format(format, recipe, family)
+    spec = None if recipe.lora is None or format == "merged" else LoraSpec(step, format, dtype, ema)
+    if spec is None and dtype != "fp32":
+        raise UserError(
+            "`--dtype` is for LoRA files. A whole pipeline keeps what was trained in fp32, because "
+            f"{dtype} would round small updates away. Drop `--dtype`, and choose the dtype when you load it."
+        )
+    half = None if dtype == "fp32" else dtype
+    manifest = Manifest(kind="lora" if spec else "pipeline", format=format, step=step, ema=ema, dtype=half)
+    with explaining_failure(folder, _ELSEWHERE), new_export(folder, manifest) as new:
         in_diffusers = True
-        if lora is None:
-            write_pipeline(new, family, trained, recipe.lora)
-        elif format == "comfyui":
-            in_diffusers = write_for_comfyui(new, family, trained, lora.scale)
+        if spec and recipe.lora:
+            in_diffusers = LoraWriter(family, recipe.lora.scale).write(new, trained, spec)
         else:
-            write_for_diffusers(new, family, trained, lora.scale)
+            write_pipeline(new, family, trained, recipe.lora)
         write_card(new, recipe, family, step=step, format=format, ema=ema, in_diffusers=in_diffusers)
     return Path(folder)
-
-
-def _check_format(format: Format, lora: LoraSettings | None, family: Family) -> None:
-    if format not in ("diffusers", "comfyui", "merged"):
-        raise UserError(f"There is no export format {format!r}. Choose diffusers, comfyui or merged.")
-    if lora is None and format != "diffusers":
-        raise UserError(
-            f"The {format} format is for a LoRA, and this run is a full finetune. "
-            "Use `--format diffusers`, which gives the whole pipeline."
-        )
-    if format == "comfyui" and original_names(skeleton(family, family.denoisers[0].name)).comfyui_lora is None:
-        raise UserError(
-            f"The comfyui format covers Wan, LTX-Video and HunyuanVideo 1.0, and this run trained {family.name}. "
-            "Use `--format diffusers` or `--format merged`."
-        )

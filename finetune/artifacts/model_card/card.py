@@ -29,7 +29,7 @@ def write_card(
     """Describe the export in `folder`, and copy the run's samples into it. It names no clip and quotes no caption."""
     source = family.source
     whole = recipe.lora is None or format == "merged"
-    licence, triggers = _read_licence(source), _trigger_words(recipe.data)
+    licence, triggers = _read_licence(source), trigger_words(recipe.data)
     sampled_at, samples = _copy_samples(RunFolder(recipe.output_dir), step, folder)
     averaged = recipe.train.ema is not None  # validation samples the average, whichever weights are exported
     name = source.folder.resolve().name
@@ -62,7 +62,7 @@ def write_card(
     write_text(folder / CARD_FILE, f"---\n{head}---\n\n" + "\n\n".join(sections) + "\n")
 
 
-def _trigger_words(data: DataSettings) -> list[str]:
+def trigger_words(data: DataSettings) -> list[str]:
     prefixes = (source.caption_prefix.strip(" ,") for source in data.sources)
     return list(dict.fromkeys(filter(None, prefixes)))
 

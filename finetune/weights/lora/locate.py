@@ -1,11 +1,15 @@
 """From what a user wrote in `lora.init_from` to one file on this machine."""
 
+import logging
 import re
 from pathlib import Path, PurePosixPath
 
 from finetune.core.hub_errors import explaining_hub
 from finetune.errors import UserError
+from finetune.weights.lora.experts import expert_of, expert_pairs
 from finetune.weights.source import local_path
+
+log = logging.getLogger(__name__)
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 ADDED_FILE = "added_modules.safetensors"
@@ -18,9 +22,13 @@ def locate(reference: str, label: str | None, *, alone: bool) -> Path:
     """The LoRA file of the denoiser whose folder in an export is `label`. `alone`: the run trains no other."""
     path = local_path(reference, "lora.init_from")
     if path.is_file():
-        return path.with_name(_choose([path.name], reference, label, alone))
+        beside = [] if alone else [file.name for file in path.parent.iterdir() if file.is_file()]
+        return path.with_name(_choose(_with_partner(path.name, beside), reference, label, alone))
     if path.is_dir():
         return path / _choose(_files_in(path), reference, label, alone)
+    # `--output x.safetensors` gives two experts' files these names.
+    if label and path.suffix == ".safetensors" and (own := path.with_stem(f"{path.stem}_{label}")).is_file():
+        return own
     match = _ON_HUB.fullmatch(reference)
     if match is None or Path(path.parts[0]).exists() or match["repo"].endswith(".safetensors"):
         raise UserError(f"`lora.init_from`: {reference} does not exist. Name a LoRA file, a folder or a Hub id.")
@@ -32,10 +40,19 @@ def _files_in(folder: Path) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file())
 
 
+def _with_partner(name: str, beside: list[str]) -> list[str]:
+    """The file, and the other expert's if that lies beside it."""
+    pairs = [pair for pair in expert_pairs(beside) if name in pair.values()]
+    return list(pairs[0].values()) if len(pairs) == 1 else [name]
+
+
 def _choose(names: list[str], reference: str, label: str | None, alone: bool) -> str:
     weights = [name for name in names if name.endswith(".safetensors")]
     labelled = [name for name in weights if PurePosixPath(name).parent.name == label]
-    found = labelled or [name for name in weights if "/" not in name]
+    top = [name for name in weights if "/" not in name]
+    if label and not labelled:
+        labelled = [pair[label] for pair in expert_pairs(top or weights, loosely=True) if label in pair]
+    found = labelled or top
     if len(names) == 1 and not weights:
         found = names  # its header tells what it is
     if not found:
@@ -43,9 +60,10 @@ def _choose(names: list[str], reference: str, label: str | None, alone: bool) ->
         nearby = f" It has {', '.join(weights[:4])}." if weights else ""
         raise UserError(f"`lora.init_from`: {reference} has no .safetensors file {place}.{nearby} Name a LoRA file.")
     if not labelled and not alone:
+        what = "is one LoRA" if len(found) == 1 else f"has no pair of files among {', '.join(found[:6])}"
         raise UserError(
-            f"`lora.init_from`: {reference} is one LoRA, and this run trains two experts. Name a folder with a LoRA "
-            "in each of high_noise/ and low_noise/, or set `model.experts` to the expert that it was made for."
+            f"`lora.init_from`: {reference} {what}, and this run trains two experts. Put two files side by side whose "
+            "names differ only in `high` and `low`, or set `model.experts` to the expert that one file was made for."
         )
     if any(name.endswith(ADDED_FILE) for name in found):
         raise UserError(
@@ -55,6 +73,12 @@ def _choose(names: list[str], reference: str, label: str | None, alone: bool) ->
     found = [name for name in found if name.endswith(LORA_FILE)] or found
     if len(found) > 1:
         raise UserError(f"`lora.init_from`: {reference} holds several files: {', '.join(found[:6])}. Name one.")
+    if label and not labelled and (named := expert_of(found[0])) not in (None, label):
+        log.warning(
+            "`lora.init_from` is %s, which sounds like the %s expert's, and this run trains the %s expert. The shapes "
+            "are the same, so check `model.experts`.",
+            *(found[0], named, label),
+        )
     return found[0]
 
 
@@ -71,6 +95,8 @@ def _download(repo: str, inside: str, reference: str, label: str | None, alone: 
             return locate(str(Path(hub.snapshot_download(repo, allow_patterns=[]), inside)), label, alone=alone)
         folder = PurePosixPath(inside).parent if PurePosixPath(inside) in files else PurePosixPath(inside)
         names = [file.relative_to(folder).as_posix() for file in files if file.is_relative_to(inside)]
+        if PurePosixPath(inside) in files and not alone:
+            names = _with_partner(names[0], [file.name for file in files if file.parent == folder])
         chosen = folder / _choose(names, reference, label, alone)
         if chosen.with_name(PEFT_CONFIG) in files:
             hub.hf_hub_download(repo, chosen.with_name(PEFT_CONFIG).as_posix())

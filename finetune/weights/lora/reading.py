@@ -7,7 +7,7 @@ assume the released widths, and lead only towards diffusers' names. Training on 
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,13 @@ from finetune.weights.lora.locate import PEFT_CONFIG
 from finetune.weights.original_names import Naming, Rows, original_names
 from finetune.weights.tensors import TensorFile, linear_shapes
 
-_PREFIX = re.compile(r"^(?:(?:base_model\.model|model|diffusion_model|transformer|unet)\.|lora_(?:unet|transformer)_)+")
+# What trainers call the denoiser. `pipe.*` is DiffSynth's, `module` is DDP's, and `lora_*` is kohya's.
+_PREFIX = re.compile(
+    r"^(?:(?:base_model\.model|model|diffusion_model|transformer|unet|net|module|pipe\.(?:dit2?|vace2?))\."
+    r"|lora_(?:unet|transformer)_+|lycoris_)+"
+)
+# What torch.compile, activation checkpointing and FSDP put into a name, at any depth.
+_WRAPPER = re.compile(r"_(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)[._]")
 _PART = re.compile(r"(?P<module>.+?)(?:[._]lora)?[._](?P<part>A|B|down|up)(?:\.\w+)?\.weight")
 # Where diffusers and finetrainers keep peft's settings in a file's metadata.
 _SETTINGS_KEYS = ("lora_adapter_metadata", "lora_config")
@@ -42,7 +48,7 @@ def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | No
     if unknown := [name for name in stored if _plain(name) not in layers]:
         raise UserError(
             f"{path}: {len(unknown)} of its {len(stored)} adapters match no linear layer of {type(model).__name__} "
-            f"({_some(unknown)}). Use a LoRA that was made for this model's denoiser alone."
+            f"({_some(unknown)}). {_remedy(unknown, stored, layers)}"
         )
     adapters: Adapters = {}
     for name, (down, up) in stored.items():
@@ -62,7 +68,20 @@ def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | No
 
 def _plain(name: str) -> str:
     """A module's name without a prefix, and with underscores for dots as kohya's scripts write it."""
-    return _PREFIX.sub("", name).replace(".", "_")
+    return _PREFIX.sub("", _WRAPPER.sub("", name)).replace(".", "_")
+
+
+def _remedy(unknown: list[str], stored: Adapters, layers: Collection[str]) -> str:
+    """An unknown prefix is not dropped unasked, since it may name a copy of the denoiser, such as a ControlNet."""
+    if len(unknown) == len(stored):
+        for separator in re.finditer(r"[._]", unknown[0]):
+            prefix = unknown[0][: separator.end()]
+            if all(name.startswith(prefix) and _plain(name.removeprefix(prefix)) in layers for name in unknown):
+                return (
+                    f"All of them would without the prefix {prefix!r}. If the LoRA was made for this model's "
+                    "denoiser, remove that prefix from the tensor names in a copy of the file."
+                )
+    return "Use a LoRA that was made for this model's denoiser alone."
 
 
 def _some(names: Iterable[str]) -> str:
