@@ -103,6 +103,8 @@ def test_ltx_for_comfyui_loads_in_diffusers_too(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "ours", "theirs", "in_diffusers"),
     [
+        ("wan21-vace", "vace_blocks.1.proj_out", "diffusion_model.vace_blocks.1.after_proj", False),
+        ("wan21-flf2v", "blocks.0.attn2.add_k_proj", "diffusion_model.blocks.0.cross_attn.k_img", True),
         ("skyreels-df", "blocks.1.attn2.to_out.0", "diffusion_model.blocks.1.cross_attn.o", True),
         ("flux", "transformer_blocks.0.attn.to_k", "transformer.transformer_blocks.0.attn.to_k", True),
         ("hunyuan-video15", "transformer_blocks.0.ff.net.2", "diffusion_model.double_blocks.0.img_mlp.2", False),

@@ -38,6 +38,7 @@ def export(tiny_model, tmp_path):
 @pytest.fixture
 def export_pair(tiny_model, tmp_path):
     sources = [{"path": "a", "caption_prefix": 'ohwx "狐"\t,'}, {"path": "b", "caption_prefix": "red coat, "}]
+    sources.append({"path": "c", "caption_prefix": "a person, ", "role": "preserve"})
     return exporter(tiny_model("wan22-a14b-t2v"), tmp_path, {"data.sources": sources, "export.formats": "comfyui"})
 
 

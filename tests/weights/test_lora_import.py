@@ -81,6 +81,17 @@ def test_the_scale_in_metadata_is_honoured_per_module(family, tmp_path, saver, r
     assert_same(deltas(tmp_path, family), loaded_deltas(model))
 
 
+def test_diffsynths_vace_lora(tiny_model, tmp_path):
+    save_file(
+        pair("pipe.vace.vace_blocks.0.before_proj") | pair("vace_blocks.1.self_attn.o"), tmp_path / "a.safetensors"
+    )
+    expected = dict.fromkeys(("vace_blocks.0.proj_in", "vace_blocks.1.attn1.to_out.0"), torch.full((48, 48), 2.0))
+    assert_same(
+        deltas(tmp_path, setup(tiny_model("wan21-vace"), tmp_path, {"data.inputs": {"control": "aligned"}})[1]),
+        expected,
+    )
+
+
 def test_finetrainers_metadata(family, tmp_path):
     save_file(pair(), tmp_path / "a.safetensors", {"lora_config": json.dumps({"r": 2, "lora_alpha": 6})})
     assert_same(deltas(tmp_path, family), {"blocks.0.attn1.to_q": torch.full((48, 48), 6.0)})

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import zipfile
@@ -21,6 +22,7 @@ from finetune.weights.tensors import SafetensorsWeights
 from tests.support import single_files
 from tests.support.hub import stand_in_hub
 from tests.support.single_files import prefixed, quantise, split_into_files, stock_tensors, wan_denoiser
+from tests.support.tiny.wan import RELEASED
 from tests.support.variants import CPU
 
 VARIANTS = [
@@ -83,6 +85,33 @@ def test_hunyuan_video_15_in_its_original_names(tiny_model, tmp_path, fused):
     stock = stock_tensors(model := tiny_model("hunyuan-video15"), "transformer")
     stored = {name: tensor.clone() for name, tensor in single_files.hunyuan15_denoiser(stock, fused).items()}
     assert_equal(read_all(open_file(model, tmp_path, stored).weights("transformer")), stock)
+
+
+@pytest.mark.parametrize("variant", ["wan21-vace", "wan21-flf2v"])
+def test_vace_and_flf2v_in_their_original_names(tiny_model, tmp_path, variant):
+    stock = stock_tensors(tiny_model(variant), "transformer")
+    stored = prefixed("model.diffusion_model.", wan_denoiser(stock))
+    assert_equal(read_all(open_file(tiny_model(variant), tmp_path, stored).weights("transformer")), stock)
+    with pytest.raises(UserError, match=r"looks like a Wan (VACE|first-and-last-frame) denoiser"):
+        open_file(tiny_model("wan21-i2v"), tmp_path, stored)
+
+
+# DiffSynth-Studio recognises released files by the MD5 of their tensors' names and shapes (configs/model_configs.py).
+@pytest.mark.parametrize(
+    ("path", "recorded"),
+    [
+        ("Wan-AI/Wan2.1-VACE-1.3B-diffusers", "a61453409b67cd3246cf0c3bebad47ba"),
+        ("Wan-AI/Wan2.1-VACE-14B-diffusers", "7a513e1f257a861512b1afd387a8ecd9"),
+        ("Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers", "3ef3b1f8e1dab83d5b71fd7b617f859f"),
+    ],
+)
+def test_our_names_and_shapes_are_those_of_the_released_files(path, recorded):
+    kind = diffusers.WanVACETransformer3DModel if "VACE" in path else diffusers.WanTransformer3DModel
+    with torch.device("meta"):
+        model = kind.from_config(RELEASED[path].transformer)
+    shapes = {namings(model, {})[1].rename(name): tensor.shape for name, tensor in model.state_dict().items()}
+    listing = [*shapes, *(f"{name}:{'_'.join(map(str, shape))}" for name, shape in shapes.items())]
+    assert hashlib.md5(",".join(sorted(listing)).encode()).hexdigest() == recorded
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])

@@ -47,7 +47,7 @@ def losses(recipe):
 
 EVERY_NAMING = ("original", "comfyui", "diffusers")
 FAMILIES = dict.fromkeys(("wan21-t2v", "wan21-i2v", "wan22-ti2v", "wan22-a14b-t2v", "wan22-a14b-i2v"), "wan")
-FAMILIES |= {"ltx-t2v": "ltx", "hunyuan-video": "hunyuan"}
+FAMILIES |= {"wan21-flf2v": "wan", "ltx-t2v": "ltx", "hunyuan-video": "hunyuan"}
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def write_card(
 
 
 def trigger_words(data: DataSettings) -> list[str]:
-    prefixes = (source.caption_prefix.strip(" ,") for source in data.sources)
+    """A source that is preserved teaches nothing, so its prefix triggers nothing."""
+    prefixes = (source.caption_prefix.strip(" ,") for source in data.sources if source.role != "preserve")
     return list(dict.fromkeys(filter(None, prefixes)))
 
 

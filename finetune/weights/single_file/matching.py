@@ -85,6 +85,7 @@ def _difference(tensor_map: TensorMap, needed: Shapes, stored: Shapes, extra: li
 _KINDS = {
     r"lora[._](A|down)\b|\.lokr_|\.hada_": "a LoRA (`lora.init_from` takes those)",
     r"vace_blocks\.": "a Wan VACE denoiser",
+    r"img_emb\.emb_pos|image_embedder\.pos_embed": "a Wan first-and-last-frame denoiser",
     r"cross_attn\.k_img\.|attn2\.add_k_proj\.": "a Wan image-to-video denoiser",
     r"head\.modulation|condition_embedder\.": "a Wan denoiser",
     r"byt5_in\.|context_embedder_2\.": "a HunyuanVideo 1.5 denoiser",
