@@ -11,19 +11,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.flops import executed_flops, necessary_flops, stock_flops
 from benchmarks.peak import tensor_memory
 from benchmarks.step import text, worker
-from benchmarks.step.cases import CASES
+from benchmarks.step.cases import CASES, write_case
 from benchmarks.step.contest import contest
 from benchmarks.step.widening import widened_kernels
 
 TINY = CASES["tiny"]
 LTX = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 12, "cross_attention_dim": 24}
-HUNYUAN = {"num_attention_heads": 1, "attention_head_dim": 16, "rope_axes_dim": (4, 6, 6)}
+HUNYUAN = {
+    "num_layers": 1,
+    "num_single_layers": 1,
+    "num_attention_heads": 1,
+    "attention_head_dim": 16,
+    "rope_axes_dim": (4, 6, 6),
+}
 SHRUNK = {
     "per-token": replace(TINY, per_token=True),
     "full": replace(TINY, rank=None),
-    "ltx": replace(CASES["ltx"], transformer=LTX, text_width=24, size=(9, 64, 96)),
+    "ltx": replace(CASES["ltx-2b"], transformer=LTX, text_width=24, size=(9, 64, 96)),
     "hunyuan": replace(
         CASES["hunyuan"], transformer=CASES["hunyuan"].transformer | HUNYUAN, text_width=24, size=(5, 32, 32)
     ),
@@ -32,11 +39,11 @@ SHRUNK = {
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "matmul_rate", lambda device: 1e11)
+    monkeypatch.setattr(worker, "matmul_rate", lambda device, dtype: 1e11)
 
     def run(case, rounds=1, profile=True):
         with ThreadPoolExecutor(1) as pool:
-            pools = {"stock": pool, "ours": pool}
+            pools = {"stock": pool, "attention": pool}
             return contest(case, tmp_path, pools, rounds=rounds, compile_ours=False, profile=profile)
 
     return run
@@ -48,16 +55,27 @@ def test_stock_and_ours_do_the_same_work_and_the_figures_add_up(run):
     assert stock["work"] == ours["work"]
     assert stock["work"]["inputs"] == [[1, 16, 2, 8, 12]]
     assert len(stock["work"]["trained"]) == 2 * 10 * 2  # blocks, layers, A and B
-    assert (result["tokens"], result["caption_tokens"], result["text_length"]) == (48, 50, 512)
+    assert (result["tokens"], result["caption_tokens"], result["text_length"]) == (48, 50, 128)
     assert ours["speed_to_stock"] == pytest.approx(sum(stock["seconds"]) / sum(ours["seconds"]))
     assert ours["peak_to_stock"] == ours["peak_bytes"] / stock["peak_bytes"]
     assert all(48 * 280 * 2 < figures["peak_bytes"] < 1e8 for figures in (stock, ours))
     assert 0 < ours["outside_share"] < 1 and 0 < ours["matmul_share"] < 1
     # The frozen blocks' matmuls, forward and backward. Attention, adapters and embedders come on top.
     blocks = 2 * 2 * 2 * 48 * (8 * 48 * 48 + 2 * 48 * 280)
-    assert blocks < result["useful_flops"] < 1.6 * blocks
+    assert blocks < result["necessary_flops"] < 1.6 * blocks
     assert f"{ours['speed_to_stock']:.2f}x" in text.table("tiny", result)
-    assert result["operators"] and "uncounted" not in result["operators"]
+    assert ours["operators"] and "uncounted" not in ours["operators"]
+
+
+def test_flop_are_counted_as_each_mode_runs_them(tmp_path):
+    case = replace(TINY, size=(17, 256, 256))
+    write_case(case, tmp_path, configs_only=True)
+    needed, stock = necessary_flops(case, tmp_path), stock_flops(case, tmp_path)
+    none, attention, full = (executed_flops(case, tmp_path, mode) for mode in ("none", "attention", "full"))
+    forward = 2 * 4 * 1280 * 1280 * 48  # of both blocks
+    assert [one.self_attention / forward for one in (needed, none, attention, full, stock)] == [1, 1, 1, 2, 2]
+    assert 3.5 * forward < needed.total < none.total < attention.total < full.total - forward
+    assert none.total < 1.05 * needed.total and full.total == pytest.approx(stock.total, rel=0.05)
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """The work that is timed, and the random pipelines and clips that stand for it."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from finetune import Recipe
+from finetune.doctor.random_model import RandomWeights
 from tests.support.media import write_frames
 from tests.support.tiny import builder
 
@@ -25,42 +27,66 @@ class Case:
     size: tuple[int, int, int]  # frames, height, width
     rank: int | None = 32  # None is a full finetune
     per_token: bool = False
-    contenders: tuple[str, ...] = ("stock", "ours")
+    precision: str = "bf16"
+    contenders: tuple[str, ...] = ("stock", "compiled", "attention", "auto")
+    together: bool = True  # whether all contenders fit one device at once, and so can take turns
 
 
-_WAN = {"num_layers": 2, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
-# Two heads, since a CPU gives each head's backward pass to one thread.
-_NARROW = _WAN | {"num_attention_heads": 2, "attention_head_dim": 24, "ffn_dim": 280}
-_REFERENCE = Case(transformer=_WAN, size=(17, 384, 512))
+# It has the tokens for each unit of width of Wan 1.3B in its bundled recipe, and so attention's share of the work.
+_REFERENCE = {"num_layers": 15, "num_attention_heads": 2, "attention_head_dim": 128, "ffn_dim": 1496}
+_TINY = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 24, "ffn_dim": 280}
+_WAN = Case(transformer={"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}, size=(49, 480, 832))
 
+# Whole models. The classes' defaults are the released sizes. `auto` fills the device, so each contender runs alone.
+RELEASED = {
+    name: replace(case, together=False)
+    for name, case in {
+        "wan-1.3b": _WAN,
+        "wan-1.3b-per-token": replace(_WAN, per_token=True),
+        "wan-1.3b-full": replace(_WAN, rank=None),
+        "wan-14b": Case(transformer={}, size=(81, 512, 512), contenders=("stock", "attention", "auto", "24gb")),
+        "ltx-2b": Case(variant="ltx-t2v", transformer={}, channels=128, size=(49, 512, 768)),
+        "hunyuan": Case(
+            variant="hunyuan-video",
+            transformer={"pooled_projection_dim": 20},
+            caption=CAPTION[:39],  # the template adds the rest
+            size=(49, 512, 768),
+        ),
+    }.items()
+}
 CASES = {
-    "reference": replace(_REFERENCE, contenders=("stock", "compiled", "ours", "default")),
-    "per-token": replace(_REFERENCE, per_token=True, contenders=("stock", "compiled", "ours")),
-    "long": Case(transformer=_NARROW, size=(97, 512, 768), rank=8),
-    "full": Case(transformer=_WAN, size=_REFERENCE.size, rank=None),
-    "ltx": Case(variant="ltx-t2v", transformer={"num_layers": 2}, channels=128, size=(33, 384, 512)),
-    "hunyuan": Case(
-        variant="hunyuan-video",
-        transformer={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 12, "pooled_projection_dim": 20},
-        caption=CAPTION[:39],  # the template adds the rest
-        size=(17, 256, 384),
+    "reference": Case(
+        transformer=_REFERENCE,
+        size=(33, 256, 384),
+        rank=8,
+        precision="fp32",
+        contenders=("stock", "compiled", "full", "attention", "offloaded", "none"),
     ),
-    "tiny": Case(transformer=_NARROW, text_width=24, size=(5, 64, 96), rank=4),
+    **RELEASED,
+    "tiny": Case(transformer=_TINY, text_width=24, size=(5, 64, 96), rank=4, contenders=("stock", "attention")),
 }
 
 
-def write_case(case: Case, folder: Path) -> None:
+def write_case(case: Case, folder: Path, *, configs_only: bool = False) -> None:
     """A pipeline whose denoiser and text have the case's widths, and one captioned clip."""
     torch.manual_seed(0)
     pipeline = builder(case.variant)()
-    text, vae, denoiser = pipeline.text_encoder, pipeline.vae, type(pipeline.transformer)
+    text, vae, kind = pipeline.text_encoder, pipeline.vae, type(pipeline.transformer)
     text.config.hidden_size = case.text_width
     width = {"wan21-t2v": "text_dim", "ltx-t2v": "caption_channels", "hunyuan-video": "text_embed_dim"}[case.variant]
     pipeline.text_encoder = type(text)(text.config)
-    pipeline.transformer = denoiser(**case.transformer, **{width: case.text_width}).bfloat16()
     if "latent_channels" in vae.config:
         pipeline.vae = type(vae)(**_given(vae.config) | {"latent_channels": case.channels})
     pipeline.save_pretrained(folder / "model")
+    shutil.rmtree(path := folder / "model" / "transformer")
+    with torch.device("meta"):
+        denoiser = kind(**case.transformer, **{width: case.text_width}).bfloat16()
+    if configs_only:
+        denoiser.save_config(path)
+        return
+    weights = RandomWeights(denoiser)
+    denoiser.load_state_dict({name: weights.read(name).bfloat16() for name in weights.keys()}, assign=True)  # noqa: SIM118
+    denoiser.save_pretrained(path)
     frames, *picture = case.size
     clip = write_frames(folder / "clips" / "clip.mp4", [np.full((*picture, 3), 128, np.uint8)] * frames)
     clip.with_suffix(".txt").write_text(case.caption)
@@ -77,7 +103,7 @@ def recipe_of(case: Case, folder: Path, run: str) -> Recipe:
             "data": data,
             "lora": {"rank": case.rank} if case.rank else None,
             "objective": {"frames_per_timestep": 1} if case.per_token else {},
-            "train": {"precision": "bf16"},
+            "train": {"precision": case.precision},
             "checkpoint": {"every": None},
         }
     )

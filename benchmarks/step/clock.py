@@ -16,10 +16,10 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def matmul_rate(device: torch.device) -> float:
-    """FLOP/s of a large square bf16 matmul: the best of three tries."""
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of a large square matmul: the best of three tries."""
     side, repeats = (2048, 1) if device.type == "cpu" else (8192, 20)
-    left, right, out = torch.randn(3, side, side, device=device).bfloat16()
+    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
     times = []
     for _ in range(3):
         started = now(device)

@@ -1,6 +1,5 @@
 """The baseline: a step as diffusers' training scripts make it. Of `finetune` it takes only shapes and settings."""
 
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,27 @@ import torch.nn.functional as F
 from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.step.cases import Case, recipe_of
 from finetune.engine.resolve import resolve
+from finetune.models.fast_path import text_length
+from finetune.models.meta import DTYPES
 
 
 class Work:
-    """A case as a stock model sees it."""
+    """A case as a stock model sees it. Its text is cut as short as ours, which stock scripts do not do."""
 
     def __init__(self, case: Case, folder: Path) -> None:
         self.case = case
         self.recipe, family = resolve(recipe_of(case, folder, "stock"))
+        self.family, self.dtype = family, DTYPES[case.precision]
         self.model_class = family.source.component_class("transformer")
         self.path = folder / "model" / "transformer"
         size = family.geometry.latent_size(case.size)
         self.latents = (1, case.channels, *size)
         self.tokens = family.geometry.tokens(size)
-        self.words, self.text_length = family.count_tokens(case.caption), family.text_length
+        self.words = family.count_tokens(case.caption)
+        self.text_length = min(text_length(self.words), family.text_length)
 
     def adapt(self, model: Any) -> None:
         if (lora := self.recipe.lora) is None:
@@ -58,23 +60,10 @@ class Work:
         return shared | others, target
 
 
-def useful_flops(case: Case, folder: Path) -> int:
-    """Of one forward and backward pass that recomputes nothing, has no text padding and embeds one timestep."""
-    work = Work(replace(case, per_token=False), folder)
-    work.text_length = work.words
-    with torch.device("meta"):
-        model = work.model_class.from_config(work.model_class.load_config(work.path))
-        work.adapt(model)
-        arguments, _ = work.draw(torch.float32)
-        with FlopCounterMode(display=False) as counter:
-            model(**arguments, return_dict=False)[0].sum().backward()
-    return counter.get_total_flops()
-
-
 class Stock:
     def __init__(self, case: Case, folder: Path, device: torch.device, *, compiled: bool) -> None:
         self.work, self.device = Work(case, folder), device
-        dtype = torch.bfloat16 if case.rank else torch.float32
+        dtype = self.work.dtype if case.rank else torch.float32
         self.model = self.work.model_class.from_pretrained(self.work.path, torch_dtype=dtype).to(device).train()
         self.work.adapt(self.model)
         self.model.enable_gradient_checkpointing()
@@ -83,11 +72,11 @@ class Stock:
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, lr=self.work.recipe.optimizer.lr)
         # Drawn once and for free, as if by a perfect loader. Ours is drawn on a thread, where a CPU's is not counted.
-        self.arguments, self.target = self.work.draw(torch.bfloat16)
+        self.arguments, self.target = self.work.draw(self.work.dtype)
 
     def step(self) -> dict[str, float]:
         arguments = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in self.arguments.items()}
-        with torch.autocast(self.device.type, torch.bfloat16):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.work.dtype != torch.float32):
             prediction = self.model(**arguments, return_dict=False)[0]
         loss = F.mse_loss(prediction.float(), self.target.to(self.device))
         loss.backward()

@@ -3,10 +3,11 @@
 from typing import Any
 
 LEGEND = """\
-stock: diffusers and peft with gradient checkpointing. compiled: the same, with its blocks compiled.
-ours: Trainer.step, {ours} with `activation_checkpointing: attention`. default: Trainer.step, with only bf16 set.
-spread: slowest less fastest, over the median. peak: tensor memory above the weights and the optimizer's state.
-matmul: useful FLOP/s (no recomputation, no text padding) over a plain matmul's. outside: of forward and backward."""
+stock: diffusers and peft with gradient checkpointing, and text as short as ours. compiled: the same, compiled.
+full, attention, none, auto: Trainer.step, {ours}, with that `train.activation_checkpointing`.
+offloaded: `attention` with `memory.offload_activations`. 24gb: the settings of the 24 GB recipe, planned for 21 GB.
+spread: slowest less fastest, over the median. peak: tensor memory above what stays between steps.
+matmul: necessary FLOP/s (no recomputation, no text padding) over a plain matmul's. outside: of forward and backward."""
 PROFILED = "The first timed step of each contender runs under the profiler, which is how a CPU's memory is measured."
 WIDENED = "This CPU has no bf16 kernels: for all contenders, matmuls, attention and convolutions run in fp32 and round."
 
@@ -25,14 +26,16 @@ _COLUMNS = {
 def table(name: str, result: dict[str, Any]) -> str:
     lines = [
         f"\n{name}: {result['tokens']:,} tokens, text {result['caption_tokens']} of {result['text_length']}, "
-        f"{result['useful_flops'] / 1e9:,.1f} useful GFLOP, matmul at {result['matmul_rate'] / 1e9:,.0f} GFLOP/s",
+        f"{result['necessary_flops'] / 1e9:,.1f} necessary GFLOP, matmul at {result['matmul_rate'] / 1e9:,.0f} GFLOP/s",
         " " * 10 + "".join(f"{title:>12}" for title, _ in _COLUMNS.values()),
     ]
     for contender, figures in result["contenders"].items():
         cells = (show(figures[key]) if key in figures else "-" for key, (_, show) in _COLUMNS.items())
         lines.append(f"{contender:10}" + "".join(f"{cell:>12}" for cell in cells))
-    if operators := result["operators"]:
-        lines.append("ours, by self time:")
+    for contender, figures in result["contenders"].items():
+        if not (operators := figures["operators"]):
+            continue
+        lines.append(f"{contender}, by self time:")
         for operator, seconds in list(operators.items())[:15]:
             lines.append(f"{seconds:10.3f} s {seconds / sum(operators.values()):6.1%}  {operator[:90]}")
     return "\n".join(lines)

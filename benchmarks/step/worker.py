@@ -19,10 +19,23 @@ from benchmarks.step.clock import default_device, matmul_rate, now
 from benchmarks.step.ours import Ours
 from benchmarks.step.stock import Stock
 from benchmarks.step.widening import lacks_bf16, widened_kernels
+from finetune import Recipe
 from finetune.core.memory import free_memory
 from finetune.models.adapters import stored_name
+from finetune.models.meta import DTYPES
 
-CONTENDERS = ("stock", "compiled", "ours", "default")
+BASELINES = ("stock", "compiled")
+_MODE = "train.activation_checkpointing"
+_SMALL_CARD = Recipe.load("wan21-t2v-14b-24gb-lora")
+OURS = {
+    **{mode: {_MODE: mode} for mode in ("full", "attention", "none", "auto")},
+    "offloaded": {_MODE: "attention", "memory.offload_activations": True},
+    "24gb": {
+        _MODE: _SMALL_CARD.train.activation_checkpointing,
+        "memory": _SMALL_CARD.memory.model_dump() | {"device_gb": 21},
+    },
+}
+CONTENDERS = (*BASELINES, *OURS)
 
 _workers: dict[str, "Worker"] = {}
 
@@ -56,15 +69,15 @@ def end(name: str) -> None:
 class Worker:
     def __init__(self, name: str, case: Case, folder: Path, compile_ours: bool) -> None:
         self.name, self.device, self.trace = name, default_device(), None
+        self.dtype = DTYPES[case.precision]
         self.contender: Stock | Ours
-        if name in ("stock", "compiled"):
+        if name in BASELINES:
             self.contender = Stock(case, folder, self.device, compiled=name == "compiled")
         else:
-            settings = {"train.compile": compile_ours, "train.activation_checkpointing": "attention"}
-            self.contender = Ours(case, folder, name, settings if name == "ours" else {})
+            self.contender = Ours(case, folder, name, OURS[name] | {"train.compile": compile_ours})
         self.stack = ExitStack()
         self.stack.callback(self.contender.close)
-        if lacks_bf16(self.device):
+        if case.precision == "bf16" and lacks_bf16(self.device):
             self.stack.enter_context(widened_kernels())
 
     def warm_up(self) -> dict[str, Any]:
@@ -89,7 +102,7 @@ class Worker:
         return figures
 
     def matmul_rate(self) -> float:
-        return matmul_rate(self.device)
+        return matmul_rate(self.device, self.dtype)
 
     def operators(self) -> dict[str, float]:
         """Self seconds by operator, largest first. A CPU has them from the step that measured memory."""

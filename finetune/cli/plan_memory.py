@@ -4,16 +4,17 @@ from dataclasses import asdict
 from typing import Any
 
 from finetune.config.recipe import Recipe
-from finetune.data import Survey
+from finetune.data import Bucket, Survey
 from finetune.engine.context import settle_context
 from finetune.engine.resolve import resolve_hardware
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.memory.budget import GB, gigabytes
-from finetune.memory.checkpointing import Budget, fastest_modes, fixed_mode
+from finetune.memory.checkpointing import fixed_mode
 from finetune.memory.estimate import Estimator, NoEstimate
-from finetune.memory.policy import MODES
+from finetune.memory.planner import Budget, Planner
 from finetune.models.checks import check_weight_options
+from finetune.models.memory_plan import MODES, MemoryPlan
 from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 
@@ -61,7 +62,7 @@ def memory_notes(estimate: Estimate, recipe: Recipe) -> list[str]:
     fixed = first["modes"]["full"]
     assumed = ", as `auto` is on a recent GPU" if recipe.train.precision == "auto" else ""
     undecided = (
-        "`auto` takes the first mode that fits; set `memory.device_gb` to see which. The host's figure is for `full`."
+        "`auto` takes the fastest mix that fits; set `memory.device_gb` to see it. The host's figure is for `full`."
     )
     return [
         f"Estimated peak memory of each GPU, by checkpointing mode: {estimate['layout']}, "
@@ -70,22 +71,39 @@ def memory_notes(estimate: Estimate, recipe: Recipe) -> list[str]:
         "state. The host's is for each process.",
         "They count tensors only, uncompiled; a compiled run usually takes less. Leave 10% and 1 GB of a GPU spare.",
         "* marks the mode that the run uses." if first["checkpointing"] else undecided,
+        *(_describe_plan(bucket) for bucket in estimate["buckets"] if bucket["plan"]),
     ]
 
 
+def _describe_plan(bucket: dict[str, Any]) -> str:
+    plan, size = bucket["plan"], " x ".join(map(str, bucket["bucket"]))
+    needs = f"{gigabytes(plan['device'])} of the GPU and {gigabytes(plan['host'])} of the host"
+    return f"To fill `memory.device_gb`, {size} takes {needs}, with checkpointing {plan['text']}."
+
+
 def _buckets(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> list[dict[str, Any]]:
-    estimator = Estimator(recipe, family, layout, survey, gpu=True)
-    buckets = sorted(estimator.shapes)
-    used: dict[Any, str] = {}  # stays empty where the memory that is free at the start decides
-    if fixed := fixed_mode(recipe.train, recipe.memory, gpu=True):
-        used = dict.fromkeys(buckets, fixed)
-    elif recipe.memory.device_gb:
-        used = fastest_modes(recipe, layout, estimator, buckets, Budget(recipe.memory.device_gb * GB), gpu=True)
+    estimator, fixed = (
+        Estimator(recipe, family, layout, survey, gpu=True),
+        fixed_mode(recipe.train, recipe.memory, gpu=True),
+    )
+    plans = {}  # stays empty where the memory that is free at the start decides
+    if recipe.memory.device_gb:
+        plans = Planner(recipe, layout, estimator, Budget(recipe.memory.device_gb * GB), fixed, gpu=True).plans()
+
+    def figures(bucket: Bucket, plan: MemoryPlan) -> dict[str, int]:
+        need = estimator.footprint(bucket, plan)
+        return {"device": need.device} | asdict(need)
+
     described = []
-    for bucket in buckets:
-        footprints = {mode: estimator.footprint(bucket, mode) for mode in MODES}
-        modes = {mode: {"device": one.device} | asdict(one) for mode, one in footprints.items()}
+    for bucket in sorted(estimator.shapes):
+        plan = plans.get(bucket)
         described.append(
-            {"bucket": bucket.size, "batch_size": bucket.batch_size, "checkpointing": used.get(bucket), "modes": modes}
+            {
+                "bucket": bucket.size,
+                "batch_size": bucket.batch_size,
+                "checkpointing": plan.mode if plan else fixed,
+                "plan": plan and {"text": str(plan)} | asdict(plan) | figures(bucket, plan),
+                "modes": {mode: figures(bucket, MemoryPlan(mode)) for mode in MODES},
+            }
         )
     return described

@@ -16,9 +16,18 @@ class MemorySettings(Section):
         "Block swap: keep a LoRA's frozen blocks in host memory (RAM), and fetch each just before it runs.",
         on_resume="free",
     )
-    offload_activations: bool = key(
+    resident_blocks: int | None = key(
+        None,
+        "With `memory.stream_blocks`, how many blocks stay on the device, besides the two that take turns there.",
+        unset="as many as fit on a GPU",
+        on_resume="free",
+        ge=0,
+        le=MAX_NUMBER,
+    )
+    offload_activations: bool | Literal["auto"] = key(
         False,
-        "Activation offloading: keep what each block saves for the backward pass in host memory (RAM).",
+        "Activation offloading: keep what each block saves for the backward pass in host memory (RAM). `auto` offloads "
+        "only as many blocks' activations as it must.",
         on_resume="free",
     )
     tile_vae: bool | None = key(
@@ -28,7 +37,7 @@ class MemorySettings(Section):
     )
     device_gb: float | None = key(
         None,
-        "The memory of one device, in GB, that `train.activation_checkpointing: auto` may count on.",
+        "The memory of one device, in GB, that checkpointing, offloading and block swap may plan to fill.",
         unset="90% of what is free, less 1 GB on a GPU",
         on_resume="free",
         gt=0,

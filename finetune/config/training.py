@@ -140,7 +140,7 @@ class TrainSettings(Section):
     activation_checkpointing: Literal["auto", "none", "attention", "full"] = key(
         "auto",
         "Gradient checkpointing. `full` recomputes each block in the backward pass, and `attention` recomputes all but "
-        "the attention outputs. `auto` takes the fastest mode that fits, for each bucket.",
+        "self-attention. `auto` takes the fastest mix of modes that fits, block by block, for each bucket.",
         on_resume="free",
     )
     compile: bool | Literal["auto"] = key(

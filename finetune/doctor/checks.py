@@ -139,7 +139,7 @@ class Checks:
         return f"`attention` and `full` keep the gradients, with and without dropout, {closeness(max(errors))}."
 
     def streaming(self) -> str:
-        change = {"memory.stream_blocks": True, "train.activation_checkpointing": "full"}
+        change = {"memory.stream_blocks": True, "memory.resident_blocks": 0, "train.activation_checkpointing": "full"}
         error = self._effect(change, "Streaming the blocks from host memory changes the gradients")
         return f"`memory.stream_blocks` keeps the gradients, {closeness(error)}."
 

@@ -34,7 +34,9 @@ from finetune.memory.budget import device_budget, gigabytes, host_budget
 from finetune.memory.checkpointing import choose_checkpointing
 from finetune.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies
+from finetune.memory.policy import CheckpointingPolicy
 from finetune.models.checks import check_weight_options
+from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES
 from finetune.models.skeleton import skeleton
 from finetune.parallel.runtime import Runtime
@@ -56,6 +58,7 @@ class _Setup:
     steps: int  # of the real run
     bucket: Bucket
     mean_share: float | None  # an average micro-batch's tokens over the bucket's, where the data is known
+    plan: MemoryPlan
     estimate: int | None  # bytes
 
 
@@ -66,6 +69,7 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
         setup = _set_up(*resolve(recipe), runtime, folder)
     with _watching_host() as host, _within_budget(runtime.device), Trial(setup.recipe, dataset=setup.rows) as trial:
         runtime, train = trial.run.runtime, trial.recipe.train
+        trial.run.executor.checkpointing = CheckpointingPolicy(setup.plan)
         module = None if runtime.device.type == "cpu" else torch.get_device_module(runtime.device)
         if module:
             module.reset_peak_memory_stats(runtime.device)
@@ -78,7 +82,7 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
         "batches_per_step": train.batches_per_step,
         "layout": str(runtime.layout),
         "precision": train.precision,
-        "checkpointing": train.activation_checkpointing,
+        "checkpointing": str(setup.plan),
         "blocks": blocks,
         "measured_bytes": measured,
         "estimated_bytes": setup.estimate,
@@ -119,10 +123,10 @@ def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _
     if context:
         runtime.share_tokens(context.size)
     lend_tokenizers(family)
-    # Fixed here, so that the estimate and the measurement are of one mode.
-    mode = choose_checkpointing(recipe, family, runtime, found, plain=recipe.method.name == "finetune").usual
-    recipe = recipe.with_overrides({"train.activation_checkpointing": mode})
-    estimate = comm.first(lambda: _estimate(recipe, family, runtime, found))
+    # Fixed here, so that the estimate and the measurement are of one plan.
+    plan = choose_checkpointing(recipe, family, runtime, found, plain=recipe.method.name == "finetune").usual
+    recipe = recipe.with_overrides({"train.activation_checkpointing": plan.mode})
+    estimate = comm.first(lambda: _estimate(recipe, family, runtime, found, plan))
     if refusals := [one for one in comm.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
         raise Failed(*refusals[0])
     # A run saves at its last step, which must therefore not be reached.
@@ -134,6 +138,7 @@ def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _
         steps=recipe.train.steps,
         bucket=bucket,
         mean_share=mean_share,
+        plan=plan,
         estimate=None if estimate is None else estimate.device + (estimate.host if on_cpu else 0),
     )
 
@@ -183,10 +188,10 @@ def _write_sample(bucket: Bucket, extras: tuple[Extra, ...], fps: float, folder:
     return [{"video": str(path), "prompt": "a blank clip", **columns}] * bucket.batch_size
 
 
-def _estimate(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> Footprint | None:
+def _estimate(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, plan: MemoryPlan) -> Footprint | None:
     try:
         estimator = Estimator(recipe, family, runtime.layout, found, gpu=runtime.device.type != "cpu")
-        return estimator.footprint(found.samples[0].bucket, recipe.train.activation_checkpointing)
+        return estimator.footprint(found.samples[0].bucket, plan)
     except NoEstimate:
         return None
 

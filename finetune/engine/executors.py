@@ -93,12 +93,12 @@ class Executor:
         return losses.add(item, method.loss(item, models, item.rng))
 
     def _begin(self, item: WorkItem) -> None:
-        """Seed dropout, and choose how much of this item's passes is recomputed."""
+        """Seed dropout, and choose what this item's passes keep in memory."""
         layout, rank, rng = self._runtime.layout, self._runtime.rank, item.rng
         seed = derive_seed(rng.seed, rng.step, rng.positions[0], rng.frame, "dropout")
         # Stages and context ranks hold different values and draw apart. Tensor ranks hold the same, and must agree.
         seed_global_generators(derive_seed(seed, layout.stage(rank), layout.context_rank(rank)), self._runtime.device)
-        self._forwards.checkpointing = self.checkpointing(item.batch)
+        self._forwards.plan = self.checkpointing(item.batch)
 
     @contextmanager
     def _gradient_sync(self, model: Any, *, last: bool) -> Iterator[None]:

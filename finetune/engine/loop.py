@@ -87,7 +87,7 @@ class Loop:
 
     def _out_of_memory(self, on_host: bool) -> str:
         run, item = self.run, self.run.executor.current
-        failed = (item.bucket, run.executor.checkpointing(item.batch)) if item else None
+        failed = (item.bucket, run.executor.checkpointing(item.batch).fastest) if item else None
         return explain_step(run.progress.step + 1, failed, run.recipe, run.family, run.runtime, on_host=on_host)
 
     @contextmanager

@@ -52,4 +52,5 @@ class Run:
     def for_pipeline(self) -> dict[str, nn.Module]:
         """The denoisers to build a stock pipeline around."""
         precision, memory = self.recipe.train.precision, self.recipe.memory
+        self.forwards.residents.release()
         return with_other_experts(self.unwrapped(), self.family, precision, memory, self.runtime.device)

@@ -232,7 +232,8 @@ def _forwards(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, c
         runtime,
         recipe.train,
         recipe.lora,
-        offloads=recipe.memory.offload_activations,
+        offloads=bool(recipe.memory.offload_activations),
+        resident_blocks=recipe.memory.resident_blocks,
         compiles=compiled,
         many_shapes=recipe.objective.chunks is not None or len({sample.bucket for sample in found.samples}) > 1,
     )

@@ -13,7 +13,7 @@ from finetune.engine.plan import Update
 from finetune.engine.progress import StepReport
 from finetune.engine.run import Run
 from finetune.errors import TrainingError
-from finetune.memory.retry import can_retry, recompute_more
+from finetune.memory.retry import can_retry, keep_less
 from finetune.optim.schedule import learning_rate
 from finetune.parallel.norms import clip_grad_norm_, scale_gradients_, zero_nonfinite_
 
@@ -92,7 +92,7 @@ def _accumulate(run: Run, update: Update, work: Groups, loss_scale: float | None
 
 
 def _forward_and_backward(run: Run, update: Update, work: Groups, scale: float, stop: Stop) -> LossRecorder:
-    """Again with more recomputation, for as long as the device runs out of memory and that can help."""
+    """Again with a smaller memory plan, for as long as the device runs out of memory and that can help."""
     executor = run.executor
     while True:
         executor.current = None
@@ -100,9 +100,9 @@ def _forward_and_backward(run: Run, update: Update, work: Groups, scale: float, 
             return executor.train(run.method, update, work, scale, stop)
         except (RuntimeError, MemoryError) as error:
             item = executor.current
-            if item is None or not can_retry(error, executor.checkpointing(item.batch), run.recipe.train, run.runtime):
+            if item is None or not can_retry(error, executor.checkpointing(item.batch), run.recipe, run.runtime):
                 raise
-            executor.checkpointing = recompute_more(error, executor.checkpointing, item, run.recipe, run.runtime)
+            executor.checkpointing = keep_less(error, executor.checkpointing, item, run.recipe, run.runtime)
         # Only out here has the error let go of the pass's tensors.
         run.roles.zero_grad()
         free_memory(run.runtime.device)

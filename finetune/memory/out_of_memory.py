@@ -99,6 +99,7 @@ def _weight_remedies(recipe: Recipe, layout: Layout, *, apart: bool) -> list[str
     return _applying(
         {
             "`memory.stream_blocks: true`": apart and lora and not layout.fsdp and not memory.stream_blocks,
+            "a lower `memory.resident_blocks`": apart and memory.resident_blocks,
             "`parallel.cpu_offload: true`": apart and layout.fsdp and not recipe.parallel.cpu_offload,
             "`memory.quantize: int8`": lora and memory.quantize is None,
             "`memory.quantize: nf4`": memory.quantize in ("fp8", "int8"),

@@ -1,18 +1,17 @@
-"""Which activation checkpointing mode each forward pass runs with."""
+"""Which memory plan each forward pass runs with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt
 
 from finetune.config.objective import ChunkSettings
 from finetune.core.batch import Batch
 from finetune.core.geometry import Geometry, Size
 from finetune.data import Bucket
+from finetune.models.memory_plan import MODES, MemoryPlan
 from finetune.objectives.chunks import chunks_of
-
-MODES = ("none", "attention", "full")  # from the fastest
 
 
 class Shape(NamedTuple):
@@ -42,34 +41,44 @@ class Shape(NamedTuple):
 
 
 class OomRecord(BaseModel, frozen=True):
-    """`mode` does not fit passes of this many latent cells, or more."""
+    """What does not fit passes of this many latent cells, or more."""
 
-    mode: Literal["none", "attention"]
     cells: int
+    mode: Literal["none", "attention"] | None = None  # this mode, in any block
+    resident: NonNegativeInt | None = None  # the activations of more blocks than this, or any blocks' weights
+
+    def limit(self, plan: MemoryPlan) -> MemoryPlan:
+        if self.mode and MODES.index(plan.fastest) <= MODES.index(self.mode):
+            plan = replace(plan, mode=MODES[MODES.index(self.mode) + 1], faster=0)
+        if self.resident is not None:
+            plan = replace(plan, resident_activations=min(plan.resident_activations, self.resident), resident_weights=0)
+        return plan
 
 
 @dataclass(frozen=True)
 class CheckpointingPolicy:
     """Call it with a batch. It starts out the same on every rank."""
 
-    usual: str  # for a pass that no bucket's choice covers
-    chosen: Mapping[Shape, str] = field(default_factory=dict)  # by a bucket's largest pass
+    usual: MemoryPlan  # for a pass that no bucket's choice covers
+    chosen: Mapping[Shape, MemoryPlan] = field(default_factory=dict)  # by a bucket's largest pass
     notes: Mapping[Bucket, str] = field(default_factory=dict)
     failures: tuple[OomRecord, ...] = ()
 
-    def __call__(self, batch: Batch) -> str:
+    def __call__(self, batch: Batch) -> MemoryPlan:
         return self.of(Shape.of(batch))
 
-    def of(self, own: Shape) -> str:
-        """A short micro-batch or chunk takes the fastest mode that fits a larger one, unless that has failed."""
+    def of(self, own: Shape) -> MemoryPlan:
+        """A short micro-batch or chunk takes the fastest plan that fits a larger one, less what has failed."""
         fitting = (
-            mode
-            for shape, mode in self.chosen.items()
+            plan
+            for shape, plan in self.chosen.items()
             if shape.size[1:] == own.size[1:] and shape.batch >= own.batch and shape.frames >= own.frames
         )
-        planned = min(fitting, key=MODES.index, default=self.usual)
-        following = (MODES[MODES.index(one.mode) + 1] for one in self.failures if own.cells >= one.cells)
-        return max([planned, *following], key=MODES.index)
+        plan = max(fitting, key=MemoryPlan.speed, default=self.usual)
+        for failure in self.failures:
+            if own.cells >= failure.cells:
+                plan = failure.limit(plan)
+        return plan
 
     def after(self, *failures: OomRecord) -> "CheckpointingPolicy":
         return replace(self, failures=(*self.failures, *failures))

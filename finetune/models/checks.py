@@ -18,6 +18,11 @@ def check_weight_options(memory: MemorySettings, layout: Layout, *, lora: bool) 
             f"{key} is for a LoRA's frozen weights, and a full finetune updates its weights. Remove it, and "
             f"either shard with accelerate_configs/fsdp2.yaml and {_OFFLOAD}, or train a LoRA."
         )
+    if memory.resident_blocks and not memory.stream_blocks:
+        raise UserError(
+            "`memory.resident_blocks` counts the blocks that block swap leaves on the device, and block swap is off. "
+            "Set `memory.stream_blocks: true`, or remove the key."
+        )
     if memory.stream_blocks and layout.fsdp:
         raise UserError(
             f"`memory.stream_blocks` cannot work with {layout}, which moves each block's weights itself. "

@@ -15,8 +15,10 @@ from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.families.base import Family
 from finetune.models.compiling import Compiled, compiler_works
 from finetune.models.fast_path import has_fast_path, shortened, text_length
+from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES
 from finetune.models.recompute import call_recomputed, last_block_mode
+from finetune.models.streaming import Residents
 from finetune.parallel import workarounds
 from finetune.parallel.runtime import Runtime
 from finetune.parallel.shards import with_summed_gradient
@@ -45,6 +47,7 @@ class Forwards:
         lora: LoraSettings | None,
         *,
         offloads: bool = False,
+        resident_blocks: int | None = None,
         compiles: bool = False,
         many_shapes: bool = False,
     ) -> None:
@@ -53,7 +56,8 @@ class Forwards:
         self._dropout = lora is not None and lora.dropout > 0
         # One function for all blocks, so that they share its graphs.
         self._compiled = Compiled(call_recomputed, many_shapes=many_shapes, dropout=self._dropout) if compiles else None
-        self.checkpointing = "full"  # the mode of the next passes
+        self.plan = MemoryPlan("full")  # of the next passes
+        self.residents = Residents(lambda: resident_blocks or self.plan.resident_weights)
         self._call: tuple[TensorWatch, Redundancy] | None = None
 
     def __str__(self) -> str:
@@ -83,9 +87,10 @@ class Forwards:
             compiler_works(self._train, comm, lambda: compiled.fault)
             self._compiled = None
 
-    def run_block(self, block: nn.Module, last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        mode = self.checkpointing
-        if last:
+    def run_block(self, block: nn.Module, later: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`later` blocks come after this one."""
+        mode = self.plan.mode_of(later)
+        if not later:
             mode = last_block_mode(mode, self._layout, offloads=self._offloads)
         # Only training is compiled. Anything else would use up graphs on shapes that never come back.
         call = self._compiled if self._compiled and block.training else call_recomputed

@@ -6,6 +6,7 @@ one copy, and come back with the strides that they had, which keeps gradients eq
 """
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary, ref
@@ -17,13 +18,26 @@ from finetune.models.host_pool import Host, OffloadedStorage
 from finetune.parallel.shards import is_split, joiner, local
 
 _SMALLEST = 1024  # bytes that are worth a copy
+_packing: ContextVar[Callable[[Tensor], "Saved"]] = ContextVar("packing")  # set while an offloaded block runs
 
 
-def offload_activations(blocks: list[nn.Module], device: torch.device) -> None:
-    """`blocks` are in the order in which they run. Call it after recomputation and compilation, before the rest."""
-    offloader = _Offloader(device)
+def offload_activations(blocks: list[nn.Module], device: torch.device, resident: Callable[[], int] = int) -> None:
+    """`blocks` are in the order in which they run. Call it after recomputation and compilation, before the rest.
+
+    `resident` tells how many of the last blocks keep their activations on the device in the pass that is under way.
+    """
+    offloader = _Offloader(device, lambda: len(blocks) - resident())
     for index, block in enumerate(blocks):
         block.forward = offloader.wrap(block, index)
+
+
+def is_offloading() -> bool:
+    return _packing.get(None) is not None
+
+
+def save(tensor: Tensor) -> "Saved":
+    """Offload a tensor that the running block keeps by other means than autograd's."""
+    return _packing.get()(tensor)
 
 
 class _Call:
@@ -52,7 +66,7 @@ class _Call:
                 offloaded.fetch()
 
 
-class _Saved:
+class Saved:
     """What autograd holds in place of a tensor."""
 
     def __init__(self, tensor: Tensor, call: _Call) -> None:
@@ -76,8 +90,8 @@ class _Saved:
 
 
 class _Offloader:
-    def __init__(self, device: torch.device) -> None:
-        self._host = Host.of(device)
+    def __init__(self, device: torch.device, count: Callable[[], int]) -> None:
+        self._host, self._count = Host.of(device), count
         self._latest: Callable[[], _Call | None] = lambda: None
         # By the identity and version of a storage, so that what many blocks save, such as the text, travels once.
         self._offloaded: WeakValueDictionary[tuple[int, int], OffloadedStorage] = WeakValueDictionary()
@@ -86,7 +100,8 @@ class _Offloader:
         forward = block.forward
 
         def offloaded(*args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
+            # The first block that is not offloaded still sends off and fetches what the one before it saved.
+            if not torch.is_grad_enabled() or self._count() < max(index, 1):
                 return forward(*args, **kwargs)
             return self._run(block, index, lambda: forward(*args, **kwargs))
 
@@ -97,20 +112,22 @@ class _Offloader:
         leaving = before.storages() if before is not None and not before.in_backward else []
         call = _Call(index, before)
         self._latest = ref(call)
-        candidates: list[ref[_Saved]] = []
+        candidates: list[ref[Saved]] = []
 
-        def pack(tensor: Tensor) -> _Saved:
-            saved = _Saved(tensor, call)
-            if self._can_move(tensor):
+        def pack(tensor: Tensor) -> Saved:
+            saved = Saved(tensor, call)
+            if index < self._count() and self._can_move(tensor):
                 candidates.append(ref(saved))
             return saved
 
+        token = _packing.set(pack)
         try:
             for offloaded in leaving:
                 offloaded.send()
             with torch.autograd.graph.saved_tensors_hooks(torch.compiler.disable(pack), _unpack):
                 output = forward()
         finally:
+            _packing.reset(token)
             for offloaded in leaving:
                 offloaded.release()
         self._pack(block, [saved for candidate in candidates if (saved := candidate()) is not None])
@@ -121,7 +138,7 @@ class _Offloader:
         here = tensor.device.type == self._host.device.type
         return plain and here and tensor.layout == torch.strided and not tensor.is_conj() and not _is_cast(tensor)
 
-    def _pack(self, block: nn.Module, candidates: list[_Saved]) -> None:
+    def _pack(self, block: nn.Module, candidates: list[Saved]) -> None:
         """Weights are told by their storage, which compiled code's views of them share too.
 
         A weight that FSDP2 gathered for a part of the block is either still in place, or its storage is empty again.
@@ -142,7 +159,7 @@ class _Offloader:
 
 
 @torch.compiler.disable
-def _unpack(saved: _Saved) -> Tensor:
+def _unpack(saved: Saved) -> Tensor:
     return saved.unpack()
 
 

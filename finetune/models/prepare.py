@@ -18,7 +18,7 @@ from finetune.models.forwards import Forwards
 from finetune.models.meta import DTYPES, MetaModel, set_dtypes
 from finetune.models.offload import offload_activations
 from finetune.models.quantize import quantize_blocks
-from finetune.models.streaming import streamed_blocks
+from finetune.models.streaming import Residents, streamed_blocks
 from finetune.parallel import workarounds
 from finetune.parallel.checks import wrapped_classes
 from finetune.parallel.data_parallel import load_weights, replicate, shard
@@ -43,14 +43,14 @@ def prepare_model(
         keep_one_dtype(model)
 
     # 2. Around each block: activation checkpointing and compilation, then offloading of what that keeps.
-    for block in blocks:
-        block.forward = partial(forwards.run_block, block, block is blocks[-1], block.forward)
+    for later, block in enumerate(reversed(blocks)):
+        block.forward = partial(forwards.run_block, block, later, block.forward)
     if memory.offload_activations:
-        offload_activations(blocks, device)
+        offload_activations(blocks, device, lambda: forwards.plan.resident_activations)
 
     with ExitStack() as loading:
         # 3. How the weights are stored: their dtypes, quantised, streamed from the host.
-        weights = _store(meta, family, dtype, memory, device, loading)
+        weights = _store(meta, family, dtype, memory, device, loading, forwards.residents)
 
         # 4. Model parallelism: pipeline stages, then split layers, then split tokens.
         if stages and layout.pipeline > 1:
@@ -88,7 +88,7 @@ def load_pretrained(
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         model = family.build_denoiser(name).eval().requires_grad_(False)
     with ExitStack() as loading:
-        weights = _store(MetaModel(name, model, {}), family, DTYPES[precision], memory, device, loading)
+        weights = _store(MetaModel(name, model, {}), family, DTYPES[precision], memory, device, loading, Residents())
         load_weights(model, weights, device)
     _autocast(model, DTYPES[precision], device)
     return model
@@ -111,6 +111,7 @@ def _store(
     memory: MemorySettings,
     device: torch.device,
     loading: ExitStack,
+    residents: Residents,
 ) -> Weights:
     """Returns what to load the model from. Streamed blocks get their weights only when `loading` closes."""
     set_dtypes(meta.model, dtype)
@@ -118,7 +119,7 @@ def _store(
     if memory.quantize:
         weights = quantize_blocks(meta.model, weights, family, memory.quantize, device)
     if memory.stream_blocks:
-        loading.enter_context(streamed_blocks(meta.model, weights, family, device))
+        loading.enter_context(streamed_blocks(meta.model, weights, family, device, residents))
     return weights
 
 

@@ -5,11 +5,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from finetune.models.offload import Saved, is_offloading, save
+from finetune.parallel import workarounds
 from finetune.parallel.layout import Layout
 
 _NARROW = 8  # a layer that narrows its input this many times is an adapter's first half
+_ATTENTION = ("scaled_dot_product", "flash_attn", "efficient_attention")  # in the names of its operators
 
 
 def last_block_mode(mode: str, layout: Layout, *, offloads: bool) -> str:
@@ -43,6 +50,10 @@ def call_recomputed(forward: Callable[..., Any], mode: str, /, *args: Any, **kwa
 
 
 def _keeping_attention() -> Any:
+    """What compiled code keeps is offloaded like any saved tensor. Uncompiled, torch would keep it out of reach."""
+    if is_offloading() and get_proxy_mode() is None:
+        results: dict[int, Any] = {}
+        return _Recording(results), _Replaying(results)
     return create_selective_checkpoint_contexts(_policy)
 
 
@@ -54,5 +65,58 @@ def _repays_keeping(operator: Any, args: tuple[Any, ...]) -> bool:
     """Whether the result costs much time for its size."""
     if operator is torch.ops.aten.mm.default:
         return _NARROW * args[1].shape[1] <= args[1].shape[0]
-    name = str(operator)
-    return any(kernel in name for kernel in ("scaled_dot_product", "flash_attn", "efficient_attention"))
+    if not any(kernel in str(operator) for kernel in _ATTENTION):
+        return False
+    # Attention to a short text has as large a result as self-attention, and is made again in a moment.
+    query, key = [one for one in args if isinstance(one, Tensor)][:2]
+    return bool(2 * key.numel() > query.numel())
+
+
+class _Recording(TorchDispatchMode):
+    """The forward pass: fills `results` with what repays keeping, by its place among such results."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, results: dict[int, Any]) -> None:
+        super().__init__()
+        self._results, self._made = results, list[Any]()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        if _repays_keeping(operator, args):
+            self._made.append((result, _edits(result)))
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        made, self._made = self._made, []
+        for place, (result, edits) in enumerate(made):
+            if _edits(result) == edits:
+                self._results[place] = tree_map_only(Tensor, save, result)
+
+
+class _Replaying(TorchDispatchMode):
+    """The recomputation: hands each of `results` back once, in place of running its operator."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, results: dict[int, Any]) -> None:
+        super().__init__()
+        self._results, self._ready, self._place = results, dict[int, Any](), -1
+
+    def __enter__(self) -> Any:
+        self._place = -1
+        self._ready = {place: tree_map_only(Saved, Saved.unpack, kept) for place, kept in self._results.items()}
+        self._results.clear()
+        return super().__enter__()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _repays_keeping(operator, args):
+            self._place += 1
+            if self._place in self._ready:
+                return self._ready.pop(self._place)
+        return operator(*args, **kwargs or {})
+
+
+def _edits(result: Any) -> list[int]:
+    return [workarounds.edits(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]

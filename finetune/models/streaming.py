@@ -2,10 +2,10 @@
 
 import mmap
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -17,8 +17,40 @@ from finetune.models.quantize import frozen_tensors
 from finetune.weights.tensors import Weights
 
 
+class Residents:
+    """The streamed blocks that stay on the device from one training pass to the next.
+
+    A run's denoisers share one of these, and only the denoiser that ran last has blocks on the device.
+    """
+
+    def __init__(self, count: Callable[[], int] = int) -> None:
+        self._count = count
+        self._holder: weakref.ref[_BlockStream] | None = None
+
+    def claim(self, stream: "_BlockStream") -> int:
+        """Returns how many blocks it may keep."""
+        if self._holder is None or self._holder() is not stream:
+            self.release()
+            self._holder = weakref.ref(stream)
+        return self._count()
+
+    def release(self) -> None:
+        """Make room for something else. The next training pass fetches them again."""
+        if self._holder and (stream := self._holder()):
+            stream.release()
+
+
+def resident_blocks(count: int, blocks: int) -> set[int]:
+    """Which stay. They are spread evenly, so that copies go on while they compute. The first is there in any case."""
+    if count >= blocks - 2:  # The other two would take turns in the room that holds them both.
+        return set(range(blocks)) if count else set()
+    return {blocks - 1 - place * (blocks - 1) // count for place in range(count)}
+
+
 @contextmanager
-def streamed_blocks(model: nn.Module, weights: Weights, family: Family, device: torch.device) -> Iterator[None]:
+def streamed_blocks(
+    model: nn.Module, weights: Weights, family: Family, device: torch.device, residents: Residents
+) -> Iterator[None]:
     """Load and wrap a meta model inside this. Its blocks' frozen weights are absent until the end, and then streamed.
 
     So nothing moves them to the device, and DDP neither broadcasts them nor objects to where they lie.
@@ -34,7 +66,7 @@ def streamed_blocks(model: nn.Module, weights: Weights, family: Family, device: 
         for (owner, attribute, _), tensor in zip(taken, packed.tensors, strict=True):
             tensor.copy_(weights.read(f"{names[owner]}.{attribute}"))
             setattr(owner, attribute, tensor)
-    stream = _BlockStream(blocks)
+    stream = _BlockStream(blocks, residents)
     for index, block in enumerate(found):
         block.register_forward_pre_hook(partial(stream.before_forward, index), prepend=True)
         block.register_forward_hook(partial(stream.after_forward, index), with_kwargs=True)
@@ -48,41 +80,50 @@ def _take_frozen(block: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
 
 
 class _BlockStream:
-    """The device holds the block that runs and the one that comes next. Between passes it holds the first.
+    """Besides the resident blocks, the device holds the two that are needed next. Between passes it holds the first.
 
     Each turn states in full what should be there, so a pass that ended in an error leaves nothing to repair.
     """
 
-    def __init__(self, blocks: list["BlockWeights"]) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: list["BlockWeights"], residents: Residents) -> None:
+        self._blocks, self._residents = blocks, residents
+        self._resident: set[int] = set()
 
     @torch.compiler.disable
     def before_forward(self, index: int, block: nn.Module, args: Any) -> None:
-        following = index + 1
-        if following == len(self._blocks):
-            following = max(index - 1, 0) if torch.is_grad_enabled() else 0
-        self._turn(index, following)
+        count, blocks = self._residents.claim(self), len(self._blocks)
+        self._resident = resident_blocks(count if block.training else 0, blocks)
+        afterwards = reversed(range(blocks)) if torch.is_grad_enabled() else [0]
+        self._turn(index, chain(range(index, blocks), afterwards))
 
     @torch.compiler.disable
     def after_forward(self, index: int, block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not torch.is_grad_enabled():
-            if index:
+            if index and index not in self._resident:
                 self._blocks[index].release()
             return
         inputs = [tensor for tensor in _tensors((args, kwargs)) if tensor.requires_grad]
-        following = max(index - 1, 0) if inputs else 0
+        coming = range(index, -1, -1) if inputs else [index, 0]
         # Autograd runs later operations first, so an output's gradient is due only once later blocks are done.
         # An input that is passed through is due in an earlier block's turn.
         for tensor in _tensors(output):
             if tensor.requires_grad and not any(tensor is given for given in inputs):
-                tensor.register_hook(lambda _: self._turn(index, following))
+                tensor.register_hook(lambda _: self._turn(index, coming))
 
-    def _turn(self, index: int, following: int) -> None:
+    def release(self) -> None:
+        self._resident = set()
+        for packed in self._blocks:
+            packed.release()
+
+    def _turn(self, index: int, coming: Iterable[int]) -> None:
+        """`coming` are the blocks in the order in which they will be needed, from this one on."""
+        visiting = list(dict.fromkeys(one for one in coming if one not in self._resident))[:2]
         for other, packed in enumerate(self._blocks):
-            if other not in (index, following):
+            if other not in visiting and other not in self._resident:
                 packed.release()
         self._blocks[index].use()
-        self._blocks[following].fetch()
+        for other in visiting:
+            self._blocks[other].fetch()
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

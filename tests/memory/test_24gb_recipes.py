@@ -8,13 +8,17 @@ import torch
 from diffusers import AutoencoderKLWan
 from transformers import UMT5Config, UMT5EncoderModel
 
+from benchmarks.flops import executed_flops, necessary_flops
+from benchmarks.step.cases import CASES, write_case
 from finetune import Recipe
 from finetune.data import Bucket
 from finetune.engine.resolve import resolve
 from finetune.families.parts import wan_vae
 from finetune.families.tiling import enable_tiling
 from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
+from finetune.memory.planner import Budget, Planner
 from finetune.models.meta import build_meta_model, set_dtypes
+from finetune.parallel.layout import Layout
 from tests.support.low_memory import planned
 from tests.support.tiny.wan import RELEASED
 
@@ -42,16 +46,33 @@ def released(tiny_model, tmp_path):
 
 
 def step_of(recipe):
-    return planned(recipe, CLIP)[0].footprint(CLIP, recipe.train.activation_checkpointing)
+    """As planned for the 21 GB that a 24 GB card leaves."""
+    estimator, mode = planned(recipe, CLIP)[0], recipe.train.activation_checkpointing
+    plan = Planner(recipe, Layout(), estimator, Budget(21 * GB), mode, gpu=True).plans()[CLIP]
+    print(plan, "at the least", estimator.footprint(CLIP, mode))
+    return estimator.footprint(CLIP, plan)
 
 
-@pytest.mark.parametrize(("name", "experts"), [pytest.param(RECIPES[0], 1, marks=pytest.mark.full), (RECIPES[1], 2)])
-def test_training_fits(released, name, experts):
+@pytest.mark.parametrize(
+    ("name", "experts", "ram"), [pytest.param(RECIPES[0], 1, 32, marks=pytest.mark.full), (RECIPES[1], 2, 48)]
+)
+def test_training_fits(released, name, experts, ram):
     need = step_of(released(name))
     print(need, need.device)
-    # No less than each block's input, and a byte for each weight.
-    assert 40 * 21504 * 5120 * 2 < need.device < CARD
-    assert experts * 14 * GB < need.host < 48 * GB
+    assert 20 * GB < need.device < CARD
+    assert experts * 14 * GB < need.host < 0.9 * ram * GB
+
+
+@pytest.mark.full
+def test_the_14b_recipe_computes_attention_once(tmp_path):
+    recipe, case = Recipe.load(RECIPES[0]), CASES["wan-14b"]
+    mode = recipe.train.activation_checkpointing
+    assert (case.size, case.rank) == ((recipe.data.frames, *[recipe.data.resolution] * 2), recipe.lora.rank)
+    write_case(case, tmp_path, configs_only=True)
+    needed, executed = necessary_flops(case, tmp_path), executed_flops(case, tmp_path, mode, offloads=True)
+    print(executed.total / needed.total)
+    assert executed.self_attention == needed.self_attention > 0
+    assert needed.total < executed.total <= 1.3 * needed.total
 
 
 def traced(model, work):

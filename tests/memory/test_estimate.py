@@ -13,7 +13,8 @@ from finetune.data import Bucket
 from finetune.engine.resolve import resolve
 from finetune.memory.estimate import Estimator
 from finetune.memory.estimate.fake_tensors import GpuCasts
-from finetune.memory.policy import MODES
+from finetune.memory.policy import CheckpointingPolicy
+from finetune.models.memory_plan import MODES, MemoryPlan
 from finetune.parallel.layout import Layout
 from finetune.parallel.shards import local
 from tests.support.low_memory import planned
@@ -56,18 +57,21 @@ def sized_recipe(tiny_model, tmp_path_factory):
     return recipe
 
 
-def measured_and_estimated(recipe):
+def measured_and_estimated(recipe, plan=None):
     """Each as (all, the step's part). The estimate is made from the configs, as a plan's is."""
     trainer = Trainer(recipe)
     run = trainer._live.run
+    plan = plan or MemoryPlan(recipe.train.activation_checkpointing)
+    run.executor.checkpointing = CheckpointingPolicy(plan)
     trainer.step()
+    run.forwards.residents.release()
     with tensor_memory(run.runtime.device) as usage:
         trainer.step()
     held = [tensor for model in run.models.values() for tensor in (*model.parameters(), *model.buffers())]
     held += [tensor for name, tensor in run.state.tensors().items() if not name.startswith("weights/")]
     gpu = run.runtime.device.type != "cpu"
     estimator = Estimator(run.recipe, run.family, run.runtime.layout, run.cache.survey, gpu=gpu)
-    estimate = estimator.footprint(run.cache.survey.samples[0].bucket, recipe.train.activation_checkpointing)
+    estimate = estimator.footprint(run.cache.survey.samples[0].bucket, plan)
     trainer._failed = True
     trainer.close()
     return (sum(local(tensor).nbytes for tensor in held) + usage.peak, usage.peak), (estimate.device, estimate.step)
@@ -98,6 +102,28 @@ def assert_near(measured, estimated):
 )
 def test_the_estimate_is_near_a_real_steps_peak(sized_recipe, config, mode, overrides, variant):
     assert_near(*measured_and_estimated(sized_recipe(config, overrides | {CHECKPOINTING: mode}, variant)))
+
+
+OFFLOAD = {"memory.offload_activations": True}
+
+
+@pytest.mark.parametrize(
+    ("plan", "keys"),
+    [
+        (MemoryPlan("attention", faster=3), {}),
+        full(MemoryPlan("full", faster=9), {}),
+        full(MemoryPlan("full", faster=1), {}),
+        full(MemoryPlan("attention", faster=6), FULL),
+        full(MemoryPlan("attention"), OFFLOAD),
+        full(MemoryPlan("attention", resident_activations=10), OFFLOAD),
+        full(MemoryPlan("full", faster=8, resident_activations=12), OFFLOAD),
+        full(MemoryPlan("attention", resident_weights=7), {"memory.stream_blocks": True}),
+    ],
+    ids=str,
+)
+def test_the_estimate_of_a_plan_is_near_its_real_peak(sized_recipe, plan, keys):
+    config = SMALL | {"num_layers": 16}
+    assert_near(*measured_and_estimated(sized_recipe(config, keys | {CHECKPOINTING: plan.mode}), plan))
 
 
 @pytest.mark.full

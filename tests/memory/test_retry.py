@@ -8,7 +8,10 @@ import torch
 
 from finetune import Trainer
 from finetune.memory import budget, retry
+from finetune.memory.policy import CheckpointingPolicy, OomRecord, Shape
+from finetune.models.memory_plan import MemoryPlan
 from finetune.parallel import workarounds
+from tests.support.low_memory import STREAM
 from tests.support.ranks import DDP, FSDP2, rank, run_ranks
 from tests.support.runs import assert_same_run, observe
 
@@ -28,7 +31,7 @@ def short_of_memory(trainer, facts, *, fits=("full",), backward=False, on_rank=0
 
     def check(block, args, output):
         batch = run.executor.current.batch
-        shape, mode = (len(batch.noisy), batch.noisy.shape[2]), run.executor.checkpointing(batch)
+        shape, mode = (len(batch.noisy), batch.noisy.shape[2]), run.executor.checkpointing(batch).fastest
         if mode not in facts.setdefault(shape, []):
             facts[shape].append(mode)
         if shape == LARGEST and mode not in fits and rank() == on_rank:
@@ -46,7 +49,7 @@ def modes_run(recipe):
     [
         (False, {}),
         (True, {"lora.dropout": 0.2}),
-        pytest.param(True, {"memory.stream_blocks": True}, marks=pytest.mark.gpu),
+        pytest.param(True, STREAM, marks=pytest.mark.gpu),
     ],
 )
 def test_one_process_makes_the_same_update_again_and_remembers(new_recipe, caplog, backward, keys):
@@ -58,6 +61,55 @@ def test_one_process_makes_the_same_update_again_and_remembers(new_recipe, caplo
 
     assert modes_run(recipe)[LARGEST] == ["full"]
     assert "checkpointing full, as none ran out of memory" in caplog.text
+
+
+def plans_until(recipe, fits):
+    """The plans that an update tries, when it runs out of memory under each that `fits` refuses."""
+
+    def setup(trainer, facts):
+        run, tried = trainer._live.run, facts.setdefault("plans", [])
+
+        def check(*_):
+            if (plan := run.forwards.plan) not in tried:
+                tried.append(plan)
+            if not fits(plan):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        run.unwrapped()["transformer"].blocks[2].register_forward_hook(check)
+
+    return observe(recipe, 1, setup)
+
+
+@pytest.mark.parametrize("weights", [0, pytest.param(4, marks=pytest.mark.gpu)])
+def test_what_stayed_on_the_device_leaves_before_attention_is_recomputed(new_recipe, weights):
+    keys = {"train.batches_per_step": 1, "data.buckets": [{"frames": 9, "height": 32, "width": 64}]}
+    moving = {"memory.offload_activations": "auto", "memory.stream_blocks": bool(weights)}
+    recipe = new_recipe(keys, DEVICE, moving, variant="wan21-t2v")
+    found = plans_until(recipe, lambda plan: plan.mode == "full")
+    assert found.facts["plans"] == [
+        MemoryPlan("none", 0, 4, weights),
+        MemoryPlan("attention", 0, 4, weights),
+        *(MemoryPlan("attention", 0, count) for count in (2, 1, 0)),
+        MemoryPlan("full"),
+    ]
+    assert_same_run([found], observe(new_recipe(keys, variant="wan21-t2v"), 1), 1e-6)
+    assert plans_until(recipe, lambda plan: True).facts["plans"] == [MemoryPlan("full")]
+
+
+@pytest.mark.gpu
+def test_a_mode_that_was_asked_for_gives_up_its_resident_blocks_but_not_a_number_of_them(new_recipe):
+    keys = {"train.activation_checkpointing": "attention", "memory.stream_blocks": True, "train.deterministic": True}
+    found = plans_until(new_recipe(keys, variant="wan21-t2v"), lambda plan: not plan.resident_weights)
+    assert found.facts["plans"] == [MemoryPlan("attention", resident_weights=4), MemoryPlan("attention")]
+    with pytest.raises(torch.OutOfMemoryError, match=r"a lower `memory\.resident_blocks`"):
+        plans_until(new_recipe(keys, {"memory.resident_blocks": 1}, variant="wan21-t2v"), lambda plan: False)
+
+
+@pytest.mark.parametrize("mode", ["attention", "full"])
+def test_a_mix_falls_back_to_its_slower_mode(mode):
+    mix, shape = MemoryPlan(mode, faster=3), Shape(1, 2, 4, 4)
+    policy = CheckpointingPolicy(mix).after(OomRecord(mode=mix.fastest, cells=shape.cells))
+    assert (policy.of(shape), policy.of(shape._replace(frames=1))) == (MemoryPlan(mode), mix)
 
 
 def test_other_settings_and_a_damaged_record_start_afresh(new_recipe):

@@ -74,7 +74,7 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, mode, offload, device="cpu", wrap=lambda forward: forward):
+    def __init__(self, mode, offload, device="cpu", wrap=lambda forward: forward, resident=0):
         super().__init__()
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(Block() for _ in range(4)).to(device)
@@ -82,7 +82,7 @@ class Stack(nn.Module):
         for block in self.blocks:
             block.forward = wrap(recomputed(block.forward, mode))
         if offload:
-            offload_activations(list(self.blocks), self.device)
+            offload_activations(list(self.blocks), self.device, lambda: resident)
 
     def forward(self, tokens):
         source = torch.Generator().manual_seed(tokens)
@@ -118,6 +118,41 @@ def test_activations_travel_once_and_weights_never(mode, compiled, copies):
         assert sent(copies).count(hidden) == 3, "the last block's input stays"
     fetched = [size for to_host, size in copies if not to_host]
     assert sorted([*fetched, 3 * hidden]) == sorted(sent(copies)), "the last block kept what is shared"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("resident", [1, 2, 3, 4])
+def test_the_last_blocks_activations_may_stay(copies, resident, device):
+    plain, offloaded = Stack("full", False, device), Stack("full", True, device, resident=resident)
+    for model in (plain, offloaded):
+        model(100).backward()
+    assert_equal(gradients(offloaded), gradients(plain))
+    assert sent(copies).count(100 * WIDTH * 4) == 4 - resident
+
+
+@pytest.mark.parametrize("edit", [False, True])
+def test_kept_attention_is_computed_once_unless_it_was_edited_in_place(edit):
+    class Attention(Block):
+        def forward(self, hidden):
+            heads = self.layer(hidden)[None, None]
+            mixed = nn.functional.scaled_dot_product_attention(*[heads.detach()] * 3)
+            return ((mixed.mul_(2) if edit else mixed) * heads)[0, 0, :, :WIDTH].sin()
+
+    def run(mode):
+        torch.manual_seed(0)
+        blocks = nn.Sequential(*(Attention() for _ in range(3)))
+        for block in blocks:
+            block.forward = recomputed(block.forward, mode)
+        offload_activations(list(blocks), CPU)
+        loss = blocks(torch.randn(40, WIDTH)).sum()
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        kernels = [event for event in profile.events() if event.name.endswith("flash_attention_for_cpu")]
+        return gradients(blocks), sum(any(one.name == "aten::empty" for one in e.cpu_children) for e in kernels)
+
+    (found, again), (expected, _) = run("attention"), run("none")
+    assert_equal(found, expected)
+    assert again == 3 * edit
 
 
 def test_autocast_s_copies_of_weights_stay(copies):
@@ -193,7 +228,7 @@ def wan_peak(mode, offload, device="cpu", layers=16):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("mode", ["none", "full"])
+@pytest.mark.parametrize("mode", MODES)
 def test_the_peak_no_longer_grows_with_the_blocks(mode, device):
     def growth(offload):
         return wan_peak(mode, offload, device, layers=8) - wan_peak(mode, offload, device, layers=4)

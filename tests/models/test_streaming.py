@@ -1,12 +1,15 @@
 """Streaming changes where blocks wait, and nothing else. On a CPU the device's copy is a real second one."""
 
 import gc
+from itertools import pairwise
 
 import pytest
 import torch
 
 from benchmarks.peak import tensor_memory
+from finetune import Trainer
 from finetune.models.quantize import stored_bytes
+from finetune.models.streaming import resident_blocks
 from tests.parallel.test_memory import widened
 from tests.support.low_memory import (
     STREAM,
@@ -41,6 +44,39 @@ def test_gradients_are_unchanged_with_two_blocks_on_the_device(tiny_model, traff
         assert_equal_tensors(gradients(model), expected)
     assert traffic.copies == [0, 1, 2, 3, 1, 0, 1, 2, 3, 1, 0]
     assert (traffic.most, traffic.resident()) == (2, [0])
+
+
+@pytest.mark.parametrize(("count", "copies"), [(1, 10), (3, 6), (5, 2), (6, 0), (99, 0)])
+def test_resident_blocks_are_not_copied_again(tiny_model, tmp_path, traffic, count, copies):
+    widened(tiny_model(), tmp_path / "model", num_layers=8)
+    expected = gradients(lora_denoiser(tmp_path / "model").model)
+    model = lora_denoiser(tmp_path / "model", STREAM, {"memory.resident_blocks": count}, wrap=recomputed).model.train()
+    for _ in range(2):
+        traffic.copies.clear()
+        assert_equal_tensors(gradients(model), expected)
+    assert len(traffic.copies) <= copies + 1 and traffic.most == min(count + 2, 8)
+    with torch.no_grad():
+        wan_output(model.eval())
+    assert traffic.resident() == [0]
+
+
+def test_resident_blocks_are_as_many_as_asked_and_evenly_spread():
+    for blocks in range(4, 62):
+        for count in range(1, blocks - 2):
+            chosen = [0, *sorted(resident_blocks(count, blocks))]
+            gaps = [later - earlier for earlier, later in pairwise(chosen)]
+            assert len(gaps) == count and 1 <= min(gaps) >= max(gaps) - 1 and chosen[-1] == blocks - 1
+
+
+def test_only_the_expert_that_trains_has_resident_blocks_and_a_pipeline_finds_none(new_recipe, traffic):
+    keys = {"memory.resident_blocks": 4, "train.batches_per_step": 1, "objective.timesteps": "uniform"}
+    trainer, seen = Trainer(new_recipe(STREAM, keys, {"objective.shift": 7.0}, variant="wan22-a14b-t2v")), set()
+    while len(seen) < 2:
+        trainer.step()
+        seen.add(tuple(traffic.resident()))
+    assert seen == {(0, 1, 2, 3), (4, 5, 6, 7)} and traffic.most == 4
+    trainer.pipeline()
+    assert traffic.resident() == []
 
 
 def test_the_next_block_is_on_its_way_while_one_runs(tiny_model, traffic):

@@ -139,6 +139,7 @@ def test_every_way_to_sample_stores_an_untrained_expert_alike(new_recipe, tiny_m
     [
         (FULL | {"memory.quantize": "int8"}, Layout(), "`memory.quantize` is for a LoRA.*parallel.cpu_offload"),
         (FULL | STREAM, Layout(), "`memory.stream_blocks` is for a LoRA"),
+        ({"memory.resident_blocks": 3}, Layout(), "Set `memory.stream_blocks: true`"),
         (STREAM, Layout(fsdp=True, shards=2), "cannot work with FSDP2 on 2.*parallel.cpu_offload: true"),
         ({"memory.quantize": "nf4"}, Layout(), r"needs bitsandbytes.*pip install bitsandbytes"),
     ],

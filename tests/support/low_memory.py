@@ -14,6 +14,7 @@ from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.memory.estimate import Estimator, upper_bound
 from finetune.models import streaming
 from finetune.models.forwards import Forwards
+from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import build_meta_model
 from finetune.models.prepare import prepare_model
 from finetune.models.quantize import decode, encode
@@ -23,7 +24,7 @@ from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime
 
 KINDS = ("fp8", "int8", "nf4")
-STREAM = {"memory.stream_blocks": True}
+STREAM = {"memory.stream_blocks": True, "memory.resident_blocks": 0}
 shards_integers = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot shard quantised weights")
 
 
@@ -70,8 +71,8 @@ def lora_denoiser(folder, *overrides, wrap=None):
     for block in blocks if wrap else ():
         block.forward = wrap(block.forward)
     runtime = Runtime(Launch.from_environment(), recipe.parallel)
-    forwards = Forwards(family, runtime, recipe.train, recipe.lora)
-    forwards.checkpointing = "none"
+    forwards = Forwards(family, runtime, recipe.train, recipe.lora, resident_blocks=recipe.memory.resident_blocks)
+    forwards.plan = MemoryPlan("none")
     model = prepare_model(meta, family, runtime, forwards, recipe.train, recipe.memory)
     runtime.close()
     for name, parameter in model.named_parameters():

@@ -1,4 +1,4 @@
-"""The memory of a step, by bucket and checkpointing mode, on one rank's device and on its host."""
+"""The memory of a step, by bucket and memory plan, on one rank's device and on its host."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from finetune.memory.estimate.resident import narrow_layers, resident_bytes, sta
 from finetune.memory.estimate.tracing import Trace, Tracer
 from finetune.memory.policy import Shape
 from finetune.methods.custom import Functions, levels_per_frame
+from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES, build_meta_model, set_dtypes
 from finetune.models.skeleton import skeleton
 from finetune.objectives.chunks import chunks_of
@@ -71,27 +72,33 @@ class Estimator:
             functions = Functions.gather(recipe.objective, noise_levels=None)
             per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
         self._per_frame = per_frame
-        self._traced = cache(self._trace)
+        self._traced, self._interpolated = cache(self._trace), cache(self._interpolate)
         with _attempt():
             fakes, model = FakeTensors(), self._model()
             self._held = resident_bytes(model, family, recipe, layout)
-            self._stage = stage_share(len(family.blocks(model)), layout)
+            self.blocks = len(family.blocks(model))
+            self._stage = stage_share(self.blocks, layout)
             self._inputs = Inputs(family, survey.samples[0], stored, fakes)
             # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
-            offloads = recipe.memory.offload_activations
+            offloads = bool(recipe.memory.offload_activations)
             self._tracer = Tracer(model, family, recipe.train, layout, fakes, offloads=offloads, gpu=gpu)
 
-    def footprint(self, bucket: Bucket, mode: str) -> Footprint:
+    def footprint(self, bucket: Bucket, plan: MemoryPlan | str) -> Footprint:
+        """A mode's name stands for that mode in every block, with all that can leave the device on the host."""
         held, recipe, experts = self._held, self._recipe, len(self._family.denoisers)
-        trace = self._interpolated(self.shapes[bucket], mode)
-        activations, offloaded = self._activations(trace)
-        weights, state = experts * (held.trained + held.frozen - held.streamed), experts * held.state
-        host = experts * (held.streamed + held.trained + held.state) + offloaded
+        plan = MemoryPlan(plan) if isinstance(plan, str) else plan
+        trace = self._interpolated(self.shapes[bucket], plan.mode)
+        if plan.faster:
+            trace = trace.ending_as(self._interpolated(self.shapes[bucket], plan.fastest), plan.faster)
+        activations, offloaded = self._activations(trace, plan.resident_activations)
+        streamed, fetched = sum(held.streamed), held.fetched(recipe.memory.resident_blocks or plan.resident_weights)
+        weights, state = experts * (held.trained + held.frozen - streamed), experts * held.state
+        host = experts * (streamed + held.trained + held.state) + offloaded
         host += trace.batch * self._passes * 2
         if recipe.parallel.cpu_offload:
             host, weights, state = host + weights + state + held.trained, 0, 0
-        step = activations + held.visiting + self._gradients()[0]
+        step = activations + held.visiting + fetched + self._gradients()[0]
         return Footprint(weights=weights, state=state, step=step, host=host)
 
     def _model(self) -> nn.Module:
@@ -117,22 +124,24 @@ class Estimator:
             return trained * on_device, 0.0
         return 0, on_device / shards
 
-    def _activations(self, trace: Trace) -> tuple[int, int]:
+    def _activations(self, trace: Trace, resident: int) -> tuple[int, int]:
         """On the device, and offloaded."""
         layout, passes, in_flight, buffers = self._layout, 1, 1, 0
         if layout.pipeline > 1:
             passes = min(self._passes, layout.group_size)
             in_flight = min(passes, layout.pipeline) if self._recipe.parallel.pipeline_schedule == "1f1b" else passes
             buffers = 2 * passes * trace.carried
-        kept, offloaded = round(trace.kept * self._stage * in_flight), 0
-        if self._recipe.memory.offload_activations:
+        kept, offloaded = round(sum(trace.kept) * self._stage * in_flight), 0
+        if self._recipe.memory.offload_activations and (moved := trace.kept[: self.blocks - resident]):
+            leaving = round(sum(moved) * self._stage * in_flight)
             # Autocast holds on to its copies of the trained weights. FSDP2 makes none.
             casts = 0 if layout.fsdp or self._recipe.train.precision == "fp32" else self._held.trained // 2
-            offloaded = max(0, kept - casts)
-            kept = min(kept, 2 * trace.kept_by_one + casts)
-        return trace.peak - trace.kept + kept + buffers + passes * trace.batch * self._gpu, offloaded
+            casts = casts * len(moved) // self.blocks
+            offloaded = max(0, leaving - casts)
+            kept = min(kept, max(kept - leaving, 2 * max(trace.kept)) + casts)
+        return trace.peak - sum(trace.kept) + kept + buffers + passes * trace.batch * self._gpu, offloaded
 
-    def _interpolated(self, shape: Shape, mode: str) -> Trace:
+    def _interpolate(self, shape: Shape, mode: str) -> Trace:
         """Only the ends of each batch size's range are traced. Memory is convex in tokens, so a line errs high."""
         alike = sorted((one for one in self.shapes.values() if one.batch == shape.batch), key=self._tokens)
         least, own, most = (self._tokens(one) for one in (alike[0], shape, alike[-1]))

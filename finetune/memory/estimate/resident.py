@@ -12,6 +12,7 @@ from finetune.core.splits import TensorSplit
 from finetune.families.base import Family
 from finetune.models.meta import DTYPES
 from finetune.models.quantize import stored_bytes
+from finetune.models.streaming import resident_blocks
 from finetune.optim.kinds import state_bytes
 from finetune.parallel.layout import Layout
 
@@ -23,8 +24,14 @@ class Resident:
     trained: int  # the fp32 weights that train; their gradients take as much
     frozen: int
     state: int  # AdamW's moments and the moving average
-    streamed: int  # the part of `frozen` that lives on the host
-    visiting: int  # on the device only during a pass: blocks that are gathered or fetched, and a decoded weight
+    streamed: tuple[int, ...]  # the part of `frozen` that lives on the host, by block
+    visiting: int  # on the device only during a pass: blocks that are gathered, and a decoded weight
+
+    def fetched(self, resident: int) -> int:
+        """The most of `streamed` that is on the device at once, with this many `resident` blocks."""
+        staying = resident_blocks(resident, len(self.streamed))
+        others = sorted(size for index, size in enumerate(self.streamed) if index not in staying)
+        return sum(self.streamed) - sum(others[:-2])
 
 
 def resident_bytes(model: nn.Module, family: Family, recipe: Recipe, layout: Layout) -> Resident:
@@ -47,15 +54,13 @@ def resident_bytes(model: nn.Module, family: Family, recipe: Recipe, layout: Lay
         # A unit's gradients exist whole, and once more in fp32, until they are scattered.
         gradients = (size + 4) * max(counts, default=0) + size * _trained(outside)
         visiting += whole + frozen_outside + size * _trained(outside) + gradients
-    if memory.stream_blocks:
-        visiting += 2 * max(stored, default=0)
     if memory.quantize:
         visiting += 4 * max((parameter.numel() for parameter in inside), default=0)
     return Resident(
         trained=round(4 * count),
         frozen=round((stage * sum(stored) + frozen_outside) / shards) + sum(one.nbytes for one in model.buffers()),
         state=round(count * (state_bytes(recipe.optimizer) + 4 * bool(recipe.train.ema))),
-        streamed=sum(stored) if memory.stream_blocks else 0,
+        streamed=tuple(filter(None, stored)) if memory.stream_blocks else (),
         visiting=visiting,
     )
 

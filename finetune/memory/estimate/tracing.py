@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -30,14 +30,28 @@ class Trace:
     """Bytes."""
 
     peak: int
-    kept: int  # by all the blocks, from the forward pass to the backward pass
-    kept_by_one: int  # by the block that keeps most
+    kept: tuple[int, ...]  # by each block, from the forward pass to the backward pass
     carried: int  # from one block to the next
     batch: int
 
     def towards(self, other: "Trace", share: float) -> "Trace":
-        pairs = ((getattr(self, item.name), getattr(other, item.name)) for item in fields(self))
-        return Trace(*(round(own + share * (theirs - own)) for own, theirs in pairs))
+        def between(own: int, theirs: int) -> int:
+            return round(own + share * (theirs - own))
+
+        return Trace(
+            peak=between(self.peak, other.peak),
+            kept=tuple(map(between, self.kept, other.kept)),
+            carried=between(self.carried, other.carried),
+            batch=between(self.batch, other.batch),
+        )
+
+    def ending_as(self, faster: "Trace", count: int) -> "Trace":
+        """With its last `count` blocks in a faster mode.
+
+        The peak is then where the backward pass begins, or else among the earlier blocks, and so no higher than before.
+        """
+        kept = self.kept[:-count] + faster.kept[-count:]
+        return replace(self, peak=max(self.peak, faster.peak - sum(faster.kept) + sum(kept)), kept=kept)
 
 
 class Tracer:
@@ -85,7 +99,7 @@ class Tracer:
         self._fakes.forget()
         with self._fakes:
             self._loss(batch).backward()
-        return Trace(self._fakes.peak, sum(self._kept), max(self._kept, default=0), self._carried, size)
+        return Trace(self._fakes.peak, tuple(self._kept), self._carried, size)
 
     def _loss(self, batch: Batch) -> Tensor:
         arguments = self._family.pack(batch, self._dtype)
