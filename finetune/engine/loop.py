@@ -44,7 +44,7 @@ class Loop:
                     if self.run.runtime.update_comm.any(self.interrupts.requested()):
                         raise StopRequested
         except StopRequested:
-            self._stop()
+            self.stop()
             return None
         return report
 
@@ -113,7 +113,8 @@ class Loop:
         if line := self.validator.validate_if_due(self.interrupts.requested):
             self.monitor.validated(line)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """Answer a signal: save, and exit unless it was Ctrl-C."""
         self.interrupted = True
         if self.run.progress.step:
             self.saver.save()

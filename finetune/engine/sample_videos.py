@@ -53,14 +53,8 @@ class VideoSampler:
         return lines
 
     def _load(self) -> str | None:
-        run = self._run
         try:
-            denoisers = run.for_pipeline()
-            self._pipeline = run.family.pipeline(denoisers, run.runtime.device, text=False)
-            _pin_device(self._pipeline, run.runtime.device)
-            # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
-            hidden = None if run.runtime.is_main else True
-            self._pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=hidden)
+            self._pipeline = live_pipeline(self._run)
         except Exception as error:
             return self._describe(error)
         return None
@@ -96,11 +90,8 @@ class VideoSampler:
 
     def _attempt(self, work: Callable[[], None]) -> str | None:
         """None, or what went wrong: the empty text if that was on another rank."""
-        # Decoders work in slices or tiles, so a request to stop is seen in a long decoding too.
-        parts = [getattr(self._pipeline, name, None) for name in {*self._run.models, "transformer", "transformer_2"}]
-        parts.append(getattr(self._pipeline.vae, "decoder", None))
         try:
-            self._lockstep.run(work, [part for part in parts if isinstance(part, nn.Module)])
+            self._lockstep.run(work, watched_modules(self._run, self._pipeline))
         except StopRequested:
             raise
         except PeerLeft:
@@ -137,6 +128,21 @@ class VideoSampler:
         if isinstance(error, torch.OutOfMemoryError):
             text = "Out of memory. Lower `validation.frames`, `height` or `width`, or use `finetune sample` later."
         return f"Rank {runtime.rank}: {text}" if runtime.layout.processes > 1 else text
+
+
+def live_pipeline(run: Run) -> Any:
+    """The stock pipeline around the denoisers that are training, without its text encoders."""
+    pipeline = run.family.pipeline(run.for_pipeline(), run.runtime.device, text=False)
+    _pin_device(pipeline, run.runtime.device)
+    # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
+    pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=None if run.runtime.is_main else True)
+    return pipeline
+
+
+def watched_modules(run: Run, pipeline: Any) -> list[nn.Module]:
+    """Decoders work in slices or tiles, so with the VAE's among them, a request to stop is seen in a long decoding."""
+    parts = [getattr(pipeline, name, None) for name in {*run.models, "transformer", "transformer_2"}]
+    return [part for part in (*parts, getattr(pipeline.vae, "decoder", None)) if isinstance(part, nn.Module)]
 
 
 def _pin_device(pipeline: Any, device: torch.device) -> None:

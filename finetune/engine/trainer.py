@@ -1,6 +1,6 @@
 """The Python interface to a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,6 +11,8 @@ from torch import nn
 from finetune.artifacts.export import Format
 from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
+from finetune.core.communicator import StopRequested
+from finetune.engine.generating import Video, generate_video
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
 from finetune.engine.progress import StepReport
@@ -22,6 +24,7 @@ from finetune.methods.method import Method
 from finetune.methods.registry import build_method
 from finetune.monitoring.console import show_messages
 from finetune.parallel.gathering import all_ranks
+from finetune.sampling.given import Given
 
 
 class Trainer:
@@ -109,6 +112,33 @@ class Trainer:
             if not loop.interrupted:
                 loop.finish()
         return not loop.interrupted
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        inputs: Mapping[str, Given] | None = None,
+        extras: Mapping[str, Given] | None = None,
+        ema: bool = False,
+        **settings: Any,
+    ) -> Video:
+        """A video from the weights as they are now. It changes nothing about the run. All ranks must call it alike.
+
+        Args:
+            inputs: for each of `data.inputs`, a file or uint8 frames [F,H,W,3].
+            extras: for each of `data.extras`, a number, or an array or .npy file with a row for each frame.
+            settings: any other key of a validation prompt, such as `frames`, `seed`, `image` or `last_image`. What is
+                not given comes from the recipe's `validation`.
+        """
+        given = {name: values for name, values in (("inputs", inputs), ("extras", extras)) if values is not None}
+        try:
+            with self._interrupts:
+                run, stop = self._live.run, self._interrupts.requested
+                return generate_video(run, {"prompt": prompt, **settings}, given, stop, ema=ema)
+        except StopRequested:
+            pass
+        self._live.stop()
+        raise KeyboardInterrupt
 
     def pipeline(self) -> Any:
         """A stock diffusers pipeline around the live denoisers. If they are sharded, all ranks must call it alike."""

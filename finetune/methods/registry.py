@@ -52,6 +52,7 @@ def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss
     method.objective, method.custom_loss = build_objective(recipe.objective, family.process), custom_loss
     method.configure(recipe)
     _check_roles(method, family)
+    _check_preserve(method, recipe)
     _check_streams(method, family, recipe.data.inputs)
 
 
@@ -105,6 +106,21 @@ def _check_roles(method: Method, family: Family) -> None:
             f"{subject} take turns, and so do this model's two experts, so a role might never meet an expert. "
             "Train one expert at a time, with `model.experts: high` or `low`."
         )
+
+
+def _check_preserve(method: Method, recipe: Recipe) -> None:
+    preserving = [source.path for source in recipe.data.sources if source.role == "preserve"]
+    if not preserving:
+        return
+    subject = f"{preserving[0]} has `role: preserve`, which holds a LoRA to the base model's prediction,"
+    if recipe.lora is None:
+        raise UserError(f"{subject} but this run is a full finetune. Train a LoRA, or give it `role: train`.")
+    if type(method).loss is not Method.loss:
+        raise UserError(f"{subject} but {name_of(method)} has a loss of its own. Give it `role: train`.")
+    if recipe.parallel.pipeline > 1:
+        raise UserError(f"{subject} and so needs two forward passes, but `parallel.pipeline` runs one. Remove that.")
+    if all(source.role != "train" for source in recipe.data.sources):
+        raise UserError(f"{subject} and no source teaches anything. Add one with `role: train`.")
 
 
 def _check_streams(method: Method, family: Family, inputs: Mapping[str, str]) -> None:

@@ -1,0 +1,107 @@
+"""`Trainer.generate`: one video from the weights as they are now."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+from torch import Tensor
+
+from finetune.artifacts.sizes import run_sample_size
+from finetune.artifacts.video import write_video
+from finetune.config.keys import explain
+from finetune.config.monitoring import PromptSettings
+from finetune.core.batch import Tensors
+from finetune.core.memory import free_memory
+from finetune.engine.run import Run
+from finetune.engine.sample_videos import live_pipeline, watched_modules
+from finetune.errors import UserError
+from finetune.memory.out_of_memory import explaining
+from finetune.parallel.gathering import all_ranks
+from finetune.parallel.lockstep import Lockstep
+from finetune.sampling.given import Given
+from finetune.sampling.rollout import generate
+from finetune.sampling.specs import VideoSpec, check_video, frame_rate, video_spec
+
+_OUT_OF_MEMORY = (
+    "`generate` ran out of memory beside the training. Lower `frames`, `height` or `width`. A prompt among "
+    "`validation.prompts` needs no text encoder."
+)
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: np.ndarray  # uint8 [F,H,W,3]
+    fps: float
+    audio: None = None  # no family makes sound
+
+    def save(self, path: str | Path) -> Path:
+        """Write it as an MP4 file."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() != ".mp4":
+            raise UserError(f"A video is saved as MP4, so {file} must end in .mp4. For other formats, use `frames`.")
+        write_video(file, self.frames, self.fps)
+        return file
+
+
+def generate_video(
+    run: Run,
+    settings: Mapping[str, Any],
+    given: Mapping[str, Mapping[str, Given]],
+    stop: Callable[[], bool],
+    *,
+    ema: bool,
+) -> Video:
+    """All ranks call, and each gets the video. `given` has any `inputs` and `extras`, which may be arrays."""
+    recipe, family, runtime = run.recipe, run.family, run.runtime
+    if runtime.layout.pipeline > 1:
+        raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `finetune sample` on the run.")
+    if ema and not recipe.train.ema:
+        raise UserError("This run keeps no moving average. Leave out `ema=True`, or set `train.ema`.")
+    spec = _spec(run, settings, given)
+    check_video(spec, recipe, family, "`{}`".format)
+    all_ranks("trainer.generate", patient=True)
+    try:
+        with explaining(lambda _: _OUT_OF_MEMORY), run.state.averaged() if ema else nullcontext():
+            frames = _frames(run, spec, stop)
+    finally:
+        free_memory(runtime.device)
+    return Video(frames.numpy(), frame_rate(recipe.data, family))
+
+
+def _frames(run: Run, spec: VideoSpec, stop: Callable[[], bool]) -> Tensor:
+    recipe, family, comm = run.recipe, run.family, run.runtime.comm
+    texts = comm.together(lambda: _encode_texts(run, [spec.prompt, spec.negative_prompt]))
+    request = spec.request(texts.__getitem__, family, recipe)
+    pipeline = comm.together(lambda: live_pipeline(run))
+    work = partial(generate, family, pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device)
+    return comm.together(lambda: Lockstep(comm, stop).run(work, watched_modules(run, pipeline)))
+
+
+def _spec(run: Run, settings: Mapping[str, Any], given: Mapping[str, Mapping[str, Given]]) -> VideoSpec:
+    if unknown := sorted(settings.keys() - PromptSettings.model_fields.keys()):
+        raise UserError(
+            f"`generate` has no argument `{unknown[0]}`. It takes: {', '.join(PromptSettings.model_fields)}."
+        )
+    try:
+        prompt = PromptSettings.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(f"`generate` cannot use its arguments:\n{explain(error, PromptSettings)}") from None
+    size = run_sample_size(run.folder, run.recipe.data.buckets, run.family.geometry)
+    spec = video_spec(prompt, run.recipe.validation, size)
+    return replace(spec, inputs=given.get("inputs", spec.inputs), extras=given.get("extras", spec.extras))
+
+
+def _encode_texts(run: Run, texts: list[str]) -> dict[str, Tensors]:
+    """The text encoder is loaded only for what the cache lacks, and is gone before the VAE comes."""
+    stored = {text: run.cache.text(text) for text in texts if run.cache.text_entry(text).exists()}
+    if missing := [text for text in texts if text not in stored]:
+        encode = run.family.text_encoder(run.runtime.device)
+        stored |= {text: encode(text) for text in missing}
+        del encode
+        free_memory(run.runtime.device)
+    return {text: run.family.restore_text(tensors) for text, tensors in stored.items()}
