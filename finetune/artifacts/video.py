@@ -15,13 +15,14 @@ from finetune.core.files import atomic_file
 _TAGS = "colormatrix=bt709:colorprim=bt709:transfer=iec61966-2-1:fullrange=off"
 # With x264's CPU-specific shortcuts, equal frames can give unequal files, even within one process.
 _OPTIONS = {"crf": "16", "x264-params": f"{_TAGS}:cpu-independent=1"}
+_DRAFT = {"crf": "24", "preset": "veryfast", "x264-params": _TAGS}
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 
 
-def write_video(path: Path | str, frames: ArrayLike, fps: float) -> None:
+def write_video(path: Path | str, frames: ArrayLike, fps: float, *, draft: bool = False) -> None:
     """Write uint8 sRGB `frames` [F,H,W,3], an array or a CPU tensor, as an H.264 MP4.
 
-    Browsers need even sides, so an odd side gets its last row or column twice.
+    Browsers need even sides, so an odd side gets its last row or column twice. A `draft` is coarser, and quicker.
     """
     pixels = np.asarray(frames)
     if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3 or not pixels.size:
@@ -34,7 +35,7 @@ def write_video(path: Path | str, frames: ArrayLike, fps: float) -> None:
         av.open(str(partial.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate=rate, options=dict(_OPTIONS))
+        stream = container.add_stream("libx264", rate=rate, options=dict(_DRAFT if draft else _OPTIONS))
         stream.height, stream.width = pixels.shape[1] + padding[0][1], pixels.shape[2] + padding[1][1]
         stream.pix_fmt = "yuv420p"
         for picture in pixels:

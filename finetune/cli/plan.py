@@ -13,7 +13,9 @@ from finetune.errors import UserError
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the tables")
-    parser.add_argument("--preview", type=Path, metavar="DIR", help="write each sample's frames there, as a PNG")
+    parser.add_argument(
+        "--preview", type=Path, metavar="DIR", help="write a contact sheet there, and each sample's frames as a PNG"
+    )
     parser.add_argument("--processes", type=int, metavar="N", help="plan for FSDP2 on this many GPUs")
     parser.add_argument("--ddp", action="store_true", help="with --processes: for DDP in place of FSDP2")
     parser.add_argument("--no-memory", action="store_true", help="leave out the memory estimate, which takes seconds")

@@ -20,6 +20,9 @@ from finetune.data.sample import Attachment
 from finetune.data.scan import remember_failures
 from finetune.errors import UserError, counted
 from finetune.families.downloads import Download, pending_download
+from finetune.footage.sheet.of_samples import write_sheet
+from finetune.footage.sheet.page import Sheet
+from finetune.footage.windows import WindowChecks
 
 if TYPE_CHECKING:
     from finetune.families.base import Family
@@ -30,18 +33,24 @@ _NAMED = 5  # held-out files
 class Plan:
     def __init__(self, start: PlannedStart, preview: Path | None = None) -> None:
         recipe, family = start.recipe, start.family
-        self._start, self._recipe, self._family, self._preview_folder = start, recipe, family, preview
+        self._start, self._recipe, self._family = start, recipe, family
+        self._sheet = Sheet(preview) if preview else None
         self.survey = survey(
             recipe, family.geometry, letterboxed=family.letterboxed, check=False, held_so_far=start.holdout
         )
         self._previews = Previews({}, {})
-        if preview:
-            self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers)
+        if preview and self._sheet:
+            self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers, self._sheet.add)
             remember_failures(recipe.cache_dir, self._previews.failures)
             self.survey = self.survey.without(self._previews.failures)
         self._counts = Counter(sample.bucket for sample in self.survey.samples)
         self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
         self._checks = frame_checks(recipe.data, family.geometry)
+        self._windows = WindowChecks(
+            self.survey.distinct, recipe.cache_dir, recipe.data.workers, thorough=bool(preview)
+        )
+        if self._sheet:
+            write_sheet(self._sheet, self.survey, self._sheet_notes)
         self._cache_size = estimate_size(self.survey, family)
         self._levels = level_spreads(recipe, family, self.survey.samples)
         self._download, self._download_problem = _look_at_download(recipe, family)
@@ -77,13 +86,21 @@ class Plan:
             "captions": sample.captions,
             **_as_shown(sample.media.probe),
             "start": sample.cut.start,
+            "crop": sample.media.crop and str(sample.media.crop),
             "bucket": sample.bucket.size,
             "preview": self._preview(sample.pixel_key),
-            "notes": [what for what, holds in self._checks.items() if holds(sample)],
+            "notes": self._notes(sample),
             "masked": sample.mask is not None,
             "mask_preview": sample.mask and self._preview(sample.attachment_key(sample.mask)),
             "inputs": {one.name: self._described_input(sample, one) for one in sample.inputs},
         }
+
+    def _notes(self, sample: Sample) -> list[str]:
+        return [what for what, holds in self._checks.items() if holds(sample)] + self._windows.notes(sample)
+
+    def _sheet_notes(self, sample: Sample) -> list[str]:
+        lost = max(map(self._family.tokens_cut, sample.captions))
+        return self._notes(sample) + ([f"the tokenizer cuts the caption by {counted(lost, 'token')}"] if lost else [])
 
     def _described_input(self, sample: Sample, attachment: Attachment) -> dict[str, Any]:
         return {
@@ -118,6 +135,7 @@ class Plan:
         denoisers = self._family.denoisers
         more = "; `windows: all` takes more" if used < offered / 2 else ""
         shares = (f"{d.label or d.name} {d.share / sum(other.share for other in denoisers):.0%}" for d in denoisers)
+        checked, total = len(self._windows.checked), len(self.survey.distinct)
         facts = {
             "Footage": offered and f"{_time(used)} of {_time(offered)} used ({used / offered:.0%}){more}",
             "Epoch": self._epoch(),
@@ -127,7 +145,9 @@ class Plan:
             "Inputs": ", ".join(map(self._input_text, self._recipe.data.inputs)),
             "Download": self._download and _download_text(self._download),
             "Cache": f"about {_size(needed)} in {self._recipe.cache_dir}; {_size(free)} free",
-            "Previews": self._preview_folder and self._preview_folder.absolute(),
+            "Cuts": checked < total
+            and f"looked for, with bars, in {checked:,} of {total:,} samples; --preview does all",
+            "Previews": self._sheet and self._sheet.path.absolute(),
         }
         return "\n".join(f"{name:<10}{fact}" for name, fact in facts.items() if fact)
 
@@ -169,7 +189,7 @@ class Plan:
         )
 
     def _warnings(self) -> list[str]:
-        warnings = self._start.warnings + self.survey.warnings
+        warnings = self._start.warnings + self.survey.warnings + self._windows.warnings()
         warnings += caption_notices(self.survey.distinct, self._family.tokens_cut)
         needed, taken, free = self._cache_size
         if needed > taken + free:

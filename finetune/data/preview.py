@@ -1,7 +1,7 @@
 """Pictures of what the model will be given."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,10 +25,13 @@ class Previews(NamedTuple):
     failures: dict[str, str]  # for `Survey.without`
 
 
-def write_previews(samples: Sequence[Sample], folder: Path, workers: int | None) -> Previews:
+def write_previews(
+    samples: Sequence[Sample], folder: Path, workers: int | None, show: Callable[[str, np.ndarray, float], None]
+) -> Previews:
     """A PNG for each sample and each attachment: the VAE's input, side by side. A mask dims what it leaves out.
 
-    They are named after the sample's file and their content, so that none replaces another file.
+    They are named after the sample's file and their content, so that none replaces another file. `show` gets the same
+    frames, with their key and their rate.
     """
     found = Previews({}, {})
     distinct = list({sample.pixel_key: sample for sample in samples}.values())
@@ -41,6 +44,7 @@ def write_previews(samples: Sequence[Sample], folder: Path, workers: int | None)
             else:
                 numbers[key] = frames.source_frames
                 found.files[key] = _save(np.hstack(list(frames.pixels)), folder, distinct[index], key[:12])
+                show(key, frames.pixels, distinct[index].cut.fps)
             bar.update()
     decoded = (sample for sample in samples if sample.pixel_key in numbers)
     attached = list({s.attachment_key(one): (s, one) for s in decoded for one in s.attachments}.values())
@@ -52,8 +56,10 @@ def write_previews(samples: Sequence[Sample], folder: Path, workers: int | None)
             elif attachment.kind == "mask":
                 strip = _dimmed(found.files[sample.pixel_key], mask_weights(pixels))
                 found.files[key] = _save(strip, folder, sample, f"{key[:12]}-masked")
+                show(key, np.stack(np.hsplit(strip, len(pixels))), attachment.cut.fps)
             else:
                 found.files[key] = _save(np.hstack(list(pixels)), folder, sample, f"{key[:12]}-{attachment.name}")
+                show(key, pixels, attachment.cut.fps)
             bar.update()
     return found
 

@@ -1,0 +1,110 @@
+"""Captions from a vision-language model."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from finetune.core.hub_errors import explaining_hub
+from finetune.errors import UserError
+
+_MAX_TOKENS = 160
+_SENTENCE_ENDS = ".!?\u3002"
+
+
+class CaptionError(Exception):
+    """One shot got no caption. The message says why."""
+
+
+class Captioner:
+    """Any model that transformers loads for `image-text-to-text`, on the GPU if there is one.
+
+    In `prompt`, `{kind}` stands for "video" or "picture".
+    """
+
+    def __init__(self, name: str, prompt: str) -> None:
+        if find_spec("torchvision") is None:
+            raise UserError(
+                "Captioning needs torchvision. Run `pip install -e '.[captions]'` in the repository, and then the same "
+                "command; or write the captions yourself, with --no-captions."
+            )
+        import torch
+        from transformers import AutoModelForImageTextToText, AutoProcessor
+
+        self._prompt = prompt
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        # Most CPUs are far slower in bf16.
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+        try:
+            with explaining_hub("--captioner", name):
+                _fetch_config(name)
+            self._processor = AutoProcessor.from_pretrained(name)
+            self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device).eval()
+        except UserError:
+            raise
+        except (OSError, ValueError, ImportError, RuntimeError) as error:
+            raise UserError(
+                f"--captioner: {name} cannot be loaded as a vision-language model ({_first_line(error)}). Name "
+                "another, or pass --no-captions."
+            ) from None
+        if not getattr(self._processor, "chat_template", None):
+            raise UserError(f"--captioner: {name} has no chat template, so it takes no instruction. Name a chat model.")
+        # SmolVLM would enlarge each picture, and look at it in 17 tiles.
+        if hasattr(self._processor.image_processor, "do_image_splitting"):
+            self._processor.image_processor.do_image_splitting = False
+
+    def describe(self, frames: np.ndarray, fps: float) -> str:
+        """A caption for uint8 [F,H,W,3]: a picture, or frames of a shot that are `fps` to a second."""
+        try:
+            inputs = self._inputs(frames, fps).to(self._model.device, self._model.dtype)
+            tokens = self._model.generate(**inputs, max_new_tokens=_MAX_TOKENS, do_sample=False)
+        except Exception as error:  # models and their processors share no base class of errors
+            raise CaptionError(_first_line(error)) from error
+        answer = tokens[0, inputs["input_ids"].shape[1] :]
+        caption = " ".join(self._processor.decode(answer, skip_special_tokens=True).split())
+        if len(answer) >= _MAX_TOKENS:
+            caption = whole_sentences(caption)
+        if not caption:
+            raise CaptionError("the model said nothing")
+        return caption
+
+    def _inputs(self, frames: np.ndarray, fps: float) -> Any:
+        options: dict[str, Any] = {}
+        media: list[dict[str, Any]]
+        if len(frames) > 1 and hasattr(self._processor, "video_processor"):
+            count = len(frames)
+            timing = {"total_num_frames": count, "fps": fps, "duration": count / fps, "frames_indices": [*range(count)]}
+            media, options = (
+                [{"type": "video", "video": frames}],
+                {"do_sample_frames": False, "video_metadata": [timing]},
+            )
+        else:
+            media = [{"type": "image", "image": Image.fromarray(frame)} for frame in frames]
+        prompt = self._prompt.replace("{kind}", "video" if len(frames) > 1 else "picture")
+        return self._processor.apply_chat_template(
+            [{"role": "user", "content": [*media, {"type": "text", "text": prompt}]}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs=options,
+        )
+
+
+def whole_sentences(text: str) -> str:
+    """Without a last sentence that was cut off, unless that is all there is."""
+    return text[: max(map(text.rfind, _SENTENCE_ENDS)) + 1] or text
+
+
+def _fetch_config(name: str) -> None:
+    """transformers rewords the Hub's errors, and loses what tells a gated model from a mistyped one."""
+    from huggingface_hub import hf_hub_download
+
+    if not os.path.isdir(name):
+        hf_hub_download(name, "config.json")
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
