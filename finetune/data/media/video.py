@@ -1,5 +1,6 @@
 """Video files, through PyAV. They are decoded from the start and never sought in: seeks land wrongly in real files."""
 
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 
 import av
 import av.filter
+import av.logging
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
@@ -69,6 +71,8 @@ class VideoReader:
         notices = []
         if self._tracks > 1:
             notices.append("it has several video tracks, and only the first is used")
+        if _asks_for_a_crop(self._container):
+            notices.append("its container tells players to hide the edges, which train unless its row has a `crop`")
         if any(later < earlier for earlier, later in pairwise(clock)):
             notices.append("its timestamps go back, as in joined files, so its speed may be wrong; encode it again")
         return Inspection(probe, timeline, tuple(notices))
@@ -150,6 +154,16 @@ class VideoReader:
 def _refuse(reason: str, *_: int) -> np.ndarray:
     """Stands for the drawing of a frame that cannot be used, so that the frames before it still can."""
     raise BadMedia(reason)
+
+
+def _asks_for_a_crop(container: Any) -> bool:
+    """QuickTime's clean aperture, or Matroska's pixel crop. PyAV shows them only in FFmpeg's printed summary."""
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.INFO)
+    try:
+        return re.search(r"(?m)^\s+Frame Cropping: [0/]*[1-9]", container.dumps_format()) is not None
+    finally:
+        av.logging.set_level(level)
 
 
 def _has_alpha(frame: av.VideoFrame) -> bool:

@@ -81,7 +81,7 @@ class FolderReader:
         records = []
         for file in files:
             if self._sidecars.is_thumbnail(record := self._sidecars.record(file)):
-                self._source.notice(THUMBNAIL, file)
+                self._source.set_aside(THUMBNAIL, file)
             else:
                 records.append(record)
         return records
@@ -177,7 +177,8 @@ class FolderReader:
         if not records:
             return []
         for file in self._unlisted(folder, records):
-            self._source.notice(f"not listed in {next(iter(found))}, so not used", file)
+            if file not in self._source.unused:
+                self._source.notice(f"not listed in {next(iter(found))}, so not used", file)
         return records
 
     def _unlisted(self, folder: str, records: list[Record]) -> list[str]:

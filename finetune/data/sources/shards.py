@@ -45,7 +45,7 @@ def read_shard(path: str, source: Source) -> list[Record]:
             continue
         record, (owner, ending) = _record(path, group, source), split_suffix(stem)
         if not record.captions and owner in groups and ending[1:] in COMPANIONS:
-            source.notice(unread_companion(ending[1:]), member)
+            source.notice(unread_companion(ending[1:], source), member)
         else:
             records.append(record)
     return records + damage

@@ -31,7 +31,7 @@ class Sidecars:
             for name in self._source.attachments:
                 if location := self.attachment(path, name):
                     record = record._replace(attachments=(*record.attachments, (name, location)))
-            if role := ending_of(path, self._source.attachments):
+            if role := ending_of(path, self._source.attachments) or self._input_by_folder(path):
                 raise Unusable(f"it is named as a {role}, but no clip or still has its name")
             extras = tuple(self.extra(path, name) for name in self._source.data.extras)
             return record._replace(captions=self.captions(path), extras=extras)
@@ -75,14 +75,16 @@ class Sidecars:
 
     def is_named_as_input(self, path: str) -> bool:
         """`a.control.mp4` and `control/a.mp4` are inputs even if a captioning tool has been over them."""
-        inputs = self._source.data.inputs
-        folders = [folder for name in inputs for folder in attachment_folders(name)]
-        return is_within(path, folders, self._source.root) or ending_of(path, inputs) is not None
+        return bool(self._input_by_folder(path) or ending_of(path, self._source.data.inputs))
 
     def extra(self, path: str, name: str) -> Extra:
         """From `clip.NAME.npy`, or from the key NAME of `clip.json`."""
         value = self._find(path, (f".{name}.npy",)) or self._json(path).get(name)
         return read_extra(name, value, os.path.dirname(path), self._source)
+
+    def _input_by_folder(self, path: str) -> str | None:
+        inputs, root = self._source.data.inputs, self._source.root
+        return next((name for name in inputs if is_within(path, attachment_folders(name), root)), None)
 
     def _is_captioned(self, path: str) -> bool:
         return bool(path in self._source.captioned or self._find(path, CAPTION_SUFFIXES) or self.captions(path))

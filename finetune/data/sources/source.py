@@ -36,6 +36,7 @@ class Source:
         self.notices: dict[str, list[str]] = {}  # something to know, and the files that it is true of
         self.passed_over: dict[str, UserError] = {}  # files that looked like manifests, and why they are none
         self.captioned: set[str] = set()  # files that a table captions, which are then samples themselves
+        self.unused: set[str] = set()  # files of which a notice says so already
         self.opened: set[str] = set()  # the text files that were read
         self.has_splits = False
         typed = os.path.normpath(settings.path)
@@ -51,6 +52,10 @@ class Source:
 
     def notice(self, what: str, path: str) -> None:
         self.notices.setdefault(what, []).append(self.shown(path))
+
+    def set_aside(self, why: str, path: str) -> None:
+        self.unused.add(path)
+        self.notice(why, path)
 
     def notice_if_outside(self, path: str, start: str | None, base: str) -> None:
         if start in outer_starts(base):

@@ -1,7 +1,7 @@
 """What a source holds that training does not use. Each such file and column is named in a notice."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from finetune.config.data import MASK, MEDIA_FOLDERS, plain
@@ -130,44 +130,38 @@ def _of_unknown_format(listing: Listing) -> Iterable[str]:
             yield os.path.join(listing.path, name)
 
 
-def without_companions(records: Iterable[Record], source: Source) -> list[Record]:
-    """Without the files that have no caption and are named as going with another, though no input of that name is."""
+def without_companions(records: Collection[Record], source: Source) -> list[Record]:
+    """Without the files that have no caption and are named as going with another, but are attached to none."""
+    attached = {location for record in records for location in record.attached}
     kept = []
     for record in records:
-        file = record.location.file if record.location and not record.captions else None
-        name = _companion_name(file, source) if file else None
-        if file and name and not _is_attached(file, name, source):
-            source.notice(unread_companion(name), file)
+        location = None if record.captions or record.location in attached else record.location
+        if location and (name := _companion_name(location.file, source)):
+            source.set_aside(unread_companion(name, source), location.file)
         else:
             kept.append(record)
     return kept
 
 
-def unread_companion(name: str) -> str:
-    if name == MASK:
-        remedy = "for a loss mask, call the folder `masks`"
+def unread_companion(name: str, source: Source) -> str:
+    if name in map(str.lower, source.attachments):
+        remedy = f"a file takes one {name}, named as a.{name}.png or {name}s/a.png"
     else:
         remedy = f"to give it to the model, declare `{name}` in `data.inputs`"
-    return f"named as the {name} of another file, so not used; {remedy}, and to train it, give it a caption"
-
-
-def _is_attached(file: str, name: str, source: Source) -> bool:
-    """Whether the recipe reads such files. They then leave the records with the one that they are attached to."""
-    if name == MASK:
-        return MASK not in fold(os.path.dirname(file)[len(source.root) :]).split(os.sep)
-    return name in map(str.lower, source.data.inputs)
+    return f"named as the {name} of another file, so not used; {remedy}; to train it, give it a caption"
 
 
 def _companion_name(file: str, source: Source) -> str | None:
     """`control` for `a.control.mp4`, `a_control.png` or `control/a.mp4`, if there is a clip or still `a`."""
     listing, (folder, stem) = source.disk.listing, os.path.split(split_suffix(file)[0])
-    for name in COMPANIONS:
+    names = [*map(str.lower, source.data.inputs), *COMPANIONS]
+    for name in names:
         if fold(stem).endswith((f".{name}", f"_{name}", f"-{name}")) and listing(folder).media(stem[: -len(name) - 1]):
             return name
     above, below = folder, ""
     while len(above) > len(source.root):
         above, part = os.path.split(above)
-        if (name := fold(part).removesuffix("s")) in COMPANIONS:
+        if (name := fold(part).removesuffix("s")) in names:
             twins = [above, *filter(None, map(listing(above).find, MEDIA_FOLDERS))]
             if any(listing(os.path.normpath(os.path.join(twin, below))).media(stem) for twin in twins):
                 return name
