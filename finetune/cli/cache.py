@@ -31,7 +31,7 @@ def run(args: Namespace) -> None:
         runtime.comm.each(lambda: check_download(recipe, family, training=False))
         cache = fill_cache(recipe, family, runtime, found)
         if runtime.is_main:
-            warn_about_data(cache.survey, family)
+            warn_about_data(cache, family)
             samples = len(cache.survey.samples) + len(cache.survey.holdout)
             print(f"{samples:,} samples are ready in {recipe.cache_dir}. Encoded now: {cache.encoded}.")
     leave_launch()

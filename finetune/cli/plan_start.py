@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.cli.plan_memory import choose_layout
 from finetune.config.recipe import Recipe
+from finetune.data.holdout import HeldSoFar
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.resume import StoredRun
 from finetune.engine.roles import build_meta_roles
@@ -21,7 +22,7 @@ class PlannedStart:
     recipe: Recipe  # resolved, with `train.batches_per_step` settled
     family: Family
     batch_note: str | None  # where that number came from, if the recipe does not give it
-    holdout: dict[str, str] | None  # of the run that the start would resume
+    holdout: HeldSoFar  # of the run that the start would resume
     warnings: list[str]
 
 

@@ -43,7 +43,8 @@ class Plan:
             self._previews = write_previews(self.survey.distinct, preview, recipe.data.workers, self._sheet.add)
             remember_failures(recipe.cache_dir, self._previews.failures)
             self.survey = self.survey.without(self._previews.failures)
-        self._counts = Counter(sample.bucket for sample in self.survey.samples)
+        self.survey.table.keep_samples()
+        self._counts = self.survey.samples.buckets
         self._batches = {bucket: ceil(count / bucket.batch_size) for bucket, count in sorted(self._counts.items())}
         self._checks = frame_checks(recipe.data, family.geometry)
         self._windows = WindowChecks(

@@ -4,10 +4,10 @@ Importing this package loads no torch, so that decoding workers start quickly.
 """
 
 from finetune.data.cache import Cache, CachedSample
-from finetune.data.filling import build_cache
+from finetune.data.filling import build_cache, open_cache
 from finetune.data.sample import Bucket, Sample, Skipped
 from finetune.data.sampler import BatchSampler, MicroBatch
-from finetune.data.scan import Survey, survey
+from finetune.data.surveying import Survey, survey
 
 __all__ = [
     "BatchSampler",
@@ -19,5 +19,6 @@ __all__ = [
     "Skipped",
     "Survey",
     "build_cache",
+    "open_cache",
     "survey",
 ]

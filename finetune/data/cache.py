@@ -17,11 +17,11 @@ from finetune.core.files import atomic_file
 from finetune.core.geometry import Size
 from finetune.data.blobs import BlobStore, unwritable
 from finetune.data.extras import cut_extra
-from finetune.data.file_index import FileIndex, key_of, stamp_of
+from finetune.data.file_index import FileIndex, code_digest, forget_checks, key_of, stamp_of
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
 from finetune.data.sample import Attachment, Sample
-from finetune.data.scan import Survey
+from finetune.data.surveying import Survey
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -59,6 +59,12 @@ class Cache:
     encoded: int = 0  # entries that the ranks had to make
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # `StreamSpec.reads`, by input
 
+    @property
+    def name(self) -> str:
+        """Stands for the names of all the entries that the samples need."""
+        encoding = [self.media_encoder, self.text_encoder, dict(self.reads), repr(self.survey.geometry)]
+        return key_of(code_digest(), self.survey.table.name, encoding)
+
     def read(self, sample: Sample) -> CachedSample:
         import torch
 
@@ -75,7 +81,11 @@ class Cache:
                 inputs[name] = latents, tensors.pop("std", torch.zeros(()).expand_as(latents))
             stored |= tensors
         blobs = BlobStore(self.survey.cache_dir)
-        extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, blobs)) for extra in sample.extras}
+        try:
+            extras = {extra.name: torch.from_numpy(cut_extra(extra, numbers, blobs)) for extra in sample.extras}
+        except TrainingError:
+            forget_checks(self.survey.cache_dir)
+            raise
         return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras)
 
     def source_frames(self, sample: Sample) -> "np.ndarray":
@@ -116,6 +126,7 @@ class Cache:
             # Rot that left the file's stamp alone would pass the check at the next start.
             with suppress(OSError):
                 entry.unlink()
+            forget_checks(self.folder)
             raise TrainingError(
                 f"The cache entry of {subject} is missing or damaged ({entry}). Run the same command again: it "
                 "encodes the entry anew and resumes."

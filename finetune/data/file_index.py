@@ -2,18 +2,23 @@
 
 import json
 import os
+import shutil
 import time
 import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import xxhash
 
+from finetune import __version__
 from finetune.core.files import write_text
 from finetune.data.blobs import unwritable
 
 INDEX_VERSION = 1
+FAILURES = "failures"  # the index of the keys whose frames could not be had
+SCANS, FILLED = "scans", "filled"  # what lets a start skip the scan of the sources, and the search for missing entries
 _MAX_PAGES = 64
 _SAVE_EVERY_SECONDS = 30
 # Often beside the data, never part of it, and different at every start.
@@ -23,6 +28,23 @@ _NEVER_DATA = (".log", ".out", ".err", ".yaml", ".yml", ".py", ".sh", ".ipynb")
 def key_of(*parts: Any) -> str:
     """A name for some JSON values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+@cache
+def code_digest() -> str:
+    """Of this package, so that nothing that an older version of it concluded is taken for granted."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return key_of(__version__, [xxhash.xxh3_128_hexdigest(source.read_bytes()) for source in sources])
+
+
+def index_folder(cache_dir: Path, name: str) -> Path:
+    return cache_dir / "index" / name
+
+
+def forget_checks(cache_dir: Path) -> None:
+    """Make the next start look at every file and entry, even with `data.frozen`."""
+    for name in (SCANS, FILLED):
+        shutil.rmtree(index_folder(cache_dir, name), ignore_errors=True)
 
 
 def stamp_of(path: str | Path) -> str:
@@ -60,7 +82,7 @@ class FileIndex:
     """
 
     def __init__(self, cache_dir: Path, name: str, *, load: bool = True) -> None:
-        self._folder = cache_dir / "index" / name
+        self._folder = index_folder(cache_dir, name)
         self._known: dict[str, Any] = {}
         self._new: dict[str, Any] = {}
         self._pages: list[Path] = []

@@ -1,6 +1,7 @@
-"""Filling the cache: which entries are missing, and which rank makes each."""
+"""Filling the cache: which entries it needs, and which rank makes each."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, TypeVar
 from finetune.core.communicator import Communicator
 from finetune.data.cache import Cache, encoder_digest, read_entry
 from finetune.data.encoding import Failures, PixelEncoder, Write, encode_captions, encode_clips, writing_entries
-from finetune.data.file_index import FileIndex, key_of, stamp_of
+from finetune.data.file_index import FileIndex, key_of
 from finetune.data.input_encoding import encode_attachments
+from finetune.data.inventory import Inventory, deal
 from finetune.data.sample import Attachment, Sample
-from finetune.data.scan import ALONE, Survey, remember_failures
+from finetune.data.scan import rare_garbage_collection, remember_failures
+from finetune.data.surveying import ALONE, Survey
 
 if TYPE_CHECKING:
     import torch
@@ -36,14 +39,18 @@ def build_cache(
 
     The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
     """
-    reads = {name: spec.reads for name, spec in family.streams.items()}
-    cache = Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))), reads=reads)
-    builder = _Builder(cache, family, device, comm)
+    builder = _Builder(open_cache(survey, family, folder, comm), family, device, comm)
     builder.add_clips()
     builder.add_attachments()
     builder.pixels.free()
     builder.add_text(prompts)
     return replace(builder.cache, encoded=builder.encoded)
+
+
+def open_cache(survey: Survey, family: "Family", folder: Path, comm: Communicator = ALONE) -> Cache:
+    """The cache as it is, with nothing encoded."""
+    reads = {name: spec.reads for name, spec in family.streams.items()}
+    return Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))), reads=reads)
 
 
 def _digests(family: "Family", folder: Path) -> tuple[str, str]:
@@ -57,71 +64,68 @@ class _Builder:
         self.cache, self.encoded = cache, 0
         self._family, self._device, self._comm = family, device, comm
         self.pixels = PixelEncoder(family, device)
-        self._whole = FileIndex(cache.folder, "entries")
+        self._inventory = Inventory(cache.folder, comm, frozen=cache.survey.settings.frozen)
 
     def add_clips(self) -> None:
-        missing = self._missing({self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct})
-        self._share(_by_file(missing, lambda sample: sample), partial(encode_clips, self.pixels))
+        def wanted() -> dict[Path, Sample]:
+            return {self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct}
+
+        with self._missing("clips", wanted) as missing:
+            self._share(_by_file(missing, lambda sample: sample), partial(encode_clips, self.pixels))
 
     def add_attachments(self) -> None:
         """After the clips, whose entries tell which of their frames were taken."""
-        attached = [(sample, one) for sample in self.cache.survey.distinct for one in sample.attachments]
-        missing = self._missing({self.cache.attachment_entry(*pair): pair for pair in attached})
-        self._share(_by_file(missing, lambda pair: pair[1]), partial(encode_attachments, self._family, self.pixels))
+
+        def wanted() -> dict[Path, tuple[Sample, Attachment]]:
+            attached = ((sample, one) for sample in self.cache.survey.distinct for one in sample.attachments)
+            return {self.cache.attachment_entry(*pair): pair for pair in attached}
+
+        with self._missing("attachments", wanted) as missing:
+            self._share(_by_file(missing, lambda pair: pair[1]), partial(encode_attachments, self._family, self.pixels))
 
     def add_text(self, prompts: Iterable[str]) -> None:
-        captions = ["", *prompts, *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
-        missing = self._missing({self.cache.text_entry(caption): caption for caption in captions})
-        self._share([[caption] for caption in missing], partial(encode_captions, self._family, self._device))
+        def wanted() -> dict[Path, str]:
+            captions = ["", *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
+            return {self.cache.text_entry(caption): caption for caption in captions}
 
-    def _missing(self, entries: Mapping[Path, T]) -> list[T]:
-        """The values of the entries that are not whole. Each is read only if it changed since it was last checked."""
-        paths, comm = list(entries), self._comm
+        # Prompts are few and often edited, so they stay out of the list of entries, and are read at every start.
+        new = self._comm.first(lambda: [one for one in prompts if read_entry(self.cache.text_entry(one)) is None])
+        with self._missing("captions", wanted) as missing:
+            captions = [[caption] for caption in dict.fromkeys([*new, *missing])]
+            self._share(captions, partial(encode_captions, self._family, self._device))
 
-        def check_share() -> list[int]:
-            with self._whole:
-                return [at for at in range(comm.rank, len(paths), comm.size) if not self._is_whole(paths[at])]
-
-        return [entries[paths[at]] for at in sorted(at for share in comm.each(check_share) for at in share)]
-
-    def _is_whole(self, entry: Path) -> bool:
-        try:
-            stamp = stamp_of(entry)
-        except FileNotFoundError:
-            return False
-        if not self._whole.get(entry.stem, stamp) and read_entry(entry) is not None:
-            self._whole.put(entry.stem, True, stamp)
-        return bool(self._whole.get(entry.stem, stamp))
+    def _missing(self, kind: str, wanted: Callable[[], Mapping[Path, T]]) -> AbstractContextManager[list[T]]:
+        return self._inventory.missing(f"{self.cache.name}-{kind}", rare_garbage_collection()(wanted))
 
     def _share(
         self, groups: Sequence[list[T]], work: Callable[[list[T], Cache, Write, Communicator], Failures]
     ) -> None:
-        """Deal whole groups out to the ranks. All of them then skip the files that failed on any."""
+        """Deal rank 0's groups out whole to the ranks. All of them then skip the files that failed on any."""
         import torch
 
-        mine = [piece for group in groups[self._comm.rank :: self._comm.size] for piece in group]
+        count = self._comm.first(lambda: sum(map(len, groups)))
+        if not count:
+            return
+        mine = [piece for group in deal(groups, self._comm) for piece in group]
 
         def do_share() -> Failures:
             if not mine:
                 return {}
             # Building a model draws from the global generator, which must not depend on what was cached.
             with (
-                self._whole,
-                writing_entries(self._written) as write,
+                self._inventory.additions,
+                writing_entries(self._inventory.note_whole) as write,
                 torch.no_grad(),
                 torch.random.fork_rng(devices=[]),
             ):
                 return work(mine, self.cache, write, self._comm)
 
         failures = {key: reason for share in self._comm.each(do_share) for key, reason in share.items()}
-        self.encoded += sum(map(len, groups)) - len(failures)
+        self.encoded += count - len(failures)
         if failures:
             self._comm.first(lambda: remember_failures(self.cache.folder, failures))
-            self.cache = replace(self.cache, survey=self.cache.survey.without(failures))
+            self.cache = replace(self.cache, survey=self.cache.survey.without(failures, self._comm))
             self.cache.survey.check()
-
-    def _written(self, entry: Path) -> None:
-        self._whole.put(entry.stem, True, stamp_of(entry))
 
 
 def _by_file(pieces: Iterable[T], frames_of: Callable[[T], Sample | Attachment]) -> list[list[T]]:

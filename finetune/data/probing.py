@@ -36,9 +36,11 @@ _INDEX = f"media-{PREPROCESSING_VERSION}.{_FINDINGS_VERSION}"
 
 
 def probe_files(requests: Iterable[ProbeRequest], cache_dir: Path, workers: int | None, comm: Communicator) -> Findings:
-    """Hash and probe the files that are new or changed, shared among the ranks. All ranks get all findings."""
-    findings, unknown = comm.first(lambda: _recall(requests, FileIndex(cache_dir, _INDEX)))
-    if unknown:
+    """Hash and probe the files that are new or changed, shared among the ranks. Only rank 0 gives `requests`."""
+    findings, unseen = comm.together(
+        lambda: _recall(requests, FileIndex(cache_dir, _INDEX)) if comm.rank == 0 else ({}, [])
+    )
+    if unknown := comm.first(lambda: unseen):
         for part in comm.each(lambda: _read(unknown[comm.rank :: comm.size], cache_dir, workers, comm)):
             findings.update(part)
     return findings

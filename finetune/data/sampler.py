@@ -1,13 +1,14 @@
 """The order of training: an endless stream of epochs, as a pure function of the samples and the seed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil
 
 import numpy as np
 
+from finetune.core.geometry import Size
 from finetune.data.sample import Bucket, Sample
+from finetune.data.table import Samples
 
 
 @dataclass(frozen=True)
@@ -16,25 +17,31 @@ class MicroBatch:
     samples: tuple[Sample, ...]  # fewer than the bucket's batch size where the bucket does not divide
 
 
-def content_order(samples: Iterable[Sample]) -> list[Sample]:
-    """Sorted by what they hold, so that renaming files or listing them another way leaves a run as it was."""
-    return sorted(samples, key=lambda sample: sample.sort_key)
-
-
 class BatchSampler:
     """Each epoch holds every sample once, in micro-batches of one bucket each.
 
     With `group`, each run of that many micro-batches in the stream holds lengths that are as alike as they can be.
+    Given the `cost` of a sample of each size, it is their costs that are alike.
     """
 
-    def __init__(self, samples: Iterable[Sample], seed: int, group: int = 1) -> None:
-        self._seed, self._group = seed, group
-        self._buckets: dict[Bucket, list[Sample]] = {}
-        for sample in content_order(samples):
-            self._buckets.setdefault(sample.bucket, []).append(sample)
-        if not self._buckets:
+    def __init__(
+        self, samples: Iterable[Sample], seed: int, group: int = 1, cost: Callable[[Size], int] | None = None
+    ) -> None:
+        self._seed, self._group, self._cost = seed, group, cost
+        ordered = Samples.of(samples).in_content_order()
+        if not ordered:
             raise ValueError("A sampler needs at least one sample.")
-        self.batches_per_epoch = sum(ceil(len(held) / bucket.batch_size) for bucket, held in self._buckets.items())
+        self._table = table = ordered.table
+        numbers = table.bucket[ordered.rows]
+        self._rows = {b: ordered.rows[numbers == table.facts.buckets.index(b)] for b in sorted(ordered.buckets)}
+        # With the buckets' rows laid end to end, micro-batch `i` lies between bounds `i` and `i + 1`.
+        bounds, start = [], 0
+        for bucket, rows in self._rows.items():
+            bounds.append(np.arange(start, start + len(rows), bucket.batch_size, np.int32))
+            start += len(rows)
+        self._bounds = np.concatenate([*bounds, [start]], dtype=np.int32)
+        self._batch_counts = [len(starts) for starts in bounds]
+        self.batches_per_epoch = sum(self._batch_counts)
         self._epoch = lru_cache(maxsize=2)(self._arrange)
 
     def batches(self, start: int, count: int, first_epoch: int = 0) -> list[MicroBatch]:
@@ -43,25 +50,34 @@ class BatchSampler:
         while len(found) < count:
             passed, place = divmod(start + len(found), self.batches_per_epoch)
             lead = -passed * self.batches_per_epoch % self._group
-            found += self._epoch(first_epoch + passed, lead)[place : place + count - len(found)]
+            rows, batches = self._epoch(first_epoch + passed, lead)
+            for batch in batches[place : place + count - len(found)].tolist():
+                samples = tuple(map(self._table.sample, rows[self._bounds[batch] : self._bounds[batch + 1]].tolist()))
+                found.append(MicroBatch(samples[0].bucket, samples))
         return found
 
-    def _arrange(self, epoch: int, lead: int) -> list[MicroBatch]:
-        """One epoch. Its first `lead` micro-batches complete the group that the last epoch left open."""
+    def _arrange(self, epoch: int, lead: int) -> tuple[np.ndarray, np.ndarray]:
+        """One epoch: the rows, mixed within each bucket, and the order of the micro-batches.
+
+        Its first `lead` micro-batches complete the group that the last epoch left open.
+        """
         # NumPy promises that raw bits stay the same across releases, which it does not for its shuffles.
         bits = np.random.PCG64([self._seed, epoch])
 
-        def order(count: int) -> list[int]:
-            return np.argsort(bits.random_raw(count), kind="stable").tolist()
+        def order(count: int) -> np.ndarray:
+            return np.argsort(bits.random_raw(count), kind="stable").astype(np.int32)
 
-        batches = []
-        for bucket, held in sorted(self._buckets.items()):
-            mixed, size = [held[index] for index in order(len(held))], bucket.batch_size
-            batches += [MicroBatch(bucket, tuple(mixed[at : at + size])) for at in range(0, len(mixed), size)]
-        batches = [batches[index] for index in order(len(batches))]
-        if self._group == 1:
-            return batches
-        end = lead + max(0, len(batches) - lead) // self._group * self._group
-        alike = sorted(batches[lead:end], key=lambda batch: batch.bucket.frames)
-        starts = [index * self._group for index in order(len(alike) // self._group)]
-        return batches[:lead] + [batch for at in starts for batch in alike[at : at + self._group]] + batches[end:]
+        rows = np.concatenate([held[order(len(held))] for held in self._rows.values()])
+        batches = order(self.batches_per_epoch)
+        if self._group > 1:
+            whole = batches[lead : lead + max(0, len(batches) - lead) // self._group * self._group]
+            groups = whole[np.argsort(self._likeness()[whole], kind="stable")].reshape(-1, self._group)
+            whole[:] = groups[order(len(groups))].ravel()
+        return rows, batches
+
+    def _likeness(self) -> np.ndarray:
+        """For each micro-batch, the number by which groups are sorted."""
+        if self._cost is None:
+            return np.repeat([bucket.frames for bucket in self._rows], self._batch_counts)
+        costs = [float(self._cost(bucket.size)) for bucket in self._rows]
+        return np.repeat(costs, self._batch_counts) * np.diff(self._bounds)

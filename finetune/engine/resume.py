@@ -16,6 +16,7 @@ from finetune.config.model import LoraSettings
 from finetune.config.recipe import Recipe, origin_of, own_keys
 from finetune.core.communicator import Communicator
 from finetune.data import Survey
+from finetune.data.holdout import UNRECORDED, HeldSoFar
 from finetune.engine.epochs import with_steps
 from finetune.engine.progress import Progress
 from finetune.engine.resolve import resolve
@@ -52,8 +53,8 @@ class StoredRun:
         return cls(recipe, identity)
 
     @property
-    def holdout(self) -> dict[str, str] | None:
-        return self.identity.holdout if self.identity else None
+    def holdout(self) -> HeldSoFar:
+        return self.identity.holdout if self.identity else UNRECORDED
 
     def resolve(self, asked: Recipe) -> tuple[Recipe, Family]:
         """As `resolve`, but with the model, the commit and the defaults that the run has had so far."""

@@ -128,7 +128,7 @@ def _assemble(
     recipe, context = settle_context(portable, family, runtime.layout, found)
     if context:
         runtime.share_tokens(context.size)
-    buckets = {sample.bucket for sample in (*found.samples, *found.holdout)}
+    buckets = {*found.samples.buckets, *found.holdout.buckets}
     per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
     _check(recipe, family, runtime, metas, found)
     compiled = compiles(recipe.train, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
@@ -151,7 +151,7 @@ def _assemble(
     forwards = _forwards(recipe, family, runtime, found, compiled)
     batch_note = batch_origin(asked, earlier, runtime.layout)
     choices = Choices(policy, str(forwards), batch_note, context)
-    summary = summarize(recipe, family, runtime, method, metas[0], found, sampler, choices)
+    summary = summarize(recipe, family, runtime, method, metas[0], cache, sampler, choices)
     prepare = partial(
         prepare_model, family=family, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory
     )
@@ -222,7 +222,7 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRol
 
 def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:
     """Roughly, a micro-batch's FLOP: two for each parameter and token, forward and again backward."""
-    geometry, buckets = family.geometry, {sample.bucket for sample in found.samples}
+    geometry, buckets = family.geometry, found.samples.buckets
     return 4 * meta.count() * fmean(b.batch_size * geometry.tokens(geometry.latent_size(b.size)) for b in buckets)
 
 
@@ -235,7 +235,7 @@ def _forwards(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, c
         offloads=bool(recipe.memory.offload_activations),
         resident_blocks=recipe.memory.resident_blocks,
         compiles=compiled,
-        many_shapes=recipe.objective.chunks is not None or len({sample.bucket for sample in found.samples}) > 1,
+        many_shapes=recipe.objective.chunks is not None or len(found.samples.buckets) > 1,
     )
 
 

@@ -1,19 +1,20 @@
 """What a run is about to do, told once at start-up."""
 
 import logging
-from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
 from finetune.config.model import spell_blocks
 from finetune.config.recipe import Recipe
-from finetune.data import BatchSampler, Survey
+from finetune.data import BatchSampler, Cache
+from finetune.data.file_index import FileIndex, key_of
 from finetune.data.notices import caption_notices
 from finetune.engine.context import ContextChoice
 from finetune.engine.plan import build_update, share_out
 from finetune.engine.roles import MetaRole
-from finetune.errors import counted
+from finetune.errors import UserError, counted
 from finetune.families.base import Family
 from finetune.memory.policy import CheckpointingPolicy
 from finetune.methods.method import Method
@@ -42,14 +43,17 @@ def summarize(
     runtime: Runtime,
     method: Method,
     trained: MetaRole,
-    survey: Survey,
+    cache: Cache,
     sampler: BatchSampler,
     choices: Choices,
 ) -> dict[str, Any]:
     """Log the summary, and return it for `summary.json`."""
-    context = choices.context
+    survey, context = cache.survey, choices.context
+    # Only rank 0 shows and writes these lists, which may be long.
+    skipped = survey.skipped if runtime.is_main else []
+    held_out = sorted({sample.path for sample in survey.holdout}) if runtime.is_main else []
     geometry, train = family.geometry, recipe.train
-    counts = Counter(sample.bucket for sample in survey.samples)
+    counts = survey.samples.buckets
     buckets = sorted(counts, key=lambda bucket: bucket.size, reverse=True)
     summary: dict[str, Any] = {
         "layout": f"{runtime.layout}, {runtime.device.type}",
@@ -62,7 +66,8 @@ def summarize(
             | {"tokens": geometry.tokens(geometry.latent_size(bucket.size))}
             for bucket in buckets
         ],
-        "skipped": [{"path": skip.path, "reason": skip.reason} for skip in survey.skipped],
+        "skipped": [{"path": skip.path, "reason": skip.reason} for skip in skipped],
+        "holdout": held_out,
     }
     batches = int(train.batches_per_step)
     per_update = len(survey.samples) / sampler.batches_per_epoch * batches
@@ -80,6 +85,7 @@ def summarize(
             ("Bucket", f"{_bucket(**facts)}; {choices.checkpointing.describe(bucket)}")
             for bucket, facts in zip(buckets, summary["buckets"], strict=True)
         ),
+        ("Held out", _held_out(held_out, len(survey.holdout))),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
         ("", choices.batch),
         ("Steps", f"{train.steps:,}, {ceil(sampler.batches_per_epoch / batches):,} to an epoch"),
@@ -87,7 +93,7 @@ def summarize(
     ]
     log.info("\n".join(f"{label:<10} {text}" for label, text in rows if text))
     if runtime.is_main:
-        warn_about_data(survey, family)
+        warn_about_data(cache, family)
         _warn_about_fillers(recipe, family, runtime, sampler)
     return summary
 
@@ -102,13 +108,29 @@ def _bucket(frames: int, height: int, width: int, batch_size: int, samples: int,
     return f"{frames} x {height} x {width}: {counted(samples, 'sample')}, batch size {batch_size}, {tokens:,} tokens"
 
 
-def warn_about_data(survey: Survey, family: Family) -> None:
+def _held_out(paths: list[str], samples: int) -> str | None:
+    more = f" and {len(paths) - _FILES_SHOWN:,} more, which summary.json names" if len(paths) > _FILES_SHOWN else ""
+    return f"{counted(samples, 'sample')}: {', '.join(paths[:_FILES_SHOWN])}{more}" if paths else None
+
+
+def warn_about_data(cache: Cache, family: Family) -> None:
+    survey = cache.survey
     for skip in survey.skipped[:_FILES_SHOWN]:
         log.warning("Skipped %s: %s", skip.path, skip.reason)
     if len(survey.skipped) > _FILES_SHOWN:
         log.warning("%d more files were skipped; `finetune plan` lists them.", len(survey.skipped) - _FILES_SHOWN)
-    for warning in survey.warnings + caption_notices(survey.distinct, family.tokens_cut):
+    for warning in survey.warnings + _caption_notices(cache, family):
         log.warning("%s", warning)
+
+
+def _caption_notices(cache: Cache, family: Family) -> list[str]:
+    """The cache remembers them, since finding them means tokenising every caption."""
+    index, key = FileIndex(cache.folder, "caption-notices"), key_of(cache.name, family.text_length)
+    if (notices := index.get(key)) is None:
+        notices = caption_notices(cache.survey.distinct, family.tokens_cut)
+        with suppress(UserError), index:  # a full cache serves even if it cannot be written
+            index.put(key, notices)
+    return notices
 
 
 def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, sampler: BatchSampler) -> None:

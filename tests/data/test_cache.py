@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from finetune import UserError
 from finetune.config.model import ModelSettings
-from finetune.data import build_cache, cache, file_index, filling, survey
+from finetune.data import build_cache, cache, file_index, inventory, survey
 from finetune.errors import TrainingError
 from finetune.parallel.communicator import GlooCommunicator
 from tests.data.kit import CPU, GEOMETRY, PoolingFamily, counting, cut_short, fill, look, reasons, recipe_for
@@ -103,7 +103,7 @@ def test_every_latent_stays_with_its_caption_and_the_vae_gets_minus_one_to_one(t
 def test_a_full_cache_loads_no_encoder_and_reads_neither_weights_nor_entries(tmp_path, clips, monkeypatch):
     fill(look(tmp_path), PoolingFamily(vae=[clips[0]]))
     monkeypatch.setattr(cache, "digest_of", None)
-    monkeypatch.setattr(filling, "read_entry", None)
+    monkeypatch.setattr(inventory, "read_entry", None)
     family = PoolingFamily(vae=[clips[0]])
     assert fill(look(tmp_path), family).encoded == 0 and family.loaded == []
 

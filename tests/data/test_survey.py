@@ -53,8 +53,7 @@ def test_holdout_takes_whole_files_and_their_copies_by_the_seed(tmp_path, clips)
         return names
 
     assert held_out(0) == held_out(0) and len({held_out(seed) for seed in range(6)}) > 1
-    with pytest.raises(UserError, match="leaves no file to train on"):
-        look(tmp_path, holdout=5)
+    assert len(look(tmp_path, holdout=5).holdout) == 2
 
 
 def test_the_fingerprint_follows_the_stream_and_not_the_names(tmp_path, clips):
