@@ -76,7 +76,7 @@ def _heeding(
     if not failures:
         return planned
     policy, notes = planned.after(*failures), dict(planned.notes)
-    for bucket in {sample.bucket for sample in survey.samples}:
+    for bucket in survey.samples.buckets:
         shape = Shape.largest(bucket, family.geometry, recipe.objective.chunks)
         if policy.of(shape) != planned.of(shape):
             notes[bucket] = f"{policy.of(shape)}, as {planned.of(shape)} ran out of memory"

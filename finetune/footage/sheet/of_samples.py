@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from finetune.data import Survey
 from finetune.data.sample import Sample
-from finetune.data.scan import Survey
 from finetune.errors import counted
 from finetune.footage.sheet.page import Card, Sheet
 

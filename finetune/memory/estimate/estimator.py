@@ -64,7 +64,7 @@ class Estimator:
         if recipe.method.name != "finetune":
             raise NoEstimate(OWN_METHOD)
         self._recipe, self._family, self._layout, self._gpu = recipe, family, layout, gpu
-        buckets = {sample.bucket for sample in survey.samples}
+        buckets = survey.samples.buckets
         self.shapes = {bucket: Shape.largest(bucket, family.geometry, recipe.objective.chunks) for bucket in buckets}
         chunks = max(len(chunks_of(family.geometry.latent_size(b.size)[0], recipe.objective.chunks)) for b in buckets)
         self._passes = ceil(int(recipe.train.batches_per_step) * chunks / layout.data_ranks)
@@ -169,7 +169,7 @@ class Estimator:
 def upper_bound(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> int:
     """Several times what any mode needs, in no time. It spares small models the tracing."""
     geometry, total = family.geometry, 0
-    shapes = {Shape.largest(bucket, geometry, recipe.objective.chunks) for bucket in {s.bucket for s in survey.samples}}
+    shapes = {Shape.largest(bucket, geometry, recipe.objective.chunks) for bucket in survey.samples.buckets}
     with _attempt():
         for denoiser in family.denoisers:
             model = skeleton(family, denoiser.name)
