@@ -7,13 +7,11 @@ from torch import nn
 
 from finetune.config.recipe import Recipe
 from finetune.data import Survey
-from finetune.engine.validation import validation_tokens
 from finetune.errors import counted
 from finetune.families.base import Family, vouches_for
 from finetune.models.fast_path import drops_out
 from finetune.models.skeleton import skeleton
 from finetune.objectives.chunks import chunks_of
-from finetune.parallel.checks import shared_by_context
 from finetune.parallel.layout import Layout
 
 
@@ -44,30 +42,10 @@ def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Mod
     spare = [size for size in range(2, layout.data_ranks // passes + 1) if layout.shards % size == 0]
     if not spare:
         return ContextChoice(1, f"an update has work for {'all' if passes >= layout.data_ranks else 'most'} ranks")
-    tokens = training_tokens(recipe, family, found) | validation_tokens(recipe, family, found)
-    counts = shared_by_context(split, tokens)
-    if dividing := [size for size in spare if all(count % size == 0 for count in counts.values())]:
+    if dividing := [size for size in spare if split.heads % size == 0]:
         reason = f"{layout.data_ranks} ranks share the tokens of an update's {counted(passes, 'forward pass')}"
         return ContextChoice(max(dividing), reason)
-    name = next(name for name, count in counts.items() if count % spare[0])
-    remedy = "; another size there would let the spare ranks help" if name.startswith("the tokens") else ""
-    return ContextChoice(1, f"{spare[0]} does not divide {name} ({counts[name]}){remedy}")
-
-
-def training_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, int]:
-    """The length of every forward pass in training and in the held-out loss, under a name for messages."""
-    geometry, tokens = family.geometry, {}
-    for size in sorted({sample.bucket.size for sample in (*found.samples, *found.holdout)}):
-        frames, height, width = geometry.latent_size(size)
-        # Truncation can end a clip at any shorter bucket's length, so any length of chunk may occur.
-        lengths = range(1, frames + 1) if recipe.parallel.frame_sync == "truncate" else [frames]
-        for chunk in (chunk for length in lengths for chunk in chunks_of(length, recipe.objective.chunks)):
-            seen = chunk.stop - chunk.start
-            name = "bucket {} x {} x {}".format(*size)
-            if seen < frames:
-                name = f"{seen} latent frames of {name}"
-            tokens[name] = geometry.tokens((seen + family.added_frames(recipe.data.inputs), height, width))
-    return tokens
+    return ContextChoice(1, f"{spare[0]} does not divide the attention heads ({split.heads})")
 
 
 def _obstacles(recipe: Recipe, family: Family, layout: Layout, model: nn.Module) -> Iterator[str]:
@@ -79,9 +57,9 @@ def _obstacles(recipe: Recipe, family: Family, layout: Layout, model: nn.Module)
         yield f"`parallel.{'pipeline' if layout.pipeline > 1 else 'tensor'}` is set"
     if any(map(drops_out, model.modules())) or (recipe.lora and recipe.lora.dropout):
         yield "dropout would draw other numbers on shared tokens"
-    if family.context_split(model) is None:
+    if (split := family.context_split(model)) is None:
         yield f"{family.name} has no context parallelism"
+    elif split.text_tokens:
+        yield f"the `context_split` of {type(family).__name__} splits a text that is not among its `streams`"
     if not vouches_for(family, "context_split"):
         yield f"{type(family).__name__} may add to the model, and defines no `context_split` of its own"
-    if recipe.train.attention_backend:
-        yield "not every `train.attention_backend` can share tokens"

@@ -15,7 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.memory import free_memory
 from finetune.core.seeding import deterministic_kernels
 from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
-from finetune.engine.context import settle_context, training_tokens
+from finetune.engine.context import settle_context
 from finetune.engine.epochs import total_steps, with_steps
 from finetune.engine.executors import Executor, PipelineExecutor
 from finetune.engine.prefetch import Prefetcher
@@ -205,9 +205,8 @@ def _note_functions(progress: Progress, method: Method, functions: Functions, fo
 
 def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRole], found: Survey) -> None:
     layout, lora, denoisers = runtime.layout, recipe.lora is not None, metas[0].denoisers
-    tokens = training_tokens(recipe, family, found)
     for meta in denoisers:
-        check_layout(layout, family, meta.model, lora=lora, tokens=tokens)
+        check_layout(layout, family, meta.model, lora=lora)
         check_added_modules(layout, family, meta.model, meta.added)
         wrapped_classes(recipe.parallel.wrap, family, meta.model)
     if backend := recipe.train.attention_backend:
@@ -217,7 +216,7 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRol
     for one in metas:
         if one.role.trains:
             check_optimizer(one.optimizer(recipe.optimizer), layout, list(one.parameters()))
-    check_validation(recipe, family, runtime, denoisers[0].model, found)
+    check_validation(recipe, family, runtime, found)
 
 
 def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:

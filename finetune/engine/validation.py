@@ -8,8 +8,6 @@ from math import fsum, isfinite, nan
 from statistics import fmean
 from typing import Any
 
-from torch import nn
-
 from finetune.artifacts.sizes import sample_size
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import StopRequested
@@ -17,12 +15,9 @@ from finetune.data import BatchSampler, Survey
 from finetune.engine.plan import Update, build_update
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import VideoSampler
-from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.methods.method import Method
 from finetune.monitoring.trackers import check_trackers
-from finetune.objectives.chunks import chunks_of
-from finetune.parallel.checks import check_layout
 from finetune.parallel.runtime import Runtime
 from finetune.sampling.specs import VideoSpec, check_video, video_spec
 
@@ -37,8 +32,8 @@ def validation_prompts(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys(text for spec in specs for text in (spec.prompt, spec.negative_prompt)))
 
 
-def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn.Module, found: Survey) -> None:
-    """Refuse, before weights load, what could not be validated or logged. `model` is on the meta device."""
+def check_validation(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> None:
+    """Refuse, before weights load, what could not be validated or logged."""
     runtime.comm.first(lambda: check_trackers(recipe.logging.trackers))
     specs = _specs(recipe, family, found)
     if specs and runtime.layout.pipeline > 1:
@@ -50,22 +45,6 @@ def check_validation(recipe: Recipe, family: Family, runtime: Runtime, model: nn
         return
     for spec in specs:
         runtime.comm.each(partial(check_video, spec, recipe, family, "`validation.{}`".format))
-    try:
-        tokens = validation_tokens(recipe, family, found)
-        check_layout(runtime.layout, family, model, lora=recipe.lora is not None, tokens=tokens)
-    except UserError as error:
-        raise UserError(f"{error} Or change `validation.frames`, `height` or `width`.") from None
-
-
-def validation_tokens(recipe: Recipe, family: Family, found: Survey) -> dict[str, int]:
-    """The length of every forward pass in sampling, under a name for messages."""
-    tokens = {}
-    for spec in _specs(recipe, family, found):
-        frames, height, width = family.geometry.latent_size(spec.size)
-        for length in sorted({chunk.stop - chunk.start for chunk in chunks_of(frames, recipe.objective.chunks)}):
-            name = f"{length} latent frames of the {spec.width}x{spec.height} video for {spec.prompt[:60]!r}"
-            tokens[name] = family.geometry.tokens((length, height, width))
-    return tokens
 
 
 class Validator:

@@ -10,7 +10,7 @@ from torch import Tensor
 from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry
-from finetune.core.splits import ContextSplit
+from finetune.core.splits import ContextSplit, TokenStream
 from finetune.families.base import Family, Parts, SampleRequest
 from finetune.families.parts import encoders
 from finetune.weights.source import ModelSource
@@ -91,7 +91,13 @@ class Flux(Family):
         return F.pixel_shuffle(patches, _PATCH)[:, :, None]
 
     def context_split(self, model: Any) -> ContextSplit:
-        return ContextSplit(plan=model._cp_plan, heads=model.config.num_attention_heads, text_tokens=self.text_length)
+        joined = ("text", "image")
+        return ContextSplit(
+            plan=model._cp_plan,
+            heads=model.config.num_attention_heads,
+            streams={"image": TokenStream("hidden_states", "proj_out"), "text": TokenStream("encoder_hidden_states")},
+            attention={"*.attn": (joined, joined)},
+        )
 
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         arguments = super().call_arguments(pipeline, request)

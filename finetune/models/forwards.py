@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import gcd
+from math import ceil, gcd
 from typing import Any
 
 from torch import Tensor, nn
@@ -116,7 +116,7 @@ class Forwards:
         frames, height, width = batch.noisy.shape[2:]
         tokens = geometry.tokens((frames, height, width))
         # A context rank's share may end inside a frame, and the groups must not cross that edge.
-        span = gcd(tokens * geometry.patch[0] // frames, tokens // self._layout.context)
+        span = gcd(tokens * geometry.patch[0] // frames, ceil(tokens / self._layout.context))
         if text_tokens is None or self._dropout:  # Dropout makes padding tokens differ.
             return Redundancy(text=None, span=span)
         return Redundancy(text=text_length(text_tokens), span=span)

@@ -19,8 +19,8 @@ from finetune.models.meta import DTYPES, MetaModel, set_dtypes
 from finetune.models.offload import offload_activations
 from finetune.models.quantize import quantize_blocks
 from finetune.models.streaming import Residents, streamed_blocks
-from finetune.parallel import workarounds
 from finetune.parallel.checks import wrapped_classes
+from finetune.parallel.context import split_tokens
 from finetune.parallel.data_parallel import load_weights, replicate, shard
 from finetune.parallel.pipeline import cut_stage
 from finetune.parallel.runtime import Runtime
@@ -39,7 +39,7 @@ def prepare_model(
 
     # 1. Inside a block: faster stand-ins for its layers.
     fast_path = install_fast_path(model, family) if train.tuning else None
-    if train.attention_backend or layout.context > 1:
+    if train.attention_backend:
         keep_one_dtype(model)
 
     # 2. Around each block: activation checkpointing and compilation, then offloading of what that keeps.
@@ -58,7 +58,7 @@ def prepare_model(
         if tensors and runtime.mesh and layout.tensor > 1:
             split_tensors(model, tensors, runtime.mesh["tp"])
         if tokens and runtime.context_mesh:
-            workarounds.enable_ulysses(model, tokens.plan, runtime.context_mesh, device)
+            split_tokens(model, tokens, runtime.context_mesh.get_group("ulysses"))
 
         # 5. Mixed precision.
         _autocast(model, dtype, device)

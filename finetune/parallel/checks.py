@@ -5,7 +5,6 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from finetune.core.splits import ContextSplit
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.parallel.layout import Layout
@@ -13,12 +12,11 @@ from finetune.parallel.layout import Layout
 _PLAIN = "The nearest layout is plain FSDP2: remove `parallel.{0}`."
 
 
-def check_layout(layout: Layout, family: Family, model: nn.Module, *, lora: bool, tokens: dict[str, int]) -> None:
-    """`tokens` gives the length of every forward pass that the run makes, under a name for messages."""
+def check_layout(layout: Layout, family: Family, model: nn.Module, *, lora: bool) -> None:
     if layout.tensor > 1:
         _check_tensor(layout, family, model, lora)
     if layout.context > 1:
-        _check_context(layout, family, model, tokens)
+        _check_context(layout, family, model)
     if layout.pipeline > 1:
         split = family.pipeline_split(model)
         if split is None:
@@ -52,12 +50,6 @@ def wrapped_classes(patterns: list[str] | None, family: Family, model: nn.Module
     return _matching(classes, patterns)
 
 
-def shared_by_context(split: ContextSplit, tokens: dict[str, int], tensor: int = 1) -> dict[str, int]:
-    """All that the number of context ranks must divide, under names for messages."""
-    sizes = {"the attention heads": split.heads // tensor, "the text tokens": split.text_tokens}
-    return sizes | {f"the tokens of {name}": count for name, count in tokens.items()}
-
-
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
@@ -83,18 +75,18 @@ def _check_tensor(layout: Layout, family: Family, model: nn.Module, lora: bool) 
     )
 
 
-def _check_context(layout: Layout, family: Family, model: nn.Module, tokens: dict[str, int]) -> None:
+def _check_context(layout: Layout, family: Family, model: nn.Module) -> None:
     split = family.context_split(model)
     if split is None:
         raise UserError(f"{family.name} has no context parallelism. {_PLAIN.format('context')}")
-    sizes = shared_by_context(split, tokens, layout.tensor)
+    sizes = {"the attention heads": split.heads // layout.tensor, "the text tokens": split.text_tokens}
     undivided = [f"{name} ({size})" for name, size in sizes.items() if size % layout.context]
     _require(
         "context",
         layout.context,
         layout,
         lambda n: all(size % n == 0 for size in sizes.values()),
-        f"it does not divide {', '.join(undivided[:3])}",
+        f"it does not divide {' or '.join(undivided)}",
     )
 
 

@@ -134,8 +134,8 @@ class Runtime:
 
     def _build_context_mesh(self) -> None:
         layout = self.layout
-        sizes = (layout.pipeline * layout.data_ranks, 1, layout.context, layout.tensor)
-        self.context_mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("outer", "ring", "ulysses", "inner"))
+        sizes = (layout.pipeline * layout.data_ranks, layout.context, layout.tensor)
+        self.context_mesh = _mesh(dist.group.WORLD, self.device.type, sizes, ("outer", "ulysses", "inner"))
 
     def _set_timeouts(self, timeout: timedelta) -> None:
         if not dist.is_initialized() or dist.group.WORLD is None:

@@ -4,13 +4,15 @@ Where a library's fault can be shown, a test shows it, and fails once the workar
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from accelerate import Accelerator, DistributedType, ParallelismConfig, PartialState
 from accelerate.state import AcceleratorState, GradientState
 from torch import Tensor, nn
@@ -46,19 +48,54 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
-def enable_ulysses(model: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh, device: torch.device) -> None:
-    """`enable_parallelism`, part by part: the whole divides by the number of accelerators, which may be 0."""
-    from diffusers import ContextParallelConfig, ParallelConfig
-    from diffusers.hooks.context_parallel import apply_context_parallel
+def dispatching_processor(module: nn.Module) -> Any:
+    """The module's attention processor, if that calls a kernel of diffusers' choice. Otherwise None."""
+    processor = getattr(module, "processor", None)
+    return processor if hasattr(processor, "_attention_backend") else None
 
-    context = ContextParallelConfig(ulysses_degree=mesh["ulysses"].size())
-    config = ParallelConfig(context_parallel_config=context)
-    config.setup(dist.get_rank(), dist.get_world_size(), device, mesh=mesh)
-    for module in model.modules():
-        processor: Any = getattr(module, "processor", None)
-        if hasattr(processor, "_parallel_config"):
-            processor._parallel_config = config
-    apply_context_parallel(model, context, plan)
+
+def set_kernel(processor: Any, name: str) -> None:
+    """diffusers' own setter would refuse, for context parallelism, the kernels that its own kind cannot use."""
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
+    processor._attention_backend = AttentionBackendName(name)
+
+
+def wrap_kernel(processor: Any, wrapper: Callable[..., Tensor]) -> None:
+    """Make the processor call `wrapper(kernel, query, key, value, mask)`. A later wrapper goes inside an earlier one.
+
+    diffusers has no hook between a processor and its kernel, and no way to register another kernel. But processors
+    hand their `_parallel_config` on unread, so the wrappers travel there, and each kernel learns to look for them.
+    """
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    kernels = _AttentionBackendRegistry._backends
+    for name, kernel in kernels.items():
+        if getattr(kernel, "func", None) is not _call_kernel:
+            kernels[name] = partial(_call_kernel, kernel)
+    processor._parallel_config = (wrapper, *(processor._parallel_config or ()))
+
+
+def _call_kernel(kernel: Callable[..., Tensor], /, **arguments: Any) -> Tensor:
+    wrappers = arguments.get("_parallel_config")
+    if not isinstance(wrappers, tuple):
+        return kernel(**arguments)
+
+    def call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        given = {"query": query, "key": key, "value": value, "attn_mask": mask, "_parallel_config": None}
+        return kernel(**{name: given.get(name, original) for name, original in arguments.items()})
+
+    for wrapper in wrappers:
+        call = partial(wrapper, call)
+    return call(arguments["query"], arguments["key"], arguments["value"], arguments.get("attn_mask"))
+
+
+def all_to_all(rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Row i goes to rank i. Only the private form can be compiled into a block's graph."""
+    received = funcol.all_to_all_single(rows.contiguous().flatten(), None, None, group)
+    if isinstance(received, funcol.AsyncCollectiveTensor):
+        received = received.wait()
+    return received.view(rows.shape)
 
 
 def local_part(tensor: DTensor) -> tuple[slice, ...]:

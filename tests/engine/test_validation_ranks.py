@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from finetune import Trainer, UserError
+from finetune import Trainer
 from finetune.engine import sample_videos as sampling
 from finetune.engine.loop import Loop
 from tests.support.ranks import DDP, FSDP2, HSDP, config, rank, run_ranks
@@ -20,13 +20,14 @@ SMALL = {"steps": 2, "frames": 5, "height": 32, "width": 32, "every": 1}
 THREE = ["a fox", {"prompt": "a hen", "seed": 1}, {"prompt": "an owl", "guidance": 1.0, "steps": 3}]
 COMMON = {"train.steps": 1, "train.ema": 0.5, "data.holdout": 3, "parallel.timeout_seconds": 120}
 CHUNKS = {"objective.chunks": {"frames": 1, "context": 1}}
+THREE_TOKENS = {"validation.frames": 9, "validation.height": 16, "validation.width": 16}
 
 # name: launch config, layout keys, and the keys that define the run
 CASES = {
     "fsdp-three-prompts": (FSDP2, {}, {}),
     "fsdp-one-prompt": (FSDP2, {"parallel.reshard_after_forward": False}, FULL | {"validation.prompts": THREE[:1]}),
     "ddp": (DDP, {}, {}),
-    "context": (FSDP2, {"parallel.context": 2}, {}),
+    "context": (FSDP2, {"parallel.context": 2}, THREE_TOKENS),
     "tensor": (FSDP2, {"parallel.tensor": 2}, FULL | {"validation.prompts": THREE[:1]}),
     "pipeline": (FSDP2, {"parallel.pipeline": 2}, {}),
 }
@@ -127,7 +128,7 @@ def stop_on_rank_one(recipe):
     return finished, len(calls), trainer.completed_steps, trainer.close()
 
 
-def meet_faults(faults, stops, undivided):
+def meet_faults(faults, stops):
     found = {}
     for name, (environment, place, recipe) in faults.items():
         with config(environment):
@@ -135,8 +136,6 @@ def meet_faults(faults, stops, undivided):
     for name, (environment, recipe) in stops.items():
         with config(environment):
             found[name] = stop_on_rank_one(recipe)
-    with config(FSDP2), pytest.raises(UserError, match=r"video for 'a fox' \(3\).*`validation.frames`"):
-        Trainer(undivided)
     return found
 
 
@@ -154,8 +153,7 @@ def test_a_fault_or_a_stop_on_one_rank_hangs_nobody(new_recipe):
     }
     endless = {"validation.steps": 1000}
     stops = {"stop-sharded": (FSDP2, recipe(endless)), "stop-ddp": (DDP, recipe(endless))}
-    undivided = recipe({"parallel.context": 2, "validation.frames": 9, "validation.height": 16, "validation.width": 16})
-    ranks = run_ranks(meet_faults, 2, faults, stops, undivided)
+    ranks = run_ranks(meet_faults, 2, faults, stops)
 
     expected = observe(new_recipe(), 2)
     for name, (_, place, launched) in faults.items():

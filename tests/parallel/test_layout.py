@@ -54,7 +54,7 @@ def test_the_remaining_processes_shard_or_the_nearest_count_is_named(launch, set
     [
         ("wan21-t2v", {"tensor": 2}, True, "LoRA cannot train.*`parallel.context: 2`"),
         ("wan21-t2v", {"tensor": 3, "shards": 2}, False, r"heads \(4\).*`parallel.tensor: 2`"),
-        ("wan21-t2v", {"context": 4}, True, r"bucket A \(6\).*`parallel.context: 2`"),
+        ("wan21-t2v", {"context": 8}, True, r"attention heads \(4\).*`parallel.context: 4`"),
         ("wan21-t2v", {"context": 3}, True, r"attention heads \(4\).*remove `parallel.context`"),
         ("wan21-t2v", {"pipeline": 8}, True, "4 blocks.*`parallel.pipeline: 4`"),
         ("hunyuan-video", {"context": 2}, True, "no context parallelism.*plain FSDP2"),
@@ -67,7 +67,7 @@ def test_an_impossible_layout_names_the_nearest(new_recipe, variant, sizes, lora
     model = build_meta_model("transformer", family, recipe.lora, recipe.seed).model
     assert all(parameter.is_meta for parameter in model.parameters())
     with pytest.raises(UserError, match=message):
-        check_layout(Layout(fsdp=True, **sizes), family, model, lora=lora, tokens={"bucket A": 6})
+        check_layout(Layout(fsdp=True, **sizes), family, model, lora=lora)
 
 
 def test_a_launch_configs_settings_are_honoured_unless_they_conflict(new_recipe, monkeypatch):
@@ -94,15 +94,12 @@ def refusals(recipes, homes):
 
 
 @pytest.mark.slow
-def test_all_ranks_refuse_an_unshared_folder_or_an_undividable_bucket(new_recipe, tmp_path_factory):
-    odd = {"parallel.context": 2, "data.buckets": [{"frames": 1, "height": 48, "width": 48}], "data.cache_dir": None}
-    recipes = [new_recipe({"output_dir": "run"}), new_recipe({"data.cache_dir": "cache"}), new_recipe(odd)]
+def test_all_ranks_refuse_an_unshared_folder(new_recipe, tmp_path_factory):
+    recipes = [new_recipe({"output_dir": "run"}), new_recipe({"data.cache_dir": "cache"})]
     homes = [tmp_path_factory.mktemp("node") for _ in range(2)]
-    for output, cache, bucket in run_ranks(refusals, 2, recipes, homes, env=FSDP2):
+    for output, cache in run_ranks(refusals, 2, recipes, homes, env=FSDP2):
         assert "Ranks [1] cannot see" in output and "`output_dir`" in output
         assert "`data.cache_dir`" in cache
-        assert "bucket 1 x 48 x 48 (9)" in bucket
-    assert not list(recipes[2].cache_dir.rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize(("launchers", "expected"), [([], None), (["--gradient_accumulation_steps", "4"], 4)])

@@ -1,6 +1,7 @@
 """Every layout gives one process's run. The usual cases of one process count share a launch."""
 
 from functools import cache
+from math import ceil
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ from tests.support.tiny import SHALLOW
 pytestmark = pytest.mark.slow
 
 CONTEXT, TENSOR, PIPELINE = ({f"parallel.{name}": 2} for name in ("context", "tensor", "pipeline"))
+# 9, 3 and 1 tokens. The per-frame timesteps of 9 tokens change inside a rank's share.
+ODD = {"data.buckets": [{"frames": 9, "height": 16, "width": 48, "batch_size": 2}]}
+ODD["data.buckets"] += [{"frames": 9, "height": 16, "width": 16}, {"frames": 1, "height": 16, "width": 16}]
 GPIPE = PIPELINE | {"parallel.pipeline_schedule": "gpipe"}
 METHODS = {
     "lora": LORA,
@@ -25,6 +29,7 @@ METHODS = {
     "conditioned": WELL_CONDITIONED,
     "dropout": LORA | {"lora.dropout": 0.3},
 }
+METHODS |= {f"odd-{name}": METHODS[name] | ODD for name in ("lora", "per-frame", "conditioned")}
 BOTH = ("lora", "full")
 RECOMPUTE = {"train.activation_checkpointing": "attention"}
 
@@ -43,8 +48,9 @@ CASES = {
         2,
     ),
     "hsdp-4": (4, HSDP, {}, BOTH, 3),
-    "context-2": (2, FSDP2, CONTEXT, (*BOTH, "per-frame"), 3),
+    "context-2": (2, FSDP2, CONTEXT, (*BOTH, "per-frame", "odd-lora", "odd-per-frame"), 3),
     "context-4": (4, FSDP2, CONTEXT, BOTH, 3),
+    "context-by-4": (4, FSDP2, {"parallel.context": 4}, ("odd-lora", "odd-per-frame"), 3),
     "tensor-2": (2, FSDP2, TENSOR, ("full", "last-block"), 3),
     "tensor-4": (4, FSDP2, TENSOR, ("full",), 3),
     "pipeline-2": (2, FSDP2, PIPELINE, (*BOTH, "last-block", "per-frame"), 3),
@@ -54,9 +60,10 @@ CASES = {
     "fsdp-3": (3, FSDP2, {}, BOTH, 10),
     "gpipe-4": (4, FSDP2, GPIPE, BOTH, 5),
     "four-stages": (4, FSDP2, {"parallel.pipeline": 4}, (*BOTH, "last-block"), 5),
-    "context-of-4": (4, FSDP2, {"parallel.context": 2, "parallel.tensor": 2}, ("full",), 3),
+    "context-of-4": (4, FSDP2, {"parallel.context": 2, "parallel.tensor": 2}, ("full", "odd-per-frame"), 3),
     "tensor-pipeline": (4, FSDP2, TENSOR | PIPELINE, ("full",), 3),
-    "context-recompute": (2, FSDP2, CONTEXT | RECOMPUTE, BOTH, 3),
+    "context-recompute": (2, FSDP2, CONTEXT | RECOMPUTE, (*BOTH, "odd-lora"), 3),
+    "context-compiled": (2, FSDP2, CONTEXT | RECOMPUTE | {"train.compile": True}, ("odd-conditioned",), 2),
     "tensor-recompute": (2, FSDP2, TENSOR | RECOMPUTE, ("full",), 3),
     "pipeline-recompute": (4, FSDP2, PIPELINE | RECOMPUTE | {"parallel.cpu_offload": True}, BOTH, 3),
     "fsdp-compiled": (2, FSDP2, {"train.compile": True, "train.activation_checkpointing": "full"}, ("conditioned",), 2),
@@ -65,7 +72,7 @@ CASES = {
 USUAL = [
     *[("ddp-2", "lora"), ("ddp-3", "full"), ("hsdp-4", "full")],
     *[("fsdp-2", "lora"), ("fsdp-dropout", "dropout"), ("fsdp-offload", "lora"), ("fsdp-wrap", "full")],
-    *[("context-2", "per-frame"), ("tensor-2", "full"), ("pipeline-2", "per-frame"), ("gpipe-2", "last-block")],
+    *[("context-2", "odd-per-frame"), ("tensor-2", "full"), ("pipeline-2", "per-frame"), ("gpipe-2", "last-block")],
 ]
 USUAL_STEPS = 2
 # Five micro-batches divide among none of these rank counts, so every case runs fillers.
@@ -147,7 +154,8 @@ def test_layout_gives_the_run_of_one_process(name, method, steps, launched, one_
         assert facts["blocks"] == 4 // stages
         assert facts["heads"] == 4 // tensor
     if "train.compile" not in keys:
-        assert set().union(*(r.facts["tokens"] for r in ranks)) == {n // context for n in expected.facts["tokens"]}
+        shares = {ceil(count / context) for count in expected.facts["tokens"]}
+        assert set().union(*(rank.facts["tokens"] for rank in ranks)) == shares
 
 
 def test_buckets_of_one_two_and_seven_clips_on_three_ranks_train_each_clip_once_per_epoch(new_recipe, tmp_path):

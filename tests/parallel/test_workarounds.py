@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, ParallelismConfig
-from diffusers import ContextParallelConfig, WanTransformer3DModel
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch.distributed.device_mesh import init_device_mesh
 
 from finetune.parallel import workarounds
@@ -18,12 +18,6 @@ def stock_behaviour():
     found = {"fsdp on a cpu": Accelerator(cpu=True).is_fsdp2}
     group = init_device_mesh("cpu", (1, 2)).get_group(0)
     found["mesh inherits the timeout"] = group._get_backend(torch.device("cpu")).options._timeout.seconds == 123
-    model = WanTransformer3DModel(num_layers=1, num_attention_heads=2, attention_head_dim=12, ffn_dim=8, text_dim=8)
-    try:
-        model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
-        found["ulysses on a cpu"] = True
-    except (ZeroDivisionError, RuntimeError, AttributeError):
-        found["ulysses on a cpu"] = False
     return found
 
 
@@ -31,6 +25,10 @@ def stock_behaviour():
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="these faults show only without an accelerator")
 def test_the_libraries_still_need_help_between_processes():
     assert [name for name, fixed in run_ranks(stock_behaviour, 2, env=FSDP2)[0].items() if fixed] == []
+
+
+def test_every_attention_kernel_is_handed_the_config_in_which_wrappers_travel():
+    assert all("_parallel_config" in names for names in _AttentionBackendRegistry._supported_arg_names.values())
 
 
 def test_accelerate_still_has_no_pipeline_dimension():
