@@ -9,8 +9,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from finetune.artifacts.report import write_report
+from finetune.artifacts.report.history import History
+from finetune.artifacts.report.page import REFRESH_SECONDS, write_history
 from finetune.artifacts.run_folder import State
+from finetune.core.bars import bar
 from finetune.engine.progress import StepReport
 from finetune.engine.run import Run
 from finetune.monitoring.notebook import NotebookView, in_notebook
@@ -28,6 +30,10 @@ class Monitor:
         self._bar: Any = None
         self._state: State = "running"
         self._status_time = time.monotonic()
+        self._history: History | None = None
+        self._report_due = 0.0
+        self._losses: dict[str, str] = {}  # the latest of each expert, as the bar shows it
+        self._last_epoch = 0.0  # where the bar ends
         self._view: NotebookView | None = None
         self._refused: set[Path] = set()  # the files that could not be written at the last try
         self._trackers = None if self._silent else Trackers(run.recipe, run.folder, run.progress.step)
@@ -35,9 +41,12 @@ class Monitor:
     @contextmanager
     def showing(self, until: int) -> Iterator[None]:
         """Show progress towards step `until` for the length of the block."""
+        progress = self._run.progress
+        batches = (until - progress.step) * self._run.prefetcher.batches_per_step
+        self._last_epoch = progress.epoch + batches / progress.batches_per_epoch
         with suppress(OSError):
-            self._bar = tqdm(desc="Training", total=until, initial=self._run.progress.step, disable=self._silent)
-        self._view = NotebookView(self._run.folder.path) if in_notebook() and not self._silent else None
+            self._bar = bar(tqdm, desc="Training", total=until, initial=progress.step, disable=self._silent)
+        self._view = NotebookView(self._read) if in_notebook() and not self._silent else None
         try:
             yield
         finally:
@@ -57,9 +66,13 @@ class Monitor:
         if self._state != "running" or time.monotonic() - self._status_time > _STATUS_SECONDS:
             self.set_state("running")
         if self._bar is not None:
-            self._bar.set_postfix(loss=f"{report.loss:.4f}", norm=f"{report.grad_norm:.3g}", refresh=False)
+            self._losses[report.expert or "loss"] = f"{report.loss:.4f}"
+            epoch = f"{report.epoch:.2f}/{round(self._last_epoch, 2):g}"
+            self._bar.set_postfix({"epoch": epoch, **self._losses, "norm": f"{report.grad_norm:.3g}"}, refresh=False)
             with suppress(OSError):  # the console may be a file on the same disk
                 self._bar.update()
+        if time.monotonic() >= self._report_due:
+            self.refresh()
         self._draw()
 
     def validated(self, line: dict[str, Any]) -> None:
@@ -87,15 +100,24 @@ class Monitor:
         if self._silent:
             return
         try:
-            write_report(self._run.folder.path)
+            with self._writing(self._run.folder.report_file):
+                write_history(self._read())
         except Exception as error:
             log.warning("report.html could not be written: %s", error)
+        self._report_due = time.monotonic() + REFRESH_SECONDS
 
     def close(self) -> None:
         if self._trackers is not None:
             self._trackers.close()
         if self._state == "running":
             self.set_state("stopped")
+
+    def _read(self) -> History:
+        if self._history is None:
+            self._history = History(self._run.folder.path)
+        else:
+            self._history.update()
+        return self._history
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:

@@ -40,6 +40,11 @@ class Progress:
         return changed
 
     @property
+    def epoch(self) -> float:
+        """The passes over the data so far: 1.5 is halfway through the second."""
+        return self.first_epoch + self.position / self.batches_per_epoch
+
+    @property
     def longest_skips(self) -> int:
         """Where models take turns, one that never trains must not hide behind those that do."""
         return max([self.skips, *self.skips_by_model.values()])
@@ -70,6 +75,7 @@ class StepReport:
     """A line of `metrics.jsonl`. It is equal on all ranks. Fields that are None do not apply, and are left out."""
 
     step: int  # from 1
+    epoch: float = 0.0  # the passes over the data, with this step
     loss: float
     grad_norm: float  # before clipping
     lr: float
@@ -79,9 +85,12 @@ class StepReport:
     seconds: float = 0.0
     tokens_per_second: float = 0.0
     denoiser: str
+    expert: str | None = None  # `high_noise` or `low_noise`, where the model has two denoisers
     role: str | None = None  # whose update it was, where a method trains several
     losses: list[float]  # of each sample
     levels: list[float]  # each sample's mean noise level
+    weights: list[float] | None = None  # of each sample's source, unless all are 1. `losses` include them.
+    preserved: list[bool] | None = None  # whether each sample has `role: preserve`, if any has
     values: dict[str, float] = field(default_factory=dict)  # what the method, a custom loss or the optimizer named
     # Mean norms since the last log, of updates with only stills, only clips, or both.
     grad_norm_image: float | None = None

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from finetune.artifacts.video import write_picture, write_video
+from finetune.core.bars import show_sampling
 from finetune.core.batch import Tensors
 from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
@@ -134,8 +135,7 @@ def live_pipeline(run: Run) -> Any:
     """The stock pipeline around the denoisers that are training, without its text encoders."""
     pipeline = run.family.pipeline(run.for_pipeline(), run.runtime.device, text=False)
     _pin_device(pipeline, run.runtime.device)
-    # None hides it except in a terminal: only there can it sit under the training's bar and then vanish.
-    pipeline.set_progress_bar_config(desc="Sampling", leave=False, disable=None if run.runtime.is_main else True)
+    show_sampling(pipeline, hidden=not run.runtime.is_main)
     return pipeline
 
 

@@ -62,8 +62,11 @@ def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
     figures = run.roles.states[update.role].apply(update.denoiser.name, lr) if healthy else {}
     model = f"{update.role}/{update.denoiser.name}"
     progress.advance(run.prefetcher.batches_per_step, model, applied=healthy, overflow=overflow if loss_scale else None)
+    options = [sample.options for slot in update.slots for sample in slot.samples]
+    weights, preserved = [one.weight for one in options], [one.role == "preserve" for one in options]
     return StepReport(
         step=update.step,
+        epoch=progress.epoch,
         loss=losses.mean,
         grad_norm=norm,
         lr=lr,
@@ -71,9 +74,12 @@ def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
         samples=update.paths,
         dropped=dropped,
         denoiser=update.denoiser.name,
+        expert=update.denoiser.label,
         role=update.role if len(run.roles.states) > 1 else None,
         losses=list(losses.by_position.values()),
         levels=list(losses.levels.values()),
+        weights=weights if set(weights) != {1} else None,
+        preserved=preserved if any(preserved) else None,
         values=losses.values | figures,
         frames_lost=update.frames_lost if run.recipe.parallel.frame_sync == "truncate" else None,
         zeroed=zeroed,

@@ -66,7 +66,10 @@ class Validator:
             samples = VideoSampler(run, self._specs, stop).sample() if self._specs else []
         self._last = step
         loss = fmean(by_level.values()) if by_level else None
-        return {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
+        line = {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
+        if by_level and (experts := [one for one in run.family.denoisers if one.label]):
+            line["by_expert"] = {one.label: fmean(by_level[f"{at:.3g}"] for at in _levels(one)) for one in experts}
+        return line
 
 
 def _specs(recipe: Recipe, family: Family, found: Survey) -> list[VideoSpec]:

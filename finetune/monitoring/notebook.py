@@ -3,12 +3,14 @@
 import base64
 import sys
 import time
+from collections.abc import Callable
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.report.charts import learning_charts
-from finetune.artifacts.report.history import History, SampleVideo
+from finetune.artifacts.report.history import History
+from finetune.artifacts.report.journal import SampleVideo
 from finetune.artifacts.report.plot import BOTTOM, LEFT, RIGHT, Chart
 from finetune.parallel.launch import under_launcher
 
@@ -27,10 +29,11 @@ def in_notebook() -> bool:
 class NotebookView:
     """Two outputs that are updated in place, so that a playing video is not restarted by a new point of a curve."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, read: Callable[[], History]) -> None:
+        """`read` gives the run as it now is."""
         from IPython.display import display
 
-        self._folder = folder
+        self._read = read
         self._charts, self._videos = (display({"text/html": ""}, raw=True, display_id=True) for _ in range(2))
         self._due = 0.0
         self._shown: int | None = None
@@ -39,24 +42,25 @@ class NotebookView:
         started = time.monotonic()
         if started < self._due and not now:
             return
-        history = History(self._folder)
+        history = self._read()
         _show(self._charts, [_svg(chart) for chart in learning_charts(history) if chart.title in _CHARTS])
         latest = next((line for line in reversed(history.validations) if line.samples), None)
         if latest and latest.step != self._shown:
             self._shown, room = latest.step, _VIDEO_BYTES // len(latest.samples)
-            _show(self._videos, [self._figure(sample, latest.step, room) for sample in latest.samples])
-        # A long run's history takes a while to read, and drawing must stay a small share of the time.
+            _show(self._videos, [_figure(history.folder.path, sample, latest.step, room) for sample in latest.samples])
+        # Drawing must stay a small share of the time.
         self._due = time.monotonic() + max(_PAUSE_SECONDS, 50 * (time.monotonic() - started))
 
-    def _figure(self, sample: SampleVideo, step: int, room: int) -> str:
-        path = self._folder / (sample.file or "")
-        if path.is_file() and path.stat().st_size <= room:
-            source = f"data:video/mp4;base64,{base64.b64encode(path.read_bytes()).decode()}"
-            body = f'<video src="{source}" width="256" controls autoplay loop muted playsinline></video>'
-        else:
-            body = f"<p>{escape(sample.error or f'Not shown here: {path}')}</p>"
-        caption = f"Step {step:,}: {escape(sample.prompt)}"
-        return f'<figure style="margin:0;width:256px">{body}<figcaption>{caption}</figcaption></figure>'
+
+def _figure(folder: Path, sample: SampleVideo, step: int, room: int) -> str:
+    path = folder / (sample.file or "")
+    if path.is_file() and path.stat().st_size <= room:
+        source = f"data:video/mp4;base64,{base64.b64encode(path.read_bytes()).decode()}"
+        body = f'<video src="{source}" width="256" controls autoplay loop muted playsinline></video>'
+    else:
+        body = f"<p>{escape(sample.error or f'Not shown here: {path}')}</p>"
+    caption = f"Step {step:,}: {escape(sample.prompt)}"
+    return f'<figure style="margin:0;width:256px">{body}<figcaption>{caption}</figcaption></figure>'
 
 
 def _show(output: Any, parts: list[str]) -> None:

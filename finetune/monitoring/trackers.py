@@ -82,6 +82,7 @@ class Trackers:
     def validated(self, line: dict[str, Any]) -> None:
         """`line` is of `validation.jsonl`."""
         losses = {"loss": line["loss"]} | {f"loss_at_{level}": loss for level, loss in line["by_level"].items()}
+        losses |= {f"loss_{expert}": loss for expert, loss in line.get("by_expert", {}).items()}
         numbers = {f"validation/{name}": loss for name, loss in losses.items() if _is_number(loss)}
         videos = {
             f"samples/{Path(sample['file']).stem}": (self._folder.path / sample["file"], sample["prompt"])
@@ -120,6 +121,8 @@ def _summarize(lines: Sequence[Mapping[str, Any]]) -> dict[str, float]:
             series[f"train/{name}"].append(line.get(name))
         for name in ("loss", "grad_norm"):
             series[_tag("train", line, name)].append(line.get(name))
+        if expert := line.get("expert"):
+            series[_tag("train", line, f"loss_{expert}")].append(line.get("loss"))
         for name, value in line.get("values", {}).items():
             series[_tag("values", line, name)].append(value)
     finite = {tag: list(filter(_is_number, values)) for tag, values in series.items()}

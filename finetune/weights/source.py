@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from safetensors import safe_open
 
+from finetune.core.bars import quiet_loading
 from finetune.errors import UserError
 from finetune.weights.hub import HubSnapshot
 from finetune.weights.tensors import SafetensorsWeights
@@ -145,9 +146,10 @@ class ModelSource:
     def _from_pretrained(self, name: str, folder: Path | None, **options: Any) -> Any:
         """The libraries only warn of a weight that they leave random. They do not count a tied one as missing."""
         try:
-            model, report = self.component_class(name).from_pretrained(
-                folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
-            )
+            with quiet_loading():
+                model, report = self.component_class(name).from_pretrained(
+                    folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
+                )
         except OSError as error:
             raise UserError(f"`model.path`: cannot read {self.folder / name} ({error}). {_FETCH_AGAIN}") from None
         if unfilled := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:

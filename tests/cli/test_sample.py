@@ -17,7 +17,7 @@ from finetune.engine import sample_videos as sampling
 from finetune.families.base import Family
 from finetune.sampling import compare
 from finetune.sampling.grid import Grid
-from tests.support.media import write_still
+from tests.support.media import write_clip, write_still
 from tests.support.runs import FULL
 from tests.support.tiny import SHALLOW
 from tests.support.variants import Variant, matrix
@@ -110,6 +110,46 @@ def test_a_full_finetune_blends_its_weights(new_recipe, tiny_model):
     assert difference(videos["step-000002-strength-0.25"], videos["step-000002-strength-1"]) > 1
 
 
+@pytest.mark.slow
+def test_several_runs_and_prompts_are_each_what_they_are_alone(lora_run, new_recipe, tmp_path, monkeypatch, caplog):
+    own = {"lora.rank": 2, "train.steps": 1, "validation": KEYS["validation"] | {"seed": 5, "width": 64, "steps": 3}}
+    runs = [lora_run[0], train(new_recipe(KEYS, own))[0]]
+    models, build = [], compare.SavedModel
+
+    def built(*arguments):
+        assert not any(model() for model in models)
+        model = build(*arguments)
+        models.append(weakref.ref(model.denoisers["transformer"]))
+        return model
+
+    monkeypatch.setattr(compare, "SavedModel", built)
+    with exact_frames(compare) as written:
+        flags = ["--prompt", "a hen", "--prompt", "a fox", "--strength", "0", "1", "--output", str(tmp_path)]
+        assert main(["sample", *map(str, runs), *flags]) == 0
+    assert "To make them alike, give --steps." in caplog.text
+    listed = json.loads((tmp_path / "settings.json").read_text())["videos"]
+    videos = {(one["run"], one["prompt"], one["strength"]): written[tmp_path / one["file"]] for one in listed}
+    assert len({frames.tobytes() for frames in videos.values()}) == 8
+    for run in runs:
+        (alone, _) = sample(run, "--seed", 0, "--width", 32, "--output", tmp_path / run.name).values()
+        assert difference(videos[str(run), "a fox", 1], alone) == 0
+    assert difference(written[tmp_path / "grid.mp4"][:, -132:-4:4, -132:-4:4], alone) == 0
+
+
+@pytest.mark.slow
+def test_given_frames_make_the_video_that_validation_made_of_them(new_recipe, tmp_path):
+    stills = [write_still(tmp_path / f"{seed}.png", 32, 32, seed=seed) for seed in range(2)]
+    given = {"last_image": stills[0], "keyframes": {12: stills[1]}, "extend": write_clip(tmp_path / "a.mp4", 5, 32, 32)}
+    keys = {
+        "train.steps": 1,
+        "validation": KEYS["validation"] | {"frames": 17, "prompts": [given | {"prompt": "a fox"}]},
+    }
+    run, validated = train(new_recipe(KEYS, keys, {"train.ema": None}, variant="wan22-ti2v"))
+    videos = sample(run, "--last-image", stills[0], "--keyframe", f"12={stills[1]}", "--extend", given["extend"])
+    assert difference(videos["step-000001-strength-1"], validated) <= 1
+    assert difference(sample(run)["step-000001-strength-1"], validated) > 1
+
+
 USUAL = ("wan22-a14b-t2v", "cosmos2-i2v", "skyreels-df")  # two experts; no LoRA mixin, and an image; a rollout
 
 
@@ -143,6 +183,15 @@ def test_every_variant_samples_as_it_did_in_training(name, tiny_model, tmp_path)
         ("--guidance nan", "--guidance cannot be nan"),
         ("--strength inf", "--strength takes finite numbers"),
         ("--image a.png", "text-to-video. Remove --image"),
+        ("--last-image a.png", "Correct --last-image"),
+        ("--keyframe 4=a.png", "Correct --keyframe."),
+        ("--keyframe last=a.png", "--keyframe takes a frame's number"),
+        ("--extend a.mp4", "Correct --extend"),
+        ("--input control=a.mp4", "Correct --input."),
+        ("--input a.mp4", "needs a name and a value"),
+        ("--input control=a.mp4 --input control=b.mp4", "--input gives control twice"),
+        ("--extra speed=2", "Correct --extra."),
+        ("--step best", "held-out"),
         ("--output {taken}", "grid.mp4 exists and would be lost"),
         ("--output {taken}/grid.mp4/inside", "Cannot write to"),
     ],
@@ -163,7 +212,8 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path, capsys):
 
 @given(rows=st.integers(1, 12), columns=st.integers(1, 8), size=st.sampled_from([(16, 16), (480, 832), (1280, 720)]))
 def test_a_grid_fits_a_4k_screen_and_has_its_labels(rows, columns, size):
-    grid = Grid(["step 100,000 EMA"] * rows, ["strength 0.75"] * columns, (1, *size))
+    labels = f"{'run-' * 50}\nstep 100,000 EMA", f"1. {'a WIDE fox ' * 50}\nstrength 0.75"
+    grid = Grid([labels[0]] * rows, [labels[1]] * columns, (1, *size))
     assert grid.frames.shape[1] <= 2304 and grid.frames.shape[2] <= 4096
     top, left = grid._corner(rows - 1, columns - 1)
     assert grid.frames[0, top:, : grid._left].max() > 200 and grid.frames[0, : grid._top, left:].max() > 200

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from PIL import Image
 
 from finetune.artifacts.video import write_video
 
@@ -82,4 +83,40 @@ def make_run(folder):
         "data": {"default_caption": MARKUP},
     }
     write_lines(folder / "recipe.yaml", [recipe])
+    return folder
+
+
+def make_experts_run(folder, *, lr=1e-4, steps=200, state="done"):
+    """Two experts in turns, with a control video and a reference. `clips/00007.mp4` has twice the usual loss."""
+    rng, experts = np.random.default_rng(steps), (("transformer_2", "low_noise"), ("transformer", "high_noise"))
+    updates = []
+    for step in range(1, steps + 1):
+        denoiser, expert = experts[step % 2]
+        files = rng.integers(0, 30, 2)
+        levels = rng.uniform(0.875, 1, 2) if step % 2 else rng.uniform(0, 0.875, 2)
+        losses = (
+            (0.1 + levels**2) * (0.5 + 30 / (step * lr / 1e-4 + 60)) * rng.lognormal(0, 0.1, 2) * (1 + (files == 7))
+        )
+        line = update(step, rng) | {"epoch": step / 16, "denoiser": denoiser, "expert": expert, "lr": lr}
+        line |= {"samples": [f"clips/{file:05d}.mp4" for file in files], "levels": levels.tolist()}
+        updates.append(line | {"losses": losses.tolist(), "loss": losses.mean()})
+    write_lines(folder / "metrics.jsonl", updates)
+
+    frames = np.full((8, 32, 48, 3), (40, min(255, 1e6 * lr), 200), np.uint8)
+    write_video(folder / "samples/control.mp4", np.full_like(frames, 128), 8)
+    Image.new("RGB", (32, 32), "orange").save(folder / "samples/reference.png")
+    validations = []
+    for step in range(0, steps + 1, 100):
+        samples = [{"prompt": text, "file": f"samples/{step}-{index}.mp4"} for index, text in enumerate(PROMPTS)]
+        samples[0]["inputs"] = {"control": "samples/control.mp4", MARKUP: "samples/reference.png"}
+        for sample in samples:
+            write_video(folder / sample["file"], frames, 8)
+        loss = 0.2 + 20 / (step * lr / 1e-4 + 100)
+        by_expert = {"high_noise": 1.5 * loss, "low_noise": 0.5 * loss}
+        validations.append({"step": step, "loss": loss, "by_expert": by_expert, "samples": samples})
+        (folder / f"snapshots/step-{step:06d}").mkdir(parents=True)
+    write_lines(folder / "validation.jsonl", validations)
+    write_lines(folder / "status.json", [{"version": 1, "state": state, "step": steps}])
+    recipe = {"output_dir": str(folder), "seed": 0, "optimizer": {"lr": lr}, "train": {"steps": 400, "epochs": 25}}
+    write_lines(folder / "recipe.yaml", [recipe | {"data": {"default_caption": f"{MARKUP} {steps}"}}])
     return folder

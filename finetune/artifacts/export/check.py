@@ -12,6 +12,7 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from finetune.core.bars import quiet_loading
 from finetune.core.seeding import generator
 from finetune.errors import TrainingError
 from finetune.families.base import Family
@@ -71,7 +72,7 @@ def digest(tensor: Tensor) -> int:
 
 def check_model(folder: Path, stock_class: Any, digests: Mapping[str, int], variant: str | None) -> None:
     """The stock class finds all its weights in `folder`, and they have these digests."""
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), quiet_loading():
         _, report = stock_class.from_pretrained(
             folder, variant=variant, device_map={"": "meta"}, output_loading_info=True
         )

@@ -1,5 +1,5 @@
-"""`report.html`: one offline page that shows how a run is going. Imports no torch."""
+"""Offline pages that show how a run is going, and how several compare. Imports no torch."""
 
-from finetune.artifacts.report.page import write_report
+from finetune.artifacts.report.page import write_comparison, write_report
 
-__all__ = ["write_report"]
+__all__ = ["write_comparison", "write_report"]

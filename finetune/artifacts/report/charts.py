@@ -2,29 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-
-import numpy as np
+from typing import NamedTuple
 
 from finetune.artifacts.report.history import History, Points, RoleHistory
 from finetune.artifacts.report.plot import Chart, Series, chart
 
-LEVEL_BINS = 10
 MAX_CURVES = 12
 MAX_OWN_CHARTS = 48
 
+_HELD_OUT = "The same files, noise and levels every time, so steps compare. A rise means overfitting."
+_TRAINING = "Mostly the luck of each step's noise. The line is a mean; the faint trace keeps every spike."
+
+
+class ExpertLoss(NamedTuple):
+    name: str
+    training: float  # over its last updates
+    held_out: float | None  # at the last validation
+
+
+def expert_losses(history: History) -> list[ExpertLoss]:
+    """Empty where the model has one denoiser."""
+    held_out = history.validations[-1].by_expert if history.validations else {}
+    return [
+        ExpertLoss(_label(name, _in_words(expert)), losses.lately(), None if name else held_out.get(expert))
+        for name, role in history.roles.items()
+        for denoiser, losses in role.losses.items()
+        if losses and (expert := history.expert(denoiser))
+    ]
+
 
 def learning_charts(history: History) -> list[Chart]:
-    held_out, by_level = Points(), defaultdict[str, Points](Points)
+    by_level = defaultdict[str, Points](Points)
     for line in history.validations:
-        held_out.add(line.step, line.loss)
         for level, loss in line.by_level.items():
             by_level[f"level {level}"].add(line.step, loss)
     best = history.best.step if history.best else None
     charts = [
         chart(
             "Held-out loss",
-            "The same files, noise and levels every time, so steps compare. A rise means overfitting.",
-            _series({"held out": held_out}),
+            _HELD_OUT,
+            _series(_held_out_by_expert(history) | {"held out": _held_out(history)}),
             mark=best,
         ),
         chart(
@@ -33,11 +50,7 @@ def learning_charts(history: History) -> list[Chart]:
             _series(by_level),
             mark=best,
         ),
-        chart(
-            "Training loss",
-            "Mostly the luck of each step's noise. The line is a mean; the faint trace keeps every spike.",
-            _by_role(history, lambda role: role.losses, noisy=True),
-        ),
+        chart("Training loss", _TRAINING, _series(_training_losses(history), noisy=True)),
         chart(
             "Training loss by noise level",
             "Mean per sample, from clean (0) to pure noise (1), early and late in the run.",
@@ -70,14 +83,67 @@ def health_charts(history: History) -> list[Chart]:
     return [one for one in charts if one]
 
 
+def comparison_charts(runs: Mapping[str, History]) -> list[Chart]:
+    """Each has a curve for each run, in the run's colour. Experts and roles get charts of their own."""
+    series: dict[tuple[str, str], list[Series]] = defaultdict(list)  # by the kind of chart, and what it is of
+    for place, (name, run) in enumerate(runs.items()):
+        curves = {
+            "Held-out loss": {"": _held_out(run)} | _held_out_by_expert(run),
+            "Training loss": _training_losses(run, plain=""),
+            "Gradient norm": {role or "": one.metrics["grad_norm"] for role, one in run.roles.items()},
+            "Learning rate": {role or "": one.metrics["lr"] for role, one in run.roles.items()},
+            "Seconds per step": {"": run.metrics["seconds"]},
+        }
+        for kind, parts in curves.items():
+            for part, points in parts.items():
+                noisy = kind not in ("Held-out loss", "Learning rate")
+                series[kind, part].append(Series(name, points.x, points.y, noisy, place))
+    notes = {"Held-out loss": _HELD_OUT, "Training loss": _TRAINING, "Gradient norm": "Before clipping."}
+    charts = [
+        chart(f"{kind}, {part}" if part else kind, notes.get(kind, ""), lines, linear=kind == "Learning rate")
+        for (kind, part), lines in sorted(series.items(), key=lambda item: list(curves).index(item[0][0]))
+    ]
+    return [one for one in charts if one]
+
+
+def _held_out(history: History) -> Points:
+    points = Points()
+    for line in history.validations:
+        points.add(line.step, line.loss)
+    return points
+
+
+def _held_out_by_expert(history: History) -> dict[str, Points]:
+    """Empty unless two experts train, since the loss of one is the whole loss."""
+    curves = defaultdict[str, Points](Points)
+    for line in history.validations:
+        for expert, loss in line.by_expert.items():
+            curves[_in_words(expert)].add(line.step, loss)
+    return curves if len(curves) > 1 else {}
+
+
+def _training_losses(history: History, plain: str | None = None) -> dict[str, Points]:
+    """`plain` is what to call a denoiser that is no expert, in place of its name."""
+    curves = {}
+    for name, role in history.roles.items():
+        for denoiser, losses in role.losses.items():
+            expert = history.expert(denoiser)
+            curves[_label(name, _in_words(expert) if expert else denoiser if plain is None else plain)] = losses
+    return curves
+
+
+def _in_words(expert: str) -> str:
+    return expert.replace("_", " ")
+
+
 def _norms(role: RoleHistory) -> dict[str, Points]:
     kinds = {"clips": "grad_norm_video", "stills": "grad_norm_image", "mixed": "grad_norm_mixed"}
-    norms = {label: role.metrics[name] for label, name in kinds.items() if len(role.metrics[name].x)}
+    norms = {label: role.metrics[name] for label, name in kinds.items() if role.metrics[name]}
     return norms or {"all": role.metrics["grad_norm"]}
 
 
 def _label(role: str | None, name: str) -> str:
-    return f"{role}: {name}" if role else name
+    return ": ".join(filter(None, (role, name)))
 
 
 def _by_role(
@@ -90,21 +156,11 @@ def _by_role(
 
 
 def _series(curves: Mapping[str, Points], noisy: bool = False) -> list[Series]:
-    return [Series(name, one.x, one.y, noisy) for name, one in curves.items() if len(one.x)][:MAX_CURVES]
+    return [Series(name, one.x, one.y, noisy) for name, one in curves.items() if one][:MAX_CURVES]
 
 
 def _loss_by_level(name: str | None, role: RoleHistory) -> list[Series]:
-    steps, levels, losses = role.sample_losses()
-    if not len(steps):
-        return []
-    first, last = int(steps.min()), int(steps.max())
-    quarter = (last - first + 1) // 4
-    spans = [(first, first + quarter - 1), (last - quarter + 1, last)] if quarter >= 5 else [(first, last)]
-    series = []
-    for start, end in spans:
-        inside = (steps >= start) & (steps <= end)
-        bins = np.clip(levels[inside] * LEVEL_BINS, 0, LEVEL_BINS - 1).astype(int)
-        counts = np.bincount(bins)
-        x, y = (np.bincount(bins, values[inside])[counts > 0] / counts[counts > 0] for values in (levels, losses))
-        series.append(Series(_label(name, f"steps {start:,} to {end:,}"), x, y))
-    return series
+    return [
+        Series(_label(name, f"steps {span.first:,} to {span.last:,}"), span.levels, span.losses)
+        for span in role.by_level.early_and_late()
+    ]

@@ -1,87 +1,99 @@
-"""The grid of sample videos: a row for each prompt, a column for each step."""
+"""The grid of sample videos: a column for each step, and a row for each prompt of each run."""
 
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from pathlib import PurePosixPath
 
-from finetune.artifacts.report.history import History, SampleVideo, ValidationLine
-from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.report.history import History
+from finetune.artifacts.report.journal import SampleVideo, ValidationLine
+from finetune.artifacts.report.links import Links
 
 MAX_COLUMNS = 40
 MAX_ROWS = 100
 MAX_VIDEOS = 600  # browsers refuse more than about a thousand players on a page
+_STILLS = (".png", ".jpg", ".jpeg", ".webp")
 
-
-@dataclass(frozen=True)
-class Column:
-    step: int
-    best: bool
-    snapshot: str | None  # a relative URL
+Prompt = tuple[str, int]  # its text, and how many prompts up to it have that text
 
 
 @dataclass(frozen=True)
 class Cell:
-    video: str | None = None  # a relative URL
+    url: str | None = None
+    still: bool = False
     problem: str | None = None
 
 
 @dataclass(frozen=True)
+class Row:
+    run: int  # its place among the runs
+    inputs: dict[str, Cell]  # what the row's latest video was given, by name
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
 class Gallery:
-    columns: list[Column]
-    rows: list[tuple[str, list[Cell]]]
-    sampled_steps: int  # in the run, of which the page may show only some
+    steps: list[int]
+    groups: list[tuple[str, list[Row]]]  # by prompt
+    sampled_steps: int  # in the runs, of which the page may show only some
     prompts: int
 
-
-def gallery(history: History) -> Gallery:
-    sampled = {line.step: _by_row(line) for line in history.validations if line.samples}
-    rows = list(dict.fromkeys(row for samples in sampled.values() for row in samples))
-    shown = rows[:MAX_ROWS]
-    best = history.best.step if history.best else None
-    steps = _spread(list(sampled), min(MAX_COLUMNS, MAX_VIDEOS // max(1, len(shown))), keep=best)
-    return Gallery(
-        columns=[Column(step, step == best, snapshot_url(history.folder, step)) for step in steps],
-        rows=[(row[0], [_cell(history.folder.path, sampled[step].get(row)) for step in steps]) for row in shown],
-        sampled_steps=len(sampled),
-        prompts=len(rows),
-    )
+    @property
+    def has_inputs(self) -> bool:
+        return any(row.inputs for _, rows in self.groups for row in rows)
 
 
-def snapshot_url(folder: RunFolder, step: int) -> str | None:
-    """The LoRA file of a step, or its folder where it has several."""
-    snapshot = folder.snapshot(step)
-    if not snapshot.is_dir():
-        return None
-    files = list(snapshot.glob("*.safetensors"))
-    name = quote(files[0].name) if len(files) == 1 else ""
-    return f"{snapshot.relative_to(folder.path).as_posix()}/{name}"
+def gallery(runs: Sequence[tuple[History, Links]]) -> Gallery:
+    sampled = [{line.step: _by_prompt(line) for line in run.validations if line.samples} for run, _ in runs]
+    prompts = list(dict.fromkeys(prompt for run in sampled for videos in run.values() for prompt in videos))
+    shown = prompts[: max(1, MAX_ROWS // len(runs))]
+    all_steps = sorted({step for run in sampled for step in run})
+    keep = {run.best.step for run, _ in runs if run.best} | {max(run) for run in sampled if run}
+    steps = _spread(all_steps, min(MAX_COLUMNS, MAX_VIDEOS // max(1, len(shown) * len(runs))), keep)
+    groups = []
+    for prompt in shown:
+        rows = []
+        for place, (_, links) in enumerate(runs):
+            if videos := {step: videos[prompt] for step, videos in sampled[place].items() if prompt in videos}:
+                rows.append(_row(place, links, videos, steps))
+        groups.append((prompt[0], rows))
+    return Gallery(steps, groups, len(all_steps), len(prompts))
 
 
-def _by_row(line: ValidationLine) -> dict[tuple[str, int], SampleVideo]:
+def _by_prompt(line: ValidationLine) -> dict[Prompt, SampleVideo]:
     """Rows follow the prompt, as the list may change on a resume. One prompt may appear twice, with unlike seeds."""
     seen: Counter[str] = Counter()
-    rows = {}
+    videos = {}
     for sample in line.samples:
         seen[sample.prompt] += 1
-        rows[sample.prompt, seen[sample.prompt]] = sample
-    return rows
+        videos[sample.prompt, seen[sample.prompt]] = sample
+    return videos
 
 
-def _spread(steps: list[int], count: int, keep: int | None) -> list[int]:
-    """At most `count` of `steps`, evenly spaced, with the first, the last and `keep`."""
+def _spread(steps: list[int], count: int, keep: Collection[int]) -> list[int]:
+    """About `count` of `steps`, evenly spaced, with the first, the last and those to `keep`."""
     if len(steps) <= count:
         return steps
-    even = {steps[round(index * (len(steps) - 1) / (count - 2))] for index in range(count - 1)}
-    return [step for step in steps if step in even or step == keep]
+    gaps = max(1, count - len(keep) - 1)
+    even = {steps[round(index * (len(steps) - 1) / gaps)] for index in range(gaps + 1)}
+    return [step for step in steps if step in even or step in keep]
 
 
-def _cell(folder: Path, sample: SampleVideo | None) -> Cell:
+def _row(place: int, links: Links, videos: dict[int, SampleVideo], steps: list[int]) -> Row:
+    latest = next((video for video in reversed(videos.values()) if video.file), videos[max(videos)])
+    inputs = {name: _file(links, file) for name, file in latest.inputs.items()}
+    return Row(place, inputs, [_cell(links, videos.get(step)) for step in steps])
+
+
+def _cell(links: Links, sample: SampleVideo | None) -> Cell:
     if sample is None:
         return Cell()
     if sample.file is None:
         return Cell(problem=f"Failed: {sample.error or 'no reason was recorded'}")
-    path = PurePosixPath(sample.file.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts or not (folder / path).is_file():
-        return Cell(problem=f"{sample.file} is not in the run's folder")
-    return Cell(video=quote(str(path), errors="surrogateescape"))
+    return _file(links, sample.file)
+
+
+def _file(links: Links, name: str) -> Cell:
+    if url := links.recorded(name):
+        return Cell(url, still=PurePosixPath(name).suffix.lower() in _STILLS)
+    return Cell(problem=f"{name} is not in the run's folder")

@@ -1,19 +1,19 @@
 """What a run's folder records. The run may be live, or may have died at any moment, so every part is optional."""
 
-import json
 from array import array
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from math import isfinite
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from finetune.artifacts.report.journal import JournalReader, MetricsLine, ValidationLine, parse
+from finetune.artifacts.report.sample_losses import FileScores, LossByLevel, draws
 from finetune.artifacts.run_folder import RUN_VERSION, RunFolder, lowest_loss, steps_in
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError
@@ -21,48 +21,8 @@ from finetune.errors import UserError
 MAX_INCIDENTS = 100
 OF_A_ROLE = ("grad_norm", "lr")
 NORMS_BY_KIND = ("grad_norm_image", "grad_norm_video", "grad_norm_mixed")  # means since the last log, of any role
-OF_THE_RUN = ("seconds", "tokens_per_second", "frames_lost", "zeroed", "loss_scale")
-Step = Annotated[int, Field(ge=0, lt=2**53)]
-
-
-class MetricsLine(BaseModel):
-    """A line of metrics.jsonl."""
-
-    step: Step
-    role: str | None = None  # whose update it was, where a method trains several models
-    denoiser: str | None = None
-    loss: float | None = None
-    grad_norm: float | None = None
-    grad_norm_image: float | None = None
-    grad_norm_video: float | None = None
-    grad_norm_mixed: float | None = None
-    lr: float | None = None
-    seconds: float | None = None
-    tokens_per_second: float | None = None
-    frames_lost: float | None = None
-    zeroed: float | None = None
-    loss_scale: float | None = None
-    skipped: bool = False
-    samples: list[str] = Field(default_factory=list)
-    dropped: list[str] = Field(default_factory=list)
-    levels: list[float | None] = Field(default_factory=list)
-    losses: list[float | None] = Field(default_factory=list)
-    values: dict[str, float | None] = Field(default_factory=dict)
-
-
-class SampleVideo(BaseModel):
-    prompt: str
-    file: str | None = None
-    error: str | None = None
-
-
-class ValidationLine(BaseModel):
-    """A line of validation.jsonl."""
-
-    step: Step
-    loss: float | None = None
-    by_level: dict[str, float | None] = {}
-    samples: list[SampleVideo] = []
+OF_THE_RUN = ("epoch", "seconds", "tokens_per_second", "frames_lost", "zeroed", "loss_scale")
+_DIFFUSERS_EXPERTS = {"transformer": "high_noise", "transformer_2": "low_noise"}  # for lines that name no `expert`
 
 
 class BucketSummary(BaseModel):
@@ -91,27 +51,36 @@ class Summary(BaseModel):
     skipped: list[UnusedFile] = []
 
 
-Record = TypeVar("Record", bound=BaseModel)
-
-
 class Points:
     """The finite values of one quantity by step, at 16 bytes each."""
 
     def __init__(self) -> None:
         self._x, self._y = array("d"), array("d")
 
+    def __len__(self) -> int:
+        return len(self._x)
+
     def add(self, x: float, y: float | None) -> None:
         if y is not None and isfinite(y):
             self._x.append(x)
             self._y.append(y)
 
+    def at(self, x: float) -> float | None:
+        index = bisect_left(self._x, x)
+        return self._y[index] if index < len(self) and self._x[index] == x else None
+
+    def lately(self, count: int = 50) -> float:
+        """The mean of the last values."""
+        return float(np.mean(self._y[-count:]))
+
+    # Copies, since an array cannot grow while a view of it lives.
     @property
     def x(self) -> NDArray[np.float64]:
-        return np.asarray(self._x)
+        return np.array(self._x)
 
     @property
     def y(self) -> NDArray[np.float64]:
-        return np.asarray(self._y)
+        return np.array(self._y)
 
 
 @dataclass(frozen=True)
@@ -130,7 +99,7 @@ class RoleHistory:
         self.metrics: dict[str, Points] = defaultdict(Points)  # by the names in OF_A_ROLE and NORMS_BY_KIND
         self.losses: dict[str, Points] = defaultdict(Points)  # by denoiser
         self.values: dict[str, Points] = defaultdict(Points)  # the user's own
-        self._sample_losses = array("f")
+        self.by_level = LossByLevel()
 
     def add(self, line: MetricsLine) -> None:
         self.losses[line.denoiser or "transformer"].add(line.step, line.loss)
@@ -141,50 +110,78 @@ class RoleHistory:
                 self.metrics[name].add(line.step, getattr(line, name))
         for name, value in line.values.items():
             self.values[name].add(line.step, value)
-        if len(line.levels) == len(line.losses):
-            for level, loss in zip(line.levels, line.losses, strict=True):
-                if level is not None and loss is not None:
-                    self._sample_losses.extend((line.step, level, loss))
-
-    def sample_losses(self) -> NDArray[np.float32]:
-        """The step, noise level and loss of every trained sample, [3,N]."""
-        table = np.asarray(self._sample_losses).reshape(-1, 3).T
-        return table[:, np.isfinite(table).all(axis=0)]
 
 
 class History:
+    """Keep one, and call `update`, to follow a live run: each line of its logs is then read only once."""
+
     def __init__(self, path: Path) -> None:
-        self.folder = folder = RunFolder(path)
+        self.folder = RunFolder(path)
+        self._forget()
+        self.update()
+
+    def update(self) -> None:
+        folder = self.folder
+        if self._metrics_log.was_rewritten() or self._validation_log.was_rewritten():
+            self._forget()
         self.notices: list[str] = []
         self.status = folder.status() or {}
         self.summary = self._read_summary()
-        self.recipe_text, self._recipe = self._read_recipe()
-        by_step = {line.step: line for line in self._lines(folder.validation.path, ValidationLine)}
-        self.validations = [by_step[step] for step in sorted(by_step)]
-        saved = {*steps_in(folder.checkpoints), *steps_in(folder.snapshots)}
-        best_step = lowest_loss({step: line.loss for step, line in by_step.items()}, saved)
-        self.best = None if best_step is None else by_step[best_step]
-
-        self.last_step = self.skipped = self.incident_count = 0
-        self.metrics: dict[str, Points] = defaultdict(Points)  # by the names in OF_THE_RUN
-        self.roles: dict[str | None, RoleHistory] = defaultdict(RoleHistory)  # None where one model trains
-        self.incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
-        self.suspects: Counter[str] = Counter()
-        for line in self._lines(folder.metrics.path, MetricsLine):
+        self._read_recipe()
+        self._validated |= {line.step: line for line in self._validation_log.new_lines()}
+        for line in self._metrics_log.new_lines():
             self._add(line)
+        self.notices += filter(None, (self._validation_log.notice, self._metrics_log.notice))
+
+        self.validations = [self._validated[step] for step in sorted(self._validated)]
+        saved = {*steps_in(folder.checkpoints), *steps_in(folder.snapshots)}
+        best_step = lowest_loss({line.step: line.loss for line in self.validations}, saved)
+        self.best = None if best_step is None else self._validated[best_step]
+
+    @property
+    def step(self) -> int:
+        return self.last_step or self.status.get("step", 0)
+
+    @property
+    def epoch(self) -> float | None:
+        """None for a run from before epochs were recorded."""
+        return self.metrics["epoch"].at(self.last_step)
 
     @property
     def value_names(self) -> list[str]:
         """Of the user's own values, in any role."""
         return list(dict.fromkeys(name for role in self.roles.values() for name in role.values))
 
-    def setting(self, section: str, name: str) -> str | None:
-        keys = self._recipe.get(section)
+    def expert(self, denoiser: str) -> str | None:
+        """Such as `high_noise`. None where the model has one denoiser."""
+        two = any("transformer_2" in role.losses for role in self.roles.values())
+        return self._experts.get(denoiser) or (_DIFFUSERS_EXPERTS.get(denoiser) if two else None)
+
+    def setting(self, section: str, name: str) -> Any:
+        keys = self.recipe.get(section)
         return keys.get(name) if isinstance(keys, dict) else None
 
+    def _forget(self) -> None:
+        self._metrics_log = JournalReader(self.folder.metrics.path, MetricsLine)
+        self._validation_log = JournalReader(self.folder.validation.path, ValidationLine)
+        self._validated: dict[int, ValidationLine] = {}
+        self._experts: dict[str, str] = {}
+        self.recipe_text = ""
+        self.recipe: dict[str, Any] = {}
+        self.last_step = self.skipped = self.incident_count = 0
+        self.metrics: dict[str, Points] = defaultdict(Points)  # by the names in OF_THE_RUN
+        self.roles: dict[str | None, RoleHistory] = defaultdict(RoleHistory)  # None where one model trains
+        self.files = FileScores()
+        self.incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
+        self.suspects: Counter[str] = Counter()
+
     def _add(self, line: MetricsLine) -> None:
-        self.last_step = line.step
-        self.roles[line.role].add(line)
+        self.last_step, role, drawn = line.step, self.roles[line.role], draws(line)
+        role.add(line)
+        role.by_level.add(line.step, drawn)
+        self.files.add(drawn)
+        if line.denoiser and line.expert:
+            self._experts[line.denoiser] = line.expert
         for name in OF_THE_RUN:
             self.metrics[name].add(line.step, getattr(line, name))
         if line.skipped or line.dropped:
@@ -194,53 +191,24 @@ class History:
             self.skipped += line.skipped
             self.incident_count += 1
 
-    def _lines(self, path: Path, kind: type[Record]) -> Iterator[Record]:
-        if not path.is_file():
-            return
-        unreadable = []
-        with path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                if record := _parse(line, kind):
-                    yield record
-                elif line.endswith(b"\n") and line.strip():  # without its end, it is still being written
-                    unreadable.append(number)
-        if unreadable:
-            self.notices.append(
-                f"{path.name} has unreadable lines, which are left out: {len(unreadable):,}, from line {unreadable[0]}."
-            )
-
     def _read_summary(self) -> Summary:
         path = self.folder.summary_file
         if not path.is_file():
             return Summary()
-        summary = _parse(path.read_bytes(), Summary)
+        summary = parse(path.read_bytes(), Summary)
         if summary is None or summary.version > RUN_VERSION:
             self.notices.append(f"{path.name} is damaged or from a newer release, so it is left out.")
             return Summary()
         return summary
 
-    def _read_recipe(self) -> tuple[str, dict[str, Any]]:
+    def _read_recipe(self) -> None:
         path = self.folder.recipe_file
         text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        if text == self.recipe_text and self.recipe:
+            return
         try:
-            recipe = _parse_recipe(text, path.name)
+            recipe = parse_yaml(text, path.name)
         except UserError as error:
             self.notices.append(str(error))
             recipe = None
-        return text, recipe if isinstance(recipe, dict) else {}
-
-
-@lru_cache(maxsize=1)  # a run refreshes its report at every save
-def _parse_recipe(text: str, name: str) -> Any:
-    return parse_yaml(text, name)
-
-
-def _parse(data: bytes, kind: type[Record]) -> Record | None:
-    try:
-        return kind.model_validate_json(data)
-    except ValueError:
-        pass
-    try:  # The fast parser refuses the lone surrogates that stand for undecodable bytes in a file's name.
-        return kind.model_validate(json.loads(data))
-    except (ValueError, RecursionError):
-        return None
+        self.recipe_text, self.recipe = text, recipe if isinstance(recipe, dict) else {}

@@ -1,10 +1,10 @@
 // Only videos in view load and play, so a grid of hundreds stays light.
-// Those of a row start each loop together, so that its steps can be compared frame by frame.
+// Those of a prompt start each loop together, so that they can be compared frame by frame.
 const inView = new Set();
 const play = (video) => video.play().catch(() => {}); // if refused, the video is still a link to its file
 
-function replayIfOver(row) {
-  const videos = [...row.querySelectorAll("video")].filter((video) => inView.has(video) && !video.error);
+function replayIfOver(group) {
+  const videos = [...group.querySelectorAll("video")].filter((video) => inView.has(video) && !video.error);
   if (videos.every((video) => video.paused)) videos.forEach(play);
 }
 
@@ -15,12 +15,12 @@ const watcher = new IntersectionObserver((entries) => {
       play(video);
     } else if (inView.delete(video)) {
       video.pause();
-      replayIfOver(video.closest("tr"));
+      replayIfOver(video.closest("tbody"));
     }
   }
 });
 for (const video of document.querySelectorAll("video")) {
-  for (const event of ["ended", "error"]) video.addEventListener(event, () => replayIfOver(video.closest("tr")));
+  for (const event of ["ended", "error"]) video.addEventListener(event, () => replayIfOver(video.closest("tbody")));
   watcher.observe(video);
 }
 
@@ -52,4 +52,25 @@ for (const chart of document.querySelectorAll(".chart")) {
     where.textContent = "";
     chart.classList.remove("reading");
   });
+}
+
+// The report of a live run loads itself again, and puts the reader back where they were.
+const panes = [...document.querySelectorAll(".scroll")];
+const recipe = document.querySelector("details");
+const paneName = (pane) => `${pane.closest("section").id} ${[...pane.parentNode.children].indexOf(pane)}`;
+if (history.state) {
+  if (recipe) recipe.open = history.state.recipe;
+  for (const pane of panes) pane.scrollTo(...(history.state.panes[paneName(pane)] ?? [0, 0]));
+}
+if (document.body.dataset.refresh) {
+  // A run that was killed still says that it is running, and only the time gives it away.
+  document.querySelector("#written").textContent = `Written ${new Date(document.lastModified).toLocaleString()}.`;
+  const due = Date.now() + 1000 * document.body.dataset.refresh;
+  const timer = setInterval(() => {
+    if (Date.now() < due || document.hidden || !getSelection().isCollapsed) return;
+    clearInterval(timer);
+    const places = panes.map((pane) => [paneName(pane), [pane.scrollLeft, pane.scrollTop]]);
+    history.replaceState({ recipe: recipe?.open, panes: Object.fromEntries(places) }, "");
+    location.reload();
+  }, 1000);
 }

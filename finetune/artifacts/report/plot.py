@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 LEFT, RIGHT, TOP, BOTTOM = 56, 464, 10, 196  # the plotting area, in a view of 484 x 220
 MAX_POINTS = 400
 TREND_POINTS = 50
+COLOURS = 6  # in the style sheet
 
 Values = NDArray[np.float64]
 
@@ -19,6 +20,7 @@ class Series:
     x: Values  # ascending
     y: Values  # finite
     noisy: bool = False  # drawn as a trend, over a faint band that keeps every spike
+    place: int | None = None  # decides its colour; by default, its place in the chart
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Curve:
     name: str
     points: list[tuple[float, float, str, str]]  # x and y in the view, then both as text
     band: list[tuple[float, float]]  # a closed outline
+    colour: int
+    dashed: bool
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def chart(
     steps = over == "step"
     x = Axis(0, max(1, *(one.x.max() for one in series)), LEFT, RIGHT, whole=steps)
     y = _value_axis(min(one.y.min() for one in series), max(one.y.max() for one in series), linear)
-    curves = [_curve(one, x, y, over) for one in series]
+    curves = [_curve(one, x, y, over, index if one.place is None else one.place) for index, one in enumerate(series)]
     return Chart(title, note, x, y, curves, None if mark is None else float(x.place(mark)))
 
 
@@ -102,17 +106,17 @@ def _value_axis(low: float, high: float, linear: bool) -> Axis:
     return Axis(max(0.0, low - margin) if low >= 0 else low - margin, high + margin, BOTTOM, TOP)
 
 
-def _curve(series: Series, x: Axis, y: Axis, over: str) -> Curve:
+def _curve(series: Series, x: Axis, y: Axis, over: str, place: int) -> Curve:
     smoothed = series.noisy and len(series.x) >= 20
     count = min(TREND_POINTS, len(series.x) // 4) if smoothed else MAX_POINTS
     starts = _starts(len(series.x), count)
     sizes = np.diff(starts, append=len(series.x))
     xs, ys = (np.add.reduceat(values, starts) / sizes for values in (series.x, series.y))
-    points = [
-        (float(x.place(a)), float(y.place(b)), f"{over} {a:,.0f}" if x.whole else f"{over} {a:.2f}", number(b, 4))
-        for a, b in zip(xs, ys, strict=True)
-    ]
-    return Curve(series.name, points, _band(series, x, y) if len(points) < len(series.x) else [])
+    wheres = [f"{over} {a:,.0f}" if x.whole else f"{over} {a:.2f}" for a in xs.tolist()]
+    values = [number(b, 4) for b in ys.tolist()]
+    points = list(zip(x.place(xs).tolist(), y.place(ys).tolist(), wheres, values, strict=True))
+    band = _band(series, x, y) if len(points) < len(series.x) else []
+    return Curve(series.name, points, band, place % COLOURS, dashed=place >= COLOURS)
 
 
 def _band(series: Series, x: Axis, y: Axis) -> list[tuple[float, float]]:

@@ -6,31 +6,44 @@ from types import SimpleNamespace
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from finetune.artifacts.report import write_report
-from tests.support.made_up_run import MARKUP, make_run
+from finetune.artifacts.report import write_comparison, write_report
+from finetune.artifacts.run_folder import RunFolder
+from tests.support.made_up_run import MARKUP, PROMPTS, make_experts_run, make_run, update
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="needs `chromium` on PATH")]
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    # Moved after it is written, to a name that a URL must escape.
-    written = write_report(make_run(tmp_path_factory.mktemp("written") / "run")).parent
-    folder = written.rename(written.with_name("my run #2"))
+def browser():
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, chromium_sandbox=not as_root)
-        seen = SimpleNamespace(page=browser.new_page(offline=True), folder=folder, requests=[], complaints=[])
-        seen.page.on("request", lambda request: seen.requests.append(request.url))
-        seen.page.on("console", lambda message: seen.complaints.append(message.text))
-        seen.page.on("pageerror", lambda error: seen.complaints.append(error.message))
-        seen.page.goto((folder / "report.html").as_uri())
-        yield seen
+        yield browser
         browser.close()
+
+
+def visit(browser, path):
+    seen = SimpleNamespace(page=browser.new_page(offline=True), folder=path.parent, requests=[], complaints=[])
+    seen.page.on("request", lambda request: seen.requests.append(request.url))
+    seen.page.on("console", lambda message: seen.complaints.append(message.text))
+    seen.page.on("pageerror", lambda error: seen.complaints.append(error.message))
+    seen.page.goto(path.as_uri())
+    return seen
+
+
+@pytest.fixture(scope="module")
+def opened(browser, tmp_path_factory):
+    # Moved after it is written, to a name that a URL must escape.
+    written = write_report(make_run(tmp_path_factory.mktemp("written") / "run")).parent
+    folder = written.rename(written.with_name("my run #2"))
+    seen = visit(browser, folder / "report.html")
+    yield seen
+    seen.page.close()
 
 
 def chart(page, title):
@@ -134,3 +147,69 @@ def test_the_page_fits_a_phone(opened):
     width = opened.page.evaluate("document.documentElement.scrollWidth")
     opened.page.set_viewport_size({"width": 1280, "height": 720})
     assert width <= 375
+
+
+def test_a_live_report_shows_its_experts_and_inputs_and_refreshes_itself(browser, tmp_path):
+    run = make_experts_run(tmp_path / "run", state="running")
+    seen = visit(browser, write_report(run))
+    page = seen.page
+    assert page.locator("#epoch").inner_text().split() == ["Epoch", "12.5", "of", "25"]
+    assert page.locator(".expert dt").all_inner_texts() == ["Loss, high noise", "Loss, low noise"]
+    assert page.locator(".expert dd:last-child").all_inner_texts() == ["held out 0.4", "held out 0.1333"]
+    assert page.locator("#hard-files code").first.inner_text() == "clips/00007.mp4"
+    row = page.locator(".gallery tbody").first
+    row.scroll_into_view_if_needed()
+    assert row.locator("figcaption").all_inner_texts() == ["control", MARKUP[:39] + "…"]
+    page.wait_for_function("() => document.querySelector('.inputs video').currentTime > 0")
+    page.wait_for_function("() => document.querySelector('.inputs img').naturalWidth === 32")
+    assert row.locator(".inputs video").bounding_box()["y"] == row.locator("video").last.bounding_box()["y"]
+    page.locator("#samples .scroll").evaluate("pane => pane.scrollTo(pane.scrollWidth, 0)")
+    assert row.locator(".inputs video").bounding_box()["x"] > row.locator("th").bounding_box()["x"] + 170
+
+    page.clock.install()
+    page.reload()
+    page.locator("#recipe summary").click()
+    page.locator("#hard-files .scroll").evaluate("pane => pane.scrollTo(0, 20)")
+    height = page.evaluate("scrollY")
+    RunFolder(run).metrics.append(update(201, np.random.default_rng(0)) | {"epoch": 13})
+    RunFolder(run).write_status("done", 201)
+    write_report(run)
+    with page.expect_event("load"):
+        page.clock.fast_forward("00:31")
+    assert page.locator("#epoch dd").first.inner_text() == "13"
+    assert page.locator("#recipe pre").is_visible()
+    assert page.locator("#hard-files .scroll").evaluate("pane => pane.scrollTop") == 20
+    assert abs(page.evaluate("scrollY") - height) < 50 < height  # the line about refreshing has gone
+    assert page.locator("body").get_attribute("data-refresh") is None
+    assert seen.complaints == []
+    page.close()
+
+
+def test_a_comparison_plays_every_run_s_videos_and_draws_a_curve_for_each(browser, tmp_path):
+    names = ["slow #1", "a&amp;b {{ 7 }}"]
+    runs = [make_experts_run(tmp_path / "made" / name, lr=n * 1e-4, steps=n * 100) for n, name in enumerate(names, 1)]
+    write_report(runs[1])
+    write_comparison(runs)
+    moved = (tmp_path / "made").rename(tmp_path / "moved")
+    seen = visit(browser, moved / names[0] / "comparison.html")
+    page = seen.page
+    assert page.locator("#runs td:first-child").all_inner_texts() == names
+    differing = page.locator("#differences code").all_inner_texts()
+    assert differing == ["optimizer.lr", "0.0001", "0.0002", "data.default_caption", f"{MARKUP} 100", f"{MARKUP} 200"]
+    assert page.locator(".gallery th p").all_inner_texts() == list(PROMPTS)
+    assert (page.locator("script").count(), page.title()) == (1, f"{', '.join(names)} · reeltune")
+
+    videos = page.locator("video").element_handles()
+    assert len(videos) == 2 + 2 * (2 + 3)  # the controls, and two prompts at each run's steps
+    for video in videos:
+        video.scroll_into_view_if_needed()
+        page.wait_for_function("video => video.currentTime > 0", arg=video)
+    for title in ("Held-out loss", "Held-out loss, high noise", "Training loss, low noise"):
+        lines = chart(page, title).locator("polyline")
+        assert len(set(lines.evaluate_all("lines => lines.map(line => getComputedStyle(line).stroke)"))) == 2
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    page.get_by_role("link", name=names[1]).click()
+    assert page.locator("h1").inner_text().startswith(names[1])
+    assert seen.complaints == []
+    page.close()

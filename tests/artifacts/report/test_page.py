@@ -11,6 +11,7 @@ from finetune.artifacts.report import write_report
 from finetune.artifacts.report.charts import health_charts, learning_charts
 from finetune.artifacts.report.gallery import gallery
 from finetune.artifacts.report.history import History
+from finetune.artifacts.report.links import Links
 from finetune.errors import UserError
 from tests.support.made_up_run import make_run, update, write_lines
 
@@ -68,6 +69,19 @@ def test_charts_show_the_recorded_numbers(tmp_path):
     assert plotted(tmp_path, "Training loss by noise level") == {"steps 1 to 2": ["2", "6"]}
     assert plotted(tmp_path, "Loss scale") == {"loss_scale": ["1.024k"]}
     assert "Frames lost" not in page(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "names"),
+    [
+        ([{"denoiser": "transformer", "expert": "high_noise"}], ["high noise"]),
+        ([{"denoiser": "transformer"}, {"denoiser": "transformer_2"}], ["high noise", "low noise"]),  # an older run
+        ([{"denoiser": "transformer"}], ["transformer"]),
+    ],
+)
+def test_experts_are_called_high_and_low_noise(tmp_path, lines, names):
+    write_lines(tmp_path / "metrics.jsonl", [line | {"step": step, "loss": 1} for step, line in enumerate(lines)])
+    assert list(plotted(tmp_path, "Training loss")) == names
 
 
 def test_roles_are_charted_apart(tmp_path):
@@ -142,7 +156,9 @@ def test_rows_follow_their_prompt_and_link_only_inside_the_run(run):
     first = [{"prompt": "cat", "file": "a #1.mp4"}, {"prompt": "cat", "file": "../outside.mp4"}]
     second = [{"prompt": "dog", "file": str(run / "a #1.mp4")}, {"prompt": "cat", "file": "a #1.mp4"}]
     write_lines(run / "validation.jsonl", [{"step": 0, "samples": first}, {"step": 9, "samples": second}])
-    rows = [(prompt, [cell.video for cell in cells]) for prompt, cells in gallery(History(run)).rows]
+    history = History(run)
+    groups = gallery([(history, Links(history.folder, history.folder.report_file))]).groups
+    rows = [(prompt, [cell.url for cell in row.cells]) for prompt, (row,) in groups]
     assert rows == [("cat", ["a%20%231.mp4"] * 2), ("cat", [None, None]), ("dog", [None, None])]
 
 
