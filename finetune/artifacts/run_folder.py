@@ -100,14 +100,20 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write_json(self.summary_file.name, summary)
 
-    def claim(self) -> None:
-        """Take the folder for this run. The operating system drops the lock of a process that dies."""
+    def try_lock(self) -> bool:
+        """False if a run is using the folder. The operating system drops the lock of a process that dies."""
         self._lock = FileLock(self.path / ".lock", thread_local=False)
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            return False
+        return True
+
+    def claim(self) -> None:
+        """Take the folder for this run."""
         with writing_to(self.path, "choose another `output_dir`"):
-            try:
-                self._lock.acquire(timeout=0)
-            except Timeout:
-                raise UserError(f"Another run is using {self.path}. Stop it, or choose another `output_dir`.") from None
+            if not self.try_lock():
+                raise UserError(f"Another run is using {self.path}. Stop it, or choose another `output_dir`.")
         ours = [self.recipe_file, self.identity_file, self.metrics.path, self.checkpoints]
         ours += [self.snapshots, self.export, self.samples, self.report_file]
         taken = [path.name for path in ours if path.exists()]

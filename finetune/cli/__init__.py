@@ -14,7 +14,7 @@ from finetune import __version__
 from finetune.errors import STOPPED_STATUS, TrainingError, UserError
 from finetune.monitoring.console import show_messages
 
-COMMANDS = ("prepare", "train", "plan", "cache", "export", "sample", "report", "doctor", "recipes", "demo")
+COMMANDS = ("prepare", "train", "plan", "cache", "export", "sample", "report", "clean", "doctor", "recipes", "demo")
 
 _GRACE_SECONDS = 20
 

@@ -52,12 +52,16 @@ def export_run(
     return export_to(output or folder.export, recipe, family, trained, step=step, format=format, dtype=dtype, ema=ema)
 
 
+def check_is_run(folder: RunFolder) -> None:
+    if folder.status() is None or not folder.recipe_file.is_file():
+        lacking = f"{folder.status_file.name} or {folder.recipe_file.name}"
+        raise UserError(f"{folder.path} is not a run: it lacks {lacking}. Name a recipe's `output_dir`.")
+
+
 def open_run(run: Path) -> tuple[Recipe, Family]:
     """The run's stored recipe, and its family. Reads no weights."""
     folder = RunFolder(run)
-    if folder.status() is None or not folder.recipe_file.is_file():
-        lacking = f"{folder.status_file.name} or {folder.recipe_file.name}"
-        raise UserError(f"{run} is not a run: it lacks {lacking}. Name a recipe's `output_dir`.")
+    check_is_run(folder)
     recipe = Recipe.load(folder.recipe_file)
     if identity := folder.identity():
         folder.check_recipe(identity, recipe)
