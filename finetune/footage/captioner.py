@@ -1,6 +1,7 @@
 """Captions from a vision-language model."""
 
 import os
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,7 +12,7 @@ from finetune.core.hub_errors import explaining_hub
 from finetune.errors import UserError
 
 _MAX_TOKENS = 160
-_SENTENCE_ENDS = ".!?\u3002"
+_SENTENCES = re.compile(r".*(?:[.!?](?= |$)|\u3002)")
 
 
 class CaptionError(Exception):
@@ -95,7 +96,8 @@ class Captioner:
 
 def whole_sentences(text: str) -> str:
     """Without a last sentence that was cut off, unless that is all there is."""
-    return text[: max(map(text.rfind, _SENTENCE_ENDS)) + 1] or text
+    whole = _SENTENCES.match(text)
+    return whole[0] if whole else text
 
 
 def _fetch_config(name: str) -> None:

@@ -13,7 +13,10 @@ from finetune.footage.bars import BLACK
 Thumbnails = Sequence[np.ndarray]  # uint8 [H,W,3] for each frame
 
 _CUT_SCORE = 3.0  # on the scale of FFmpeg's `scdet`: a percentage of the whole range of levels
-_CUT_RATIO = 2.5  # of the change at a cut to the changes around it
+_CUT_RATIO, _UNLIKE_CUT_RATIO = (
+    2.5,
+    2.0,
+)  # of the change at a cut to those around it; the second, between unlike pictures
 # How far around, in frames or in seconds if that is more: animation and raised frame rates repeat their pictures.
 _AROUND_FRAMES, _AROUND_SECONDS = 6, 0.25
 _FLASH_SECONDS = 0.15
@@ -60,7 +63,8 @@ def _hard_cuts(thumbnails: Thumbnails, fps: float) -> set[int]:
         lit = (np.maximum(thumbnails[frame - 1], thumbnails[frame]).max(2) > BLACK).mean()
         around = [*changes[max(1, frame - reach) : frame], *changes[frame + 1 : frame + reach + 1]]
         usual = sorted(around)[-2] if len(around) > 1 else sum(around)  # the largest may be another cut
-        stands_out = scores[frame] >= _CUT_SCORE * lit and changes[frame] >= _CUT_RATIO * usual
+        ratio = _UNLIKE_CUT_RATIO if _are_unlike(thumbnails[frame - 1], thumbnails[frame]) else _CUT_RATIO
+        stands_out = scores[frame] >= _CUT_SCORE * lit and changes[frame] >= ratio * usual
         if stands_out and not _is_flash(thumbnails, frame, max(1, round(_FLASH_SECONDS * fps))):
             cuts.add(frame)
     return cuts
@@ -108,17 +112,26 @@ def _fades(thumbnails: Thumbnails, fps: float, cuts: set[int]) -> np.ndarray:
 
 def _is_blend(before: np.ndarray, middle: np.ndarray, after: np.ndarray) -> bool:
     """Whether `middle` is a mix of two unlike pictures. Motion also lies between them, but keeps its contrast."""
-    if _distance(before, after) < 5:
+    if _distance(before, after) < 5 or not _are_unlike(before, after):
         return False
-    lit = np.maximum(before, after).max(2) > BLACK
-    first, mixed, last = (cells - cells.mean(0) for cells in (before[lit], middle[lit], after[lit]))
-    if np.vdot(first, last) >= 0.5 * np.linalg.norm(first) * np.linalg.norm(last):
-        return False
+    first, mixed, last = _patterns(before, middle, after)
     step = last - first
     share = np.vdot(mixed - first, step) / np.vdot(step, step)
     blend = first + share * step
     is_near = np.linalg.norm(mixed - blend) < _RESIDUAL * np.linalg.norm(step)
     return bool(0.3 < share < 0.7 and is_near and np.linalg.norm(mixed) < 1.08 * np.linalg.norm(blend))
+
+
+def _are_unlike(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether their correlation is low, which a change of light does not make it."""
+    first, second = _patterns(one, other)
+    return bool(np.vdot(first, second) < 0.5 * np.linalg.norm(first) * np.linalg.norm(second))
+
+
+def _patterns(*thumbnails: np.ndarray) -> list[np.ndarray]:
+    """The pixels of each, less their mean colour, and without the bars that all share."""
+    lit = np.max(thumbnails, axis=(0, 3)) > BLACK
+    return [pixels - pixels.sum(0) / max(1, len(pixels)) for pixels in (thumbnail[lit] for thumbnail in thumbnails)]
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> float:

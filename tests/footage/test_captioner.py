@@ -1,0 +1,84 @@
+"""The captioner, on a tiny random model of the default's architecture."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from finetune.errors import UserError
+from finetune.footage.captioner import Captioner, CaptionError, whole_sentences
+from tests.support.footage import scene
+from tests.support.hub import stand_in_hub
+
+needs_torchvision = pytest.mark.skipif(find_spec("torchvision") is None, reason="needs the `captions` extra")
+MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+TEMPLATE = (
+    "{% for part in messages[0].content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def tiny_qwen(tmp_path_factory):
+    import transformers as hf
+
+    from tests.support.tiny.language import QWEN
+    from tests.support.tiny.parts import byte_tokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("qwen"), byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": MARKS})
+    pixels = {"patch_size": 16, "size": {"shortest_edge": 1024, "longest_edge": 1 << 20}}
+    parts = hf.Qwen2VLImageProcessor(**pixels), tokenizer, hf.Qwen3VLVideoProcessor(**pixels)
+    hf.Qwen3VLProcessor(*parts, chat_template=TEMPLATE).save_pretrained(folder)
+    names = ["image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "deepstack_visual_indexes": [0]}
+    config = hf.Qwen3VLConfig(
+        text_config=QWEN | {"vocab_size": len(tokenizer), "head_dim": 24, "num_hidden_layers": 1},
+        vision_config=vision | {"out_hidden_size": QWEN["hidden_size"], "initializer_range": 0.2},
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(MARKS), strict=True)),
+    )
+    torch.manual_seed(0)
+    hf.Qwen3VLForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+@needs_torchvision
+@pytest.mark.parametrize("device", ["any", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_model_sees_a_shot_as_a_video_with_its_times_and_a_picture_as_a_picture(tiny_qwen, device, monkeypatch):
+    monkeypatch.setattr("finetune.footage.captioner._MAX_TOKENS", 12)
+    captioner, calls = Captioner(tiny_qwen, "Tell of this {kind}."), []
+    captioner._model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
+
+    def asked(frames, fps):
+        calls.clear()
+        caption = captioner.describe(frames, fps)
+        assert caption and "Tell of" not in caption
+        return caption, captioner._processor.decode(calls[0]["input_ids"][0], skip_special_tokens=True)
+
+    caption, question = asked(scene(0, 4), 0.5)
+    assert question == "<1.0 seconds><5.0 seconds>Tell of this video."
+    assert asked(scene(0, 4), 0.5)[0] == caption != asked(scene(1, 4), 0.5)[0]
+    assert asked(scene(0, 1), 0)[1] == "Tell of this picture."
+    if device == "cuda":
+        assert (calls[0]["input_ids"].device.type, captioner._model.dtype) == ("cuda", torch.bfloat16)
+    with pytest.raises(CaptionError, match="aspect ratio"):
+        captioner.describe(scene(0, 1, height=2, width=640), 0)
+
+
+@needs_torchvision
+def test_a_model_that_cannot_caption_is_refused_with_the_cause(tiny_model, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="cannot be loaded as a vision-language model"):
+        Captioner(str(tiny_model() / "text_encoder"), "")
+    with stand_in_hub(monkeypatch, tmp_path / "hub"), pytest.raises(UserError, match="Check the spelling"):
+        Captioner("lab/mistyped", "")
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr("finetune.footage.captioner.find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"\[captions\]"):
+        Captioner("any", "")
+
+
+def test_a_caption_that_was_cut_off_ends_at_a_sentence():
+    assert whole_sentences("A fox runs. It is 3.5 m from the") == "A fox runs."
+    assert whole_sentences("A fox runs through") == "A fox runs through"
