@@ -70,10 +70,8 @@ def test_the_model_cards_code_gives_the_pipeline_the_inputs_of_training(name, va
         (folder / "control.mp4").rename(folder / "source.mp4")
     with control_of_first_pass() as seen:
         run_snippet(folder)
-    # The clips have been through YUV, and the card's grey is a byte.
-    difference = seen[0] - family.pack(variant.batch(), torch.float32)["control_hidden_states"]
-    print(difference.abs().mean(), difference.abs().max())
-    assert difference.abs().mean() < 0.01
+    trained = family.pack(variant.batch(), torch.float32)["control_hidden_states"]
+    assert_close(seen[0], trained, atol=0.05 if family.inpaints_clip else 1e-4, rtol=0)  # the card's grey is a byte
 
 
 def test_inpainting_never_sees_what_it_is_to_generate(variants):
