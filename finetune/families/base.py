@@ -110,6 +110,7 @@ class Family(ABC):
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
     text_length: int  # tokens that the text encoder takes
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
+    vae_takes_batches = True
     one_dtype = False  # whether the stock pipeline hands tensors between its components without casting them
     negative_prompt: str | None = None  # what the model's makers sample with
     sampling_shift: float | None = None  # likewise, where the checkpoint's scheduler stores another
@@ -255,7 +256,8 @@ class Family(ABC):
                 return _row(self.encode_media(parts, pixels[None].to(device)))
 
         # An outside `encode_media` is promised one clip at a time.
-        return Encoder(one, many if self.encode_media.__module__.startswith("finetune.families.") else None)
+        is_own = self.encode_media.__module__.startswith("finetune.families.")
+        return Encoder(one, many if is_own and self.vae_takes_batches else None)
 
     def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
         """Load the encoders of text. The function returns what is cached: unbatched CPU tensors."""

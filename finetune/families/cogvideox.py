@@ -1,6 +1,6 @@
 """CogVideoX 2B, 5B and 1.5: text-to-video and image-to-video, by v-prediction."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -97,8 +97,11 @@ class CogVideoX(Family):
         return super().media_settings() | {"frames_per_token": self.geometry.patch[0]}
 
     def encode_text(self, parts: Parts, caption: str) -> Tensors:
-        embeds = encoders.unmasked_t5(parts["tokenizer"], parts["text_encoder"], caption, self.text_length)
-        return {"prompt_embeds": embeds}
+        return self.encode_texts(parts, [caption])[0]
+
+    def encode_texts(self, parts: Parts, captions: Sequence[str]) -> list[Tensors]:
+        embeds = encoders.unmasked_t5(parts["tokenizer"], parts["text_encoder"], list(captions), self.text_length)
+        return encoders.split_rows(prompt_embeds=embeds)
 
     def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
         latents = batch.noisy

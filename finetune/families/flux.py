@@ -1,5 +1,6 @@
 """FLUX.1, on stills: each is a clip of one frame."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -58,9 +59,12 @@ class Flux(Family):
         return {name: value[:, :, None] for name, value in posterior.items()}
 
     def encode_text(self, parts: Parts, caption: str) -> Tensors:
-        embeds = encoders.unmasked_t5(parts["tokenizer_2"], parts["text_encoder_2"], caption, self.text_length)
-        pooled = encoders.pooled_clip(parts["tokenizer"], parts["text_encoder"], caption)
-        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+        return self.encode_texts(parts, [caption])[0]
+
+    def encode_texts(self, parts: Parts, captions: Sequence[str]) -> list[Tensors]:
+        embeds = encoders.unmasked_t5(parts["tokenizer_2"], parts["text_encoder_2"], list(captions), self.text_length)
+        pooled = encoders.pooled_clip(parts["tokenizer"], parts["text_encoder"], list(captions))
+        return encoders.split_rows(prompt_embeds=embeds, pooled_prompt_embeds=pooled)
 
     @cached_property
     def tokenizer(self) -> Any:

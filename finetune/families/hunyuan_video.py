@@ -110,6 +110,7 @@ class HunyuanVideo(_Hunyuan):
 class HunyuanVideo15(_Hunyuan):
     cache_name = "finetune.families.hunyuan_video:HunyuanVideo15"
     name = "hunyuan-video-1.5"
+    vae_takes_batches = False  # its attention mask takes the batch for the heads
     pipelines: ClassVar = {"t2v": "HunyuanVideo15Pipeline"}
     text_length = 1000
     lora_targets = _DOUBLE_BLOCKS

@@ -1,6 +1,7 @@
 """LTX-Video: text-to-video, and image-to-video from a clean first frame."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from finetune.core.splits import ContextSplit
 from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.errors import UserError
 from finetune.families.base import Family, Parts, SampleRequest, to_frames
+from finetune.families.parts.encoders import split_rows
 from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
 from finetune.families.parts.schedule import scheduler_shift
 from finetune.families.parts.shortcuts import add_gated, fewer_timesteps, scale_and_shift, trimmed
@@ -76,10 +78,13 @@ class LTX(Family):
         return {"mean": (posterior.mean - mean) / std, "std": posterior.std / std}
 
     def encode_text(self, parts: Parts, caption: str) -> Tensors:
+        return self.encode_texts(parts, [caption])[0]
+
+    def encode_texts(self, parts: Parts, captions: Sequence[str]) -> list[Tensors]:
         embeds, mask, *_ = self.assemble(parts).encode_prompt(
-            caption, do_classifier_free_guidance=False, max_sequence_length=self.text_length
+            list(captions), do_classifier_free_guidance=False, max_sequence_length=self.text_length
         )
-        return {"prompt_embeds": embeds, "prompt_attention_mask": mask}
+        return split_rows(prompt_embeds=embeds, prompt_attention_mask=mask)
 
     def text_tokens(self, stored: Tensors) -> int:
         used = stored["prompt_attention_mask"].nonzero()

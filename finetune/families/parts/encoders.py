@@ -15,16 +15,23 @@ def scaled_posterior(vae: Any, pixels: Tensor, shift: float = 0.0) -> Tensors:
     return {"mean": (posterior.mean - shift) * scale, "std": posterior.std * scale}
 
 
-def padded_tokens(tokenizer: Any, text: str, length: int) -> Any:
-    """`input_ids` and `attention_mask`, each [1,length]."""
+def padded_tokens(tokenizer: Any, text: str | list[str], length: int) -> Any:
+    """`input_ids` and `attention_mask`, each [B,length]."""
     return tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
 
 
-def unmasked_t5(tokenizer: Any, encoder: Any, caption: str, length: int) -> Tensor:
-    """[1,length,D]. The encoder attends to its padding, so every position depends on the caption and on `length`."""
-    return encoder(padded_tokens(tokenizer, caption, length).input_ids.to(encoder.device)).last_hidden_state
+def unmasked_t5(tokenizer: Any, encoder: Any, captions: list[str], length: int) -> Tensor:
+    """[B,length,D]. The encoder attends to its padding, so every position depends on the caption and on `length`."""
+    return encoder(padded_tokens(tokenizer, captions, length).input_ids.to(encoder.device)).last_hidden_state
 
 
-def pooled_clip(tokenizer: Any, encoder: Any, caption: str) -> Tensor:
-    """[1,D]: CLIP's summary of the caption's first 77 tokens."""
-    return encoder(padded_tokens(tokenizer, caption, CLIP_LENGTH).input_ids.to(encoder.device)).pooler_output
+def pooled_clip(tokenizer: Any, encoder: Any, captions: str | list[str]) -> Tensor:
+    """[B,D]: CLIP's summary of each caption's first 77 tokens."""
+    return encoder(padded_tokens(tokenizer, captions, CLIP_LENGTH).input_ids.to(encoder.device)).pooler_output
+
+
+def split_rows(**batched: Tensor) -> list[Tensors]:
+    """Tensors [B,...] as B mappings of tensors [1,...]."""
+    return [
+        dict(zip(batched, rows, strict=True)) for rows in zip(*(one.split(1) for one in batched.values()), strict=True)
+    ]
