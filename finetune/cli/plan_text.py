@@ -18,6 +18,7 @@ from finetune.data.notices import caption_notices, frame_checks
 from finetune.data.preview import Previews, write_previews
 from finetune.data.sample import Attachment
 from finetune.data.scan import remember_failures
+from finetune.engine.epochs import planned_steps
 from finetune.errors import UserError, counted
 from finetune.families.downloads import Download, pending_download
 from finetune.footage.sheet.of_samples import write_sheet
@@ -183,10 +184,11 @@ class Plan:
         train, batches = self._recipe.train, sum(self._batches.values())
         per_step, note = int(train.batches_per_step), self._start.batch_note
         steps = f"{batches / per_step:,.1f}".removesuffix(".0")
+        total = planned_steps(self._recipe, batches)
         caveat = f"\n{'':<10}({note})" if note else ""
         return (
             f"{counted(len(self.survey.samples), 'sample')} in {steps} steps of {counted(per_step, 'micro-batch')}; "
-            f"{train.steps:,} steps are {train.steps * per_step / batches:,.1f} epochs{caveat}"
+            f"{total:,} steps are {total * per_step / batches:,.1f} epochs{caveat}"
         )
 
     def _warnings(self) -> list[str]:

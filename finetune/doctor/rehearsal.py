@@ -26,6 +26,7 @@ from finetune.doctor.random_model import lend_tokenizers, with_random_model
 from finetune.doctor.report import Failed
 from finetune.doctor.trials import Trial
 from finetune.engine.context import settle_context
+from finetune.engine.epochs import planned_steps, with_steps
 from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.start import join_launch
 from finetune.errors import counted
@@ -111,6 +112,8 @@ def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _
     check_weight_options(recipe.memory, layout, lora=recipe.lora is not None)
     runtime.require_shared(recipe.cache_dir, "TMPDIR")
     own = _local_data(recipe, family, comm)
+    if own is not None:
+        recipe = with_steps(recipe, planned_steps(recipe, BatchSampler(own.samples, recipe.seed).batches_per_epoch))
     bucket, mean_share, extras = _largest_bucket(recipe, family, own)
     rows = comm.first(lambda: _write_sample(bucket, extras, frame_rate(recipe.data, family), folder))
     rows = [row | dict.fromkeys(recipe.data.inputs, row["video"]) for row in rows]

@@ -16,7 +16,7 @@ from finetune.core.memory import free_memory
 from finetune.core.seeding import deterministic_kernels
 from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
 from finetune.engine.context import settle_context
-from finetune.engine.epochs import total_steps, with_steps
+from finetune.engine.epochs import planned_steps, total_steps, with_steps
 from finetune.engine.executors import Executor, PipelineExecutor
 from finetune.engine.prefetch import Prefetcher
 from finetune.engine.progress import Progress
@@ -131,7 +131,8 @@ def _assemble(
     buckets = {*found.samples.buckets, *found.holdout.buckets}
     per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
     _check(recipe, family, runtime, metas, found)
-    compiled = compiles(recipe.train, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
+    about_as_long = with_steps(recipe, planned_steps(recipe, len(found.samples))).train  # the batches come later
+    compiled = compiles(about_as_long, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
     comm.each(partial(check_download, recipe, family))
     base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, comm)
 

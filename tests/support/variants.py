@@ -224,7 +224,9 @@ class Variant:
         if self.last_image is not None:
             settings["last_image"] = self._write(folder, "last_frame", self.frames[-1:])
         if self.inputs:
-            settings["inputs"] = {name: self._write(folder, name, one, **EXACT) for name, one in self.sampling_inputs.items()}
+            settings["inputs"] = {
+                name: self._write(folder, name, one, **EXACT) for name, one in self.sampling_inputs.items()
+            }
         return settings
 
     def _write(self, folder, stem, frames, **format):
@@ -232,7 +234,9 @@ class Variant:
             as_images(frames)[0].save(folder / f"{stem}.png")
             return folder / f"{stem}.png"
         # Lossless, since x264's choices at any other quality can differ from one call to the next.
-        return write_frames(folder / f"{stem}.mp4", frames.numpy(), fps=int(self.recipe.data.fps), options={"crf": "0"}, **format)
+        return write_frames(
+            folder / f"{stem}.mp4", frames.numpy(), fps=int(self.recipe.data.fps), options={"crf": "0"}, **format
+        )
 
     def training_recipe(self, folder, overrides=None):
         """A small fp32 run on the variant's clip, with its data and output under `folder`."""
