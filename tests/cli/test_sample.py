@@ -1,6 +1,7 @@
 """`finetune sample` gives the videos that stock diffusers gives with the run's exports."""
 
 import json
+import re
 import shutil
 import weakref
 
@@ -148,6 +149,36 @@ def test_given_frames_make_the_video_that_validation_made_of_them(new_recipe, tm
     videos = sample(run, "--last-image", stills[0], "--keyframe", f"12={stills[1]}", "--extend", given["extend"])
     assert difference(videos["step-000001-strength-1"], validated) <= 1
     assert difference(sample(run)["step-000001-strength-1"], validated) > 1
+
+
+@pytest.mark.slow
+def test_inputs_make_the_video_that_the_report_shows_beside_them(tiny_model, tmp_path):
+    variant = Variant("wan21-vace-edit", tiny_model("wan21-vace-edit"))
+    inputs = variant.write_prompt_files(tmp_path)["inputs"]
+    keys = {"train.steps": 1, "validation": {"steps": 2, "prompts": [{"prompt": "a fox", "inputs": inputs}]}}
+    run, validated = train(variant.training_recipe(tmp_path, keys))
+    videos = sample(run, *(f"--input={name}={file}" for name, file in inputs.items()))
+    assert difference(videos["step-000001-strength-1"], validated) <= 1
+    assert difference(sample(run, f"--input=control={inputs['control']}")["step-000001-strength-1"], validated) > 1
+    page = (run / "report.html").read_text(encoding="utf-8")
+    shown = re.findall(r'src="(samples/step-000001/input-[^"]+)"[^\n]*\n<figcaption>(\w+)', page)
+    assert {name for file, name in shown if (run / file).is_file()} == inputs.keys()
+
+
+@pytest.mark.slow
+def test_an_extra_is_a_file_or_a_number(new_recipe, tmp_path):
+    row = {"video": str(write_clip(tmp_path / "a.mp4", 5)), "caption": "a", "actions": [[1, 1]] * 5, "speed": 1}
+    keys = {"model.family": "examples.action_family:ActionWan", "data.sources": [], "validation.prompts": []}
+    keys["data.extras"] = {"actions": "per_frame", "speed": "scalar"}
+    np.save(tmp_path / "left.npy", np.full((5, 2), -9))
+    with Trainer(new_recipe(KEYS, keys), dataset=[row]) as trainer:
+        trainer.step()
+        expected = trainer.generate("a fox", extras={"actions": tmp_path / "left.npy", "speed": 0.5}).frames
+    run = trainer.recipe.output_dir
+    videos = sample(run, "--extra", f"actions={tmp_path / 'left.npy'}", "--extra", "speed=0.5")
+    assert difference(videos["step-000001-strength-1"], expected) <= 1
+    assert difference(sample(run)["step-000001-strength-1"], expected) > 1
+    assert json.loads((run / "samples/compare-001/settings.json").read_text())["extras"]["speed"] == 0.5
 
 
 USUAL = ("wan22-a14b-t2v", "cosmos2-i2v", "skyreels-df")  # two experts; no LoRA mixin, and an image; a rollout

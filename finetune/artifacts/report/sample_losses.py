@@ -3,9 +3,9 @@
 Both summaries have a bounded size. They depend on the lines alone, and not on when those were read.
 """
 
-import heapq
-from collections.abc import Iterable
-from math import exp, isfinite, isqrt
+from dataclasses import dataclass, field
+from itertools import compress
+from math import exp, isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -18,30 +18,28 @@ MAX_MARKS = 512
 BLOCK = 2048  # samples that are scored at once
 MAX_FILES = 20_000
 _FEWEST = 8  # samples from which the usual loss is judged
-_REFITS = 8
+_REFITS = 6
 
 
-class Draw(NamedTuple):
-    """One sample in one update."""
+class Draws(NamedTuple):
+    """Some samples of one model's updates. A long run has millions, so they are kept as columns."""
 
-    level: float
-    loss: float  # without its source's weight
-    file: str | None
     model: tuple[str | None, str | None]  # the role and the denoiser
+    levels: list[float]
+    losses: list[float]  # without their sources' weights
+    files: list[str]  # empty if the line does not say
 
 
-def draws(line: MetricsLine) -> list[Draw]:
+def draws(line: MetricsLine) -> Draws:
     """Those with a finite loss. Preserved samples have another target, so their losses do not compare."""
     count, model = len(line.losses), (line.role, line.denoiser)
-    files = line.samples if len(line.samples) == count else [None] * count
-    columns = line.levels, line.losses, files, line.weights or [1.0] * count, line.preserved or [False] * count
+    columns = line.levels, line.losses, line.weights or [1.0] * count, line.preserved or [False] * count
     if any(len(column) != count for column in columns):
-        return []
-    return [
-        Draw(level, loss / weight, file, model)
-        for level, loss, file, weight, preserved in zip(*columns, strict=True)
-        if level is not None and loss is not None and isfinite(level + loss) and weight > 0 and not preserved
-    ]
+        return Draws(model, [], [], [])
+    levels, losses, weights, preserved = np.array(columns, float)  # None becomes NaN
+    usable = np.isfinite(levels) & np.isfinite(losses) & (weights > 0) & (preserved == 0)
+    files = list(compress(line.samples, usable.tolist())) if len(line.samples) == count else []
+    return Draws(model, levels[usable].tolist(), (losses[usable] / weights[usable]).tolist(), files)
 
 
 class Span(NamedTuple):
@@ -61,15 +59,15 @@ class LossByLevel:
         self._marks: list[tuple[int, int, NDArray[np.float64]]] = []  # two steps, and the totals between them
         self._updates, self._stride, self._step = 0, 1, 0
 
-    def add(self, step: int, drawn: list[Draw]) -> None:
-        if not drawn:
+    def add(self, step: int, drawn: Draws) -> None:
+        if not drawn.losses:
             return
         if self._updates % self._stride == 0:
             self._marks.append((self._step, step, np.array(self._totals)))
             if len(self._marks) > MAX_MARKS:
                 self._marks, self._stride = self._marks[::2], 2 * self._stride
         self._updates, self._step = self._updates + 1, step
-        for level, loss, _, _ in drawn:
+        for level, loss in zip(drawn.levels, drawn.losses, strict=True):
             totals = self._totals[int(level * LEVEL_BINS) if 0 <= level < 1 else -1 if level >= 1 else 0]
             totals[0] += 1
             totals[1] += level
@@ -97,46 +95,61 @@ class HardFile(NamedTuple):
     draws: int
 
 
-Scores = dict[str, tuple[float, int]]  # by file: the sum of its log ratios, and their number
-
-
 class FileScores:
     """Each file's loss against that of other samples at the same noise level, around the same time of the run."""
 
     def __init__(self) -> None:
-        self._settled: Scores = {}
-        self._recent: list[Draw] = []
+        self._settled = _Tally()
+        self._recent: dict[object, Draws] = {}  # by model
 
-    def add(self, drawn: list[Draw]) -> None:
-        self._recent += [draw for draw in drawn if draw.loss > 0 and draw.file is not None]
+    def add(self, drawn: Draws) -> None:
+        if not drawn.files:
+            return
+        recent = self._recent.setdefault(drawn.model, Draws(drawn.model, [], [], []))
+        for column, more in zip(recent[1:], drawn[1:], strict=True):
+            column.extend(more)
         # A block is settled only once another follows it, so that the newest samples always have enough company.
-        while len(self._recent) >= 2 * BLOCK:
-            _score(self._recent[:BLOCK], self._settled)
-            del self._recent[:BLOCK]
-            if len(self._settled) > MAX_FILES:
-                self._settled = dict(_highest(self._settled, MAX_FILES // 2))
+        while len(recent.files) >= 2 * BLOCK:
+            self._settled.score(recent, BLOCK)
+            del recent.levels[:BLOCK], recent.losses[:BLOCK], recent.files[:BLOCK]
+            if len(self._settled.counts) > MAX_FILES:
+                self._settled = self._settled.highest(MAX_FILES // 2)
 
     def hardest(self, count: int) -> list[HardFile]:
         """The files above the usual loss, from the highest down."""
-        scores = self._settled.copy()
-        _score(self._recent, scores)
-        if len(scores) < 2:
+        tally = _Tally(self._settled.totals.copy(), self._settled.counts.copy())
+        for recent in self._recent.values():
+            tally.score(recent, len(recent.files))
+        if len(tally.counts) < 2:
             return []
-        files = [HardFile(path, exp(total / draws), draws) for path, (total, draws) in _highest(scores, count)]
+        top = tally.highest(count)
+        files = [HardFile(path, exp(top.totals[path] / draws), draws) for path, draws in top.counts.items()]
         return [file for file in files if round(file.ratio, 2) > 1]
 
 
-def _highest(scores: Scores, count: int) -> Iterable[tuple[str, tuple[float, int]]]:
-    return heapq.nlargest(count, scores.items(), key=lambda item: item[1][0] / item[1][1])
+@dataclass
+class _Tally:
+    """By file, in one order: the sum of the logarithms of its loss over the usual one, and their number."""
 
+    totals: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
-def _score(drawn: list[Draw], scores: Scores) -> None:
-    for model in dict.fromkeys(draw.model for draw in drawn):
-        levels, losses, files, _ = zip(*(draw for draw in drawn if draw.model == model), strict=True)
-        if len(files) >= _FEWEST:
-            for file, excess in zip(files, _excess(np.array(levels), np.log(losses)).tolist(), strict=True):
-                total, count = scores.get(file, (0.0, 0))
-                scores[file] = total + excess, count + 1
+    def score(self, drawn: Draws, first: int) -> None:
+        levels, losses = np.array(drawn.levels[:first]), np.array(drawn.losses[:first])
+        positive = losses > 0
+        if positive.sum() < _FEWEST:
+            return
+        excesses = _excess(levels[positive], np.log(losses[positive])).tolist()
+        for file, excess in zip(compress(drawn.files, positive.tolist()), excesses, strict=True):
+            self.totals[file] = self.totals.get(file, 0.0) + excess
+            self.counts[file] = self.counts.get(file, 0) + 1
+
+    def highest(self, count: int) -> "_Tally":
+        """From the highest mean down."""
+        means = np.fromiter(self.totals.values(), float) / np.fromiter(self.counts.values(), float)
+        files = list(self.totals)
+        top = [files[place] for place in np.argsort(-means, kind="stable")[:count].tolist()]
+        return _Tally({file: self.totals[file] for file in top}, {file: self.counts[file] for file in top})
 
 
 def _excess(levels: NDArray[np.float64], log_losses: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -147,9 +160,9 @@ def _excess(levels: NDArray[np.float64], log_losses: NDArray[np.float64]) -> NDA
     knots = np.unique(np.quantile(logits, np.linspace(0, 1, pieces + 1)))
     hats = [np.interp(logits, knots, peak) for peak in np.eye(len(knots))]
     terms = np.column_stack([*hats, np.linspace(-1, 1, len(levels))])
-    weights = np.ones(len(levels))
+    weights, ridge = np.ones(len(levels)), 1e-9 * np.eye(terms.shape[1])
     for _ in range(_REFITS):  # towards the least absolute errors, so that a hard file does not lift the curve
         weighted = terms.T * weights
-        excess = log_losses - terms @ np.linalg.lstsq(weighted @ terms, weighted @ log_losses, rcond=1e-10)[0]
+        excess = log_losses - terms @ np.linalg.solve(weighted @ terms + ridge, weighted @ log_losses)
         weights = 1 / np.maximum(np.abs(excess), 0.02)
     return excess - np.median(excess)

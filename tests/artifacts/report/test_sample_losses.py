@@ -60,7 +60,7 @@ def test_among_more_files_than_are_remembered_the_hard_one_stays(monkeypatch):
     rng, scores = np.random.default_rng(0), FileScores()
     for step in range(2000):
         scores.add(draws(line(step, [str(step)], rng.random(1), 3 if step == 17 else 1)))
-    assert scores.hardest(1)[0].path == "17" and len(scores._settled) <= 200
+    assert scores.hardest(1)[0].path == "17" and len(scores._settled.counts) <= 200
 
 
 number = st.none() | st.floats(width=32)
