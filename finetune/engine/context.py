@@ -36,7 +36,7 @@ def choose_context(recipe: Recipe, family: Family, layout: Layout, model: nn.Mod
     if obstacle := next(_obstacles(recipe, family, layout, model), None):
         return ContextChoice(1, obstacle)
     assert split is not None
-    frames = max(family.geometry.latent_size(sample.bucket.size)[0] for sample in found.samples)
+    frames = max(family.geometry.latent_size(bucket.size)[0] for bucket in found.samples.buckets)
     passes = int(recipe.train.batches_per_step) * len(chunks_of(frames, recipe.objective.chunks))
     # Only shards are given up, so that under HSDP the tokens travel no further than the weights do.
     spare = [size for size in range(2, layout.data_ranks // passes + 1) if layout.shards % size == 0]

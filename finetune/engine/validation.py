@@ -75,7 +75,7 @@ class Validator:
 def _specs(recipe: Recipe, family: Family, found: Survey) -> list[VideoSpec]:
     if not recipe.validation.prompts:
         return []
-    size = sample_size(recipe.data.buckets, family.geometry, (sample.bucket.size for sample in found.samples))
+    size = sample_size(recipe.data.buckets, family.geometry, (b.size for b in found.samples.buckets.elements()))
     return [video_spec(prompt, recipe.validation, size) for prompt in recipe.validation.prompts]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from finetune import Trainer
 from finetune.data import build_cache, file_index, inventory, probing, survey, surveying, table
 from finetune.data.media.tasks import Reply
 from finetune.errors import TrainingError
@@ -180,6 +181,25 @@ def test_a_new_prompt_is_encoded_without_a_look_at_the_samples(tmp_path, calls):
     calls.clear()
     cache = fill(look(tmp_path), family := PoolingFamily(), prompts=["one", "two"])
     assert (family.captions, cache.encoded, calls["sample"]) == (["two"], 1, 0)
+
+
+def test_a_trainers_warm_start_does_no_more_for_more_samples(new_recipe, tmp_path, calls, caplog):
+    """Any loop over the samples at start-up fails this."""
+    made = []
+    for count in (6, 12):
+        stills(tmp_path / f"data/{count}", count)
+        (tmp_path / f"data/{count}/0.txt").write_text("a long caption " * 400)
+        keys = {"data.sources": [tmp_path / f"data/{count}"], "data.cache_dir": tmp_path / "cache", "data.holdout": 1}
+        keys |= {"data.buckets": [{"frames": 1, "height": 32, "width": 32}], "validation.prompts": ["a"]}
+        keys |= {"train.activation_checkpointing": "auto", "data.frozen": True}
+        for _ in range(2):
+            calls.clear()
+            caplog.clear()
+            Trainer(new_recipe(keys)).close()
+        assert "the tokenizer cuts the caption" in caplog.text
+        assert calls["scan"] == calls["tokens_cut"] == 0
+        made.append(dict(calls))
+    assert made[0] == made[1]
 
 
 def start_twice(home):

@@ -1,7 +1,6 @@
 """The estimate against the allocator's count of real steps."""
 
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from tests.support.low_memory import planned
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import FULL, small_recipe
+from tests.support.samples import survey_of
 from tests.support.tiny import builder
 from tests.support.tiny.contract import Contract
 
@@ -208,7 +208,7 @@ def test_an_outside_family_is_estimated_with_its_extras_and_added_modules(new_re
     settings = {"model.family": "examples.action_family:ActionWan", "data.extras": {"actions": "per_frame"}}
     recipe, family = resolve(new_recipe(settings))
     bucket = Bucket(9, 32, 32)
-    survey = SimpleNamespace(samples=[SimpleNamespace(bucket=bucket, extras=[("actions", (30, 2), "")])])
+    survey = survey_of([bucket], extras=(("actions", (30, 2), ""),))
     need = Estimator(recipe, family, Layout(), survey, gpu=False).footprint(bucket, "full")
     added = sum(parameter.numel() for parameter in family.added_modules("transformer")["action_encoder"].parameters())
     assert need.state == 8 * (15872 + added)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from finetune.parallel.storage import share_of_replicas
 from tests.support.launches import recipe_file
 from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import metrics
+from tests.support.samples import survey_of
 
 pytestmark = pytest.mark.shallow
 
@@ -54,7 +54,7 @@ def test_spare_ranks_share_tokens_at_the_largest_size_that_divides(new_recipe, l
     keys = {"train.batches_per_step": 1, "variant": "wan21-t2v"} | keys
     variant = keys.pop("variant")
     recipe, family = resolve(new_recipe(keys, variant=variant))
-    found = SimpleNamespace(samples=[SimpleNamespace(bucket=Bucket(13, 64, 64))], holdout=[])
+    found = survey_of([Bucket(13, 64, 64)])
     choice = choose_context(recipe, family, Layout(**{"fsdp": True} | layout), skeleton(family, "transformer"), found)
     assert choice.size == size
     assert reason in choice.reason

@@ -22,6 +22,7 @@ from finetune.models.streaming import BlockWeights
 from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 from finetune.parallel.runtime import Runtime
+from tests.support.samples import survey_of
 
 KINDS = ("fp8", "int8", "nf4")
 STREAM = {"memory.stream_blocks": True, "memory.resident_blocks": 0}
@@ -120,5 +121,5 @@ def planned(recipe, *buckets, layout=None):
     recipe, family = resolve(recipe)
     layout = layout or Layout()
     recipe = resolve_hardware(recipe, None, precision="bf16", data_ranks=layout.data_ranks)
-    survey = SimpleNamespace(samples=[SimpleNamespace(bucket=bucket, extras=(), inputs=()) for bucket in buckets])
+    survey = survey_of(buckets)
     return Estimator(recipe, family, layout, survey, gpu=True), upper_bound(recipe, family, layout, survey)
