@@ -28,6 +28,7 @@ SMALL = {"num_layers": 6, "num_attention_heads": 4, "attention_head_dim": 24, "f
 MEDIUM = {"num_layers": 8, "num_attention_heads": 4, "attention_head_dim": 48, "ffn_dim": 768}
 LARGE = {"num_layers": 5, "num_attention_heads": 6, "attention_head_dim": 64, "ffn_dim": 2240}
 DEEP = MEDIUM | {"num_layers": 16}
+VACE = SMALL | {"num_layers": 12, "vace_layers": [0, 2, 4, 6, 8, 10]}
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 1}, "train.batches_per_step": 2}
 CHECKPOINTING = "train.activation_checkpointing"
 
@@ -96,6 +97,9 @@ def assert_near(measured, estimated):
         full(SMALL, "none", {"lora.targets": ["blocks.[345].attn1.to_q"]}, "wan21-t2v", id="late blocks"),
         full(SMALL, "full", {}, "wan22-a14b-i2v", id="two experts"),
         full(MEDIUM, "full", {"memory.quantize": "int8"}, "wan21-t2v", id="int8"),
+        full(VACE, "full", {}, "wan21-vace", id="vace"),
+        full(VACE, "none", FULL, "wan21-vace", id="vace, full finetune"),
+        full(VACE, "full", FULL, "wan21-vace", id="vace, full finetune, recomputed"),
         full({"num_layers": 6}, "attention", {}, "ltx-t2v", id="ltx"),
         full({"num_layers": 4, "num_single_layers": 5}, "none", {}, "hunyuan-video", id="hunyuan"),
     ],
