@@ -346,10 +346,6 @@ class Family(ABC):
         """The denoiser's output as a prediction of `batch.target`. With scored streams: one for each, and `video`."""
         return output[0]
 
-    def added_frames(self, inputs: Collection[str]) -> int:
-        """How many latent frames `pack` adds to the video's, when it is given these inputs."""
-        return 0
-
     def tuning(self, model: nn.Module) -> FastPath | None:
         return None
 

@@ -192,12 +192,16 @@ def test_every_variant_samples_as_it_did_in_training(name, tiny_model, tmp_path)
     keys = {"train.steps": 2, "optimizer.lr": 0.1}
     if name == "skyreels-df":
         keys["objective.chunks"], own["frames"] = {"frames": 2, "context": 2}, 21
+    files = variant.write_prompt_files(tmp_path)
+    flags = [f"--{key}={value}" for key, value in own.items()]
+    flags += [f"--input={name}={file}" for name, file in files.get("inputs", {}).items()]
+    flags += [f"--last-image={files['last_image']}"] if "last_image" in files else []
     with variant.contract.sampling():
         recipe = variant.training_recipe(
-            tmp_path, keys | {"validation": {"steps": 3, "prompts": [own | {"prompt": "a fox"}]}}
+            tmp_path, keys | {"validation": {"steps": 3, "prompts": [own | files | {"prompt": "a fox"}]}}
         )
         run, validated = train(recipe)
-        videos = sample(run, "--strength", 0, 1, *(word for key, value in own.items() for word in (f"--{key}", value)))
+        videos = sample(run, "--strength", 0, 1, *flags)
     assert len(validated) == own.get("frames", variant.size[0])
     assert difference(videos["step-000002-strength-1"], validated) <= 1
     assert difference(videos["step-000002-strength-0"], validated) > 1

@@ -1,6 +1,7 @@
 """Runs the code of docs/new-family.md, on a pipeline that no bundled family trains."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,12 +11,12 @@ import yaml
 from diffusers import SkyReelsV2Pipeline, SkyReelsV2Transformer3DModel
 from torch.testing import assert_close
 
-from finetune import UserError
+from finetune import Recipe, Trainer, UserError
 from finetune.config.model import ModelSettings
 from finetune.families import load_family
 from tests.families import test_stock_contract as contract
 from tests.families.test_training_contract import train_and_reload
-from tests.support.tiny import wan
+from tests.support.tiny import SHALLOW, wan
 from tests.support.variants import CAPTION, Variant
 
 GUIDE = (Path(__file__).parents[2] / "docs/new-family.md").read_text(encoding="utf-8")
@@ -98,3 +99,20 @@ def test_the_contract_catches_a_wrong_convention(outside, right, wrong):
 def test_an_incomplete_family_is_told_what_it_lacks(outside, code, message):
     with pytest.raises(UserError, match=message):
         outside(code)
+
+
+def test_the_guides_in_context_family_trains_and_samples_with_its_control(outside, variants, tiny_model, tmp_path):
+    code, recipe = (re.findall(rf"```{kind}\n(.*?)```", GUIDE, re.DOTALL)[1] for kind in ("python", "yaml"))
+    Path("in_context.py").write_text(code, encoding="utf-8")
+    Path("my.yaml").write_text(recipe, encoding="utf-8")
+    control = variants("wan21-vace").write_data(Path("my_clips")) / "sample.control.mp4"
+    shutil.copyfile(control, "pose.mp4")
+    small = {"model.path": tiny_model(SHALLOW), "data.buckets": [{"frames": 9, "height": 32, "width": 48}]}
+    trainer, seen = Trainer(Recipe.load("my.yaml", small | {"validation.steps": 1})), []
+    trainer.model.patch_embedding.register_forward_pre_hook(lambda _, args: seen.append(args[0].float().cpu()))
+    trainer.step()
+    trainer.generate("a robot dances", inputs={"control": "pose.mp4"})
+    latents, _ = trainer._live.run.cache.read(trainer._live.run.cache.survey.samples[0]).inputs["control"]
+    trained, sampled = seen[0][0, :, 3:], seen[-1][0, :, 3:]
+    assert_close(sampled, latents, atol=0.02, rtol=0)
+    assert (trained - latents).std() < 0.1 * latents.std(), "a draw from its posterior"

@@ -25,7 +25,12 @@ from tests.support.tiny.wan import RELEASED
 GB = 10**9
 CARD = 22 * GB
 RECIPES = ["wan21-t2v-14b-24gb-lora", "wan22-t2v-a14b-24gb-lora"]
+CONDITIONED_14B = [f"wan21-{task}-14b-24gb-lora" for task in ("i2v", "flf2v", "vace")]
 CLIP, LATENTS = Bucket(81, 512, 512), (1, 16, 21, 64, 64)
+IMAGE_ENCODER = {
+    "image_encoder/config.json": {"hidden_size": 1280, "image_size": 224, "patch_size": 14},
+    "image_processor/preprocessor_config.json": {"size": {"shortest_edge": 224}, "crop_size": 224},
+}
 UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 
 
@@ -39,6 +44,9 @@ def released(tiny_model, tmp_path):
         configs = {"vae": model.vae, "text_encoder": text}
         for part, config in (configs | {path.name: model.transformer for path in folder.glob("transformer*")}).items():
             (folder / part / "config.json").write_text(json.dumps(config))
+        for part, widths in IMAGE_ENCODER.items():
+            if (file := folder / part).exists():
+                file.write_text(json.dumps(json.loads(file.read_text()) | widths))
         assert (recipe.data.resolution, recipe.data.frames) == (512, 81)
         return recipe.with_overrides({"model.path": folder})
 
@@ -54,7 +62,12 @@ def step_of(recipe):
 
 
 @pytest.mark.parametrize(
-    ("name", "experts", "ram"), [pytest.param(RECIPES[0], 1, 32, marks=pytest.mark.full), (RECIPES[1], 2, 48)]
+    ("name", "experts", "ram"),
+    [
+        (RECIPES[1], 2, 48),
+        *(pytest.param(name, 1, 32, marks=pytest.mark.full) for name in (RECIPES[0], *CONDITIONED_14B)),
+        *(pytest.param(f"wan22-{task}-a14b-24gb-lora", 2, 48, marks=pytest.mark.full) for task in ("i2v", "flf2v")),
+    ],
 )
 def test_training_fits(released, name, experts, ram):
     need = step_of(released(name))

@@ -125,9 +125,6 @@ class WanVACE(Wan):
         parts = output[0].split([1] * len(names) + [batch.noisy.shape[2]], dim=2)
         return dict(zip((*names, VIDEO), parts, strict=True))
 
-    def added_frames(self, inputs: Collection[str]) -> int:
-        return len(_references(inputs))
-
     def tuning(self, model: nn.Module) -> FastPath:
         return forward.vace_fast_path(model)
 
