@@ -194,7 +194,7 @@ def test_a_downloaded_pair_is_found_by_its_names(tmp_path, names):
         chosen(tmp_path)
 
 
-def test_two_files_are_a_pair_only_if_their_names_say_so(tmp_path, caplog):
+def test_two_files_are_a_pair_only_if_their_names_say_so(tmp_path):
     write_named(tmp_path / "epochs", "fox_high_e30", "fox_low_e45")
     assert chosen(tmp_path / "epochs") == ["fox_high_e30", "fox_low_e45"]
     write_named(tmp_path / "unlike", "high_heels", "low_poly")
@@ -203,10 +203,20 @@ def test_two_files_are_a_pair_only_if_their_names_say_so(tmp_path, caplog):
     write_named(tmp_path / "half", "fox_high_noise", "cat_low_noise")
     with pytest.raises(UserError, match="is one LoRA, and this run trains two experts"):
         chosen(tmp_path / "half/fox_high_noise.safetensors")
-    locate(str(tmp_path / "half/fox_high_noise.safetensors"), "high_noise", alone=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata"),
+    [("fox_HighNoise", None), ("high_noise/fox", None), ("renamed_low_noise", {"expert": "high_noise"})],
+)
+def test_a_file_of_the_other_expert_gets_a_warning(tmp_path, caplog, name, metadata):
+    file = tmp_path / f"{name}.safetensors"
+    file.parent.mkdir(exist_ok=True)
+    save_file(pair(), file, metadata)
+    locate(str(file), "high_noise", alone=True)
     assert not caplog.text
-    locate(str(tmp_path / "half/fox_high_noise.safetensors"), "low_noise", alone=True)
-    assert "sounds like the high_noise expert's" in caplog.text
+    locate(str(file), "low_noise", alone=True)
+    assert "seems to be for the high_noise expert" in caplog.text
 
 
 def test_a_pair_on_the_hub(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from finetune.core.hub_errors import explaining_hub
 from finetune.errors import UserError
 from finetune.weights.lora.experts import expert_of, expert_pairs
 from finetune.weights.source import local_path
+from finetune.weights.tensors import read_header
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,21 @@ _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>.+))?")
 
 def locate(reference: str, label: str | None, *, alone: bool) -> Path:
     """The LoRA file of the denoiser whose folder in an export is `label`. `alone`: the run trains no other."""
+    path = _find(reference, label, alone)
+    if label:
+        made_for = read_header(path).metadata.get("expert") or expert_of(path.name) or expert_of(path.parent.name)
+        if made_for not in (None, label):
+            log.warning(
+                "`lora.init_from`: %s seems to be for the %s expert, and the %s expert starts from it. Their shapes "
+                "are the same, so check the file and `model.experts`.",
+                *(path, made_for, label),
+            )
+        elif not alone:
+            log.info("The %s expert starts from %s.", label, path)
+    return path
+
+
+def _find(reference: str, label: str | None, alone: bool) -> Path:
     path = local_path(reference, "lora.init_from")
     if path.is_file():
         beside = [] if alone else [file.name for file in path.parent.iterdir() if file.is_file()]
@@ -73,12 +89,6 @@ def _choose(names: list[str], reference: str, label: str | None, alone: bool) ->
     found = [name for name in found if name.endswith(LORA_FILE)] or found
     if len(found) > 1:
         raise UserError(f"`lora.init_from`: {reference} holds several files: {', '.join(found[:6])}. Name one.")
-    if label and not labelled and (named := expert_of(found[0])) not in (None, label):
-        log.warning(
-            "`lora.init_from` is %s, which sounds like the %s expert's, and this run trains the %s expert. The shapes "
-            "are the same, so check `model.experts`.",
-            *(found[0], named, label),
-        )
     return found[0]
 
 
@@ -92,7 +102,7 @@ def _download(repo: str, inside: str, reference: str, label: str | None, alone: 
         try:
             files = [PurePosixPath(name) for name in hub.list_repo_files(repo)]
         except (OSError, httpx.HTTPError):  # The cache may have it. If not, this raises the same error again.
-            return locate(str(Path(hub.snapshot_download(repo, allow_patterns=[]), inside)), label, alone=alone)
+            return _find(str(Path(hub.snapshot_download(repo, allow_patterns=[]), inside)), label, alone)
         folder = PurePosixPath(inside).parent if PurePosixPath(inside) in files else PurePosixPath(inside)
         names = [file.relative_to(folder).as_posix() for file in files if file.is_relative_to(inside)]
         if PurePosixPath(inside) in files and not alone:
