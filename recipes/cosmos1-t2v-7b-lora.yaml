@@ -10,6 +10,7 @@ data:
 optimizer:
   lr: 1.0e-4
 train:
+  attention_backend: auto
   steps: 2000
 parallel:
   context: auto

@@ -10,6 +10,7 @@ data:
 optimizer:
   lr: 5.0e-5
 train:
+  attention_backend: auto
   steps: 2000
 parallel:
   context: auto

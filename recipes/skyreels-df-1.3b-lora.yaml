@@ -13,6 +13,7 @@ objective:
 optimizer:
   lr: 1.0e-4
 train:
+  attention_backend: auto
   steps: 2000
 parallel:
   context: auto

@@ -156,7 +156,8 @@ class TrainSettings(Section):
     )
     attention_backend: str | None = key(
         None,
-        "One of diffusers' attention back ends, such as `flash` for FlashAttention.",
+        "The kernel for self-attention: one of diffusers' back ends, such as `flash` for FlashAttention. On a GPU, "
+        "`auto` times the installed ones at start-up and takes the fastest.",
         unset="torch's own choice (SDPA)",
         on_resume="free",
     )

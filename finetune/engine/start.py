@@ -15,6 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.memory import free_memory
 from finetune.core.seeding import deterministic_kernels
 from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
+from finetune.engine.attention import settle_attention
 from finetune.engine.context import settle_context
 from finetune.engine.epochs import planned_steps, total_steps, with_steps
 from finetune.engine.executors import Executor, PipelineExecutor
@@ -36,12 +37,11 @@ from finetune.methods.batches import BatchBuilder
 from finetune.methods.custom import Functions, levels_per_frame
 from finetune.methods.method import Method
 from finetune.methods.registry import configure_method, is_plain, name_of
-from finetune.models.attention import check_backend
 from finetune.models.checks import check_weight_options
 from finetune.models.compiling import compiles
 from finetune.models.fast_path import has_fast_path
 from finetune.models.forwards import Forwards
-from finetune.models.meta import DTYPES, MetaModel
+from finetune.models.meta import MetaModel
 from finetune.models.prepare import prepare_model
 from finetune.optim.kinds import check_optimizer
 from finetune.parallel.checks import check_added_modules, check_layout, wrapped_classes
@@ -131,6 +131,7 @@ def _assemble(
     buckets = {*found.samples.buckets, *found.holdout.buckets}
     per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
     _check(recipe, family, runtime, metas, found)
+    recipe, attention = settle_attention(recipe, family, runtime, metas[0].denoisers[0].model, found)
     about_as_long = with_steps(recipe, planned_steps(recipe, len(found.samples))).train  # the batches come later
     compiled = compiles(about_as_long, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
     comm.each(partial(check_download, recipe, family))
@@ -151,7 +152,7 @@ def _assemble(
     policy = choose_checkpointing(recipe, family, runtime, found, cache, per_frame=per_frame, plain=is_plain(method))
     forwards = _forwards(recipe, family, runtime, found, compiled)
     batch_note = batch_origin(asked, earlier, runtime.layout)
-    choices = Choices(policy, str(forwards), batch_note, context)
+    choices = Choices(policy, str(forwards), batch_note, context, attention)
     summary = summarize(recipe, family, runtime, method, metas[0], cache, sampler, choices)
     prepare = partial(
         prepare_model, family=family, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory
@@ -210,9 +211,6 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRol
         check_layout(layout, family, meta.model, lora=lora)
         check_added_modules(layout, family, meta.model, meta.added)
         wrapped_classes(recipe.parallel.wrap, family, meta.model)
-    if backend := recipe.train.attention_backend:
-        dtype = DTYPES[recipe.train.precision]
-        check_backend(backend, denoisers[0].model, runtime.device, dtype, masked=family.masks_self_attention)
     check_weight_options(recipe.memory, layout, lora=lora)
     for one in metas:
         if one.role.trains:

@@ -11,6 +11,7 @@ from finetune.config.recipe import Recipe
 from finetune.data import BatchSampler, Cache
 from finetune.data.file_index import FileIndex, key_of
 from finetune.data.notices import caption_notices
+from finetune.engine.attention import AttentionChoice
 from finetune.engine.context import ContextChoice
 from finetune.engine.plan import build_update, share_out
 from finetune.engine.roles import MetaRole
@@ -35,6 +36,7 @@ class Choices:
     blocks: str  # whether they are tuned and compiled
     batch: str | None  # where the size of an update came from, if it is `auto`
     context: ContextChoice | None
+    attention: AttentionChoice | None
 
 
 def summarize(
@@ -78,6 +80,7 @@ def summarize(
         ("Method", None if is_plain(method) else f"{name_of(method)}: {roles}"),
         ("Layout", f"{summary['layout']}, {train.precision}"),
         ("Context", context and f"{context.size} (auto): {context.reason}"),
+        ("Attention", choices.attention and str(choices.attention)),
         ("Blocks", choices.blocks),
         ("Trainable", f"{summary['trainable_parameters']:,} of {summary['total_parameters']:,} parameters ({kind})"),
         ("", _trained_blocks(family, trained)),

@@ -1,6 +1,8 @@
 """HunyuanVideo 1.0 and 1.5, text-to-video."""
 
-from functools import cached_property
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -32,6 +34,7 @@ _SINGLE_BLOCKS = (
     "single_transformer_blocks.*.proj_mlp",
     "single_transformer_blocks.*.proj_out",
 )
+_TEXT_MASKS = ("encoder_attention_mask", "encoder_attention_mask_2")
 
 
 class _Hunyuan(Family):
@@ -40,7 +43,6 @@ class _Hunyuan(Family):
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
     tile_vae = True  # These VAEs attend over all of their input, with a dense mask.
     encoding_version = 2
-    masks_self_attention = True
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
@@ -65,7 +67,7 @@ class _Hunyuan(Family):
 
     def tuning(self, model: Any) -> FastPath:
         """Text shares every block's layers and attention with the video, so its padding costs as much as pixels."""
-        return FastPath(shorten=_trim_text, embedders=(model.context_embedder,))
+        return FastPath(shorten=_trim_text, forward=_forward, embedders=(model.context_embedder,))
 
 
 class HunyuanVideo(_Hunyuan):
@@ -199,15 +201,53 @@ class MaskedKeys(HunyuanVideoAttnProcessor2_0):
         attn: Any,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor,
-        attention_mask: Tensor,
+        attention_mask: Tensor | None,
         image_rotary_emb: Any,
     ) -> tuple[Tensor, Tensor]:
-        keys = F.pad(attention_mask.bool(), (hidden_states.shape[1], 0), value=True)[:, None, None]
-        return super().__call__(attn, hidden_states, encoder_hidden_states, keys, image_rotary_emb)
+        if attention_mask is not None:
+            attention_mask = F.pad(attention_mask.bool(), (hidden_states.shape[1], 0), value=True)[:, None, None]
+        return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
 
 def _trim_text(arguments: Arguments, redundancy: Redundancy) -> Arguments:
-    return trimmed(arguments, redundancy, *(name for name in arguments if name.startswith("encoder_")))
+    """Captions of one length, as a single one always is, lose all their padding, and attention then needs no mask."""
+    arguments = trimmed(arguments, redundancy, *(name for name in arguments if name.startswith("encoder_")))
+    if redundancy.text is None:
+        return arguments
+    # This waits for the device, once in a pass. Only the mask knows the length of 1.5's second text.
+    caption, *glyphs = (_exact_length(arguments[name]) for name in _TEXT_MASKS if name in arguments)
+    if not caption or None in glyphs:
+        return arguments
+    exact = trimmed(arguments, replace(redundancy, text=caption), "encoder_hidden_states", "encoder_attention_mask")
+    return exact | {"text_tokens": caption + sum(filter(None, glyphs))}
+
+
+def _exact_length(mask: Tensor) -> int | None:
+    """Of the tokens before the padding, if that is the same in all rows."""
+    mask = mask.cpu().bool()
+    length = int(mask[0].sum())
+    return length if mask[:, :length].all() and not mask[:, length:].any() else None
+
+
+def _forward(model: Any, text_tokens: int | None = None, **arguments: Any) -> Any:
+    """The stock pass always makes masks. With `text_tokens`, hooks take them away again."""
+    with ExitStack() as hooks:
+        if text_tokens is not None:
+            hooks.enter_context(model.context_embedder.token_refiner.register_forward_pre_hook(_unmask_refiner))
+            for block in (*model.transformer_blocks, *getattr(model, "single_transformer_blocks", ())):
+                hooks.enter_context(block.register_forward_pre_hook(partial(_unmask_block, text_tokens)))
+        return type(model).forward(model, **arguments)
+
+
+def _unmask_refiner(refiner: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    text, time, _ = args
+    return text, time, None
+
+
+def _unmask_block(text_tokens: int, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Version 1.5 has joined its texts by now, with their padding and that of the absent image at the end."""
+    tokens, text, time, _, *rest = args
+    return tokens, text[:, :text_tokens].contiguous(), time, None, *rest
 
 
 def _padded(embeds: Tensor, length: int) -> tuple[Tensor, Tensor]:

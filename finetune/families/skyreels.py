@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from math import ceil
 from typing import Any, ClassVar
 
@@ -33,7 +33,7 @@ class SkyReels(UMT5Text):
         "blocks.*.ffn.net.*proj",
         "blocks.*.ffn.net.2",
     )
-    takes_frame_levels = takes_first_frame = masks_self_attention = True
+    takes_frame_levels = takes_first_frame = True
     sampling_shift = 8.0
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
@@ -105,13 +105,23 @@ class SkyReels(UMT5Text):
         return to_frames(wan_vae.decode(pipeline.vae, latents))
 
 
-def block_causal_mask(grid: Sequence[int], block: int, device: torch.device) -> Tensor | None:
-    """[1,1,S,S] for a grid of (F, H, W) tokens. None where it would hide nothing, which keeps the fast kernels."""
-    frames, rows, columns = grid
-    if block == 1 or frames <= block:  # To the stock model, blocks of one frame mean no mask.
-        return None
-    blocks = torch.arange(frames * rows * columns, device=device) // (block * rows * columns)
-    return (blocks[None] <= blocks[:, None])[None, None]
+class CausalBlocks:
+    """What each token of a pass may attend to, in two forms. Both are None where nothing is hidden."""
+
+    def __init__(self, grid: Sequence[int], block: int, device: torch.device) -> None:
+        """`grid` counts tokens, (F, H, W), and `block` frames."""
+        frames, rows, columns = grid
+        self._tokens, self._size, self._device = frames * rows * columns, block * rows * columns, device
+        hides = 1 < block < frames  # To the stock model, blocks of one frame mean no mask.
+        self.stops = (*range(self._size, self._tokens, self._size), self._tokens) if hides else None
+
+    @cached_property
+    def mask(self) -> Tensor | None:
+        """[1,1,S,S], for the stock attention."""
+        if self.stops is None:
+            return None
+        blocks = torch.arange(self._tokens, device=self._device) // self._size
+        return (blocks[None] <= blocks[:, None])[None, None]
 
 
 class BlockCausal:
@@ -140,12 +150,12 @@ class BlockCausal:
     def _attach_mask(self, rope: Any, args: tuple[Tensor], positions: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
         # The mask travels with the positions, so that a block which is recomputed later gets the same one.
         grid = [size // patch for size, patch in zip(args[0].shape[2:], rope.patch_size, strict=True)]
-        return (*positions, block_causal_mask(grid, self.block, args[0].device))
+        return (*positions, CausalBlocks(grid, self.block, args[0].device))
 
 
 def _detach_mask(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    tokens, text, modulation, (cos, sin, mask), _ = args
-    return tokens, text, modulation, (cos, sin), mask
+    tokens, text, modulation, (cos, sin, *causal), mask = args
+    return tokens, text, modulation, (cos, sin), causal[0].mask if causal else mask
 
 
 def _fast_path(model: Any) -> FastPath:
@@ -167,8 +177,8 @@ def _forward(
     text_bias: Tensor | None = None,
     **constants: bool,
 ) -> tuple[Tensor]:
-    """`timestep` is [B,F]. The causal mask comes with the positions."""
-    positions = model.rope(hidden_states)
+    """`timestep` is [B,F]. The causal blocks come with the positions."""
+    cos, sin, causal = model.rope(hidden_states)
     tokens = model.patch_embedding(hidden_states).flatten(2).transpose(1, 2).contiguous()
     time, modulation, text, _ = model.condition_embedder(timestep, encoder_hidden_states)
     if model.config.inject_sample_info:
@@ -176,7 +186,8 @@ def _forward(
         modulation = modulation + model.fps_projection(model.fps_embedding(rate))
     modulation = modulation.unflatten(-1, (6, -1)).transpose(1, 2)
     for block in model.blocks:
-        tokens = block(tokens, text, modulation, positions, None, text_bias=text_bias)
+        visible = causal.stops if wan_block.is_stock(block.attn1) else causal.mask
+        tokens = block(tokens, text, modulation, (cos, sin), visible, text_bias=text_bias)
     return (wan_block.head(model, tokens, time, hidden_states),)
 
 

@@ -75,7 +75,7 @@ def prepare_model(
 
     # 7. The attention kernel, and outermost, the fast path's shorter arguments. Hooks still see the stock ones.
     if train.attention_backend:
-        set_backend(train.attention_backend, model)
+        set_backend(train.attention_backend, model, masked=family.masks_self_attention)
     if fast_path:
         model.forward = update_wrapper(partial(forwards.run_model, model, fast_path, model.forward), model.forward)
     return prepared

@@ -64,6 +64,8 @@ def set_kernel(processor: Any, name: str) -> None:
 def wrap_kernel(processor: Any, wrapper: Callable[..., Tensor]) -> None:
     """Make the processor call `wrapper(kernel, query, key, value, mask)`. A later wrapper goes inside an earlier one.
 
+    The innermost may give its `kernel` the `name` of another.
+
     diffusers has no hook between a processor and its kernel, and no way to register another kernel. But processors
     hand their `_parallel_config` on unread, so the wrappers travel there, and each kernel learns to look for them.
     """
@@ -81,9 +83,14 @@ def _call_kernel(kernel: Callable[..., Tensor], /, **arguments: Any) -> Tensor:
     if not isinstance(wrappers, tuple):
         return kernel(**arguments)
 
-    def call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, name: str | None = None) -> Tensor:
         given = {"query": query, "key": key, "value": value, "attn_mask": mask, "_parallel_config": None}
-        return kernel(**{name: given.get(name, original) for name, original in arguments.items()})
+        if name is None:
+            return kernel(**{keyword: given.get(keyword, original) for keyword, original in arguments.items()})
+        from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+        options = {keyword: option for keyword, option in arguments.items() if keyword not in given}
+        return dispatch_attention_fn(query, key, value, mask, **options, backend=name)
 
     for wrapper in wrappers:
         call = partial(wrapper, call)

@@ -63,6 +63,7 @@ def test_spare_ranks_share_tokens_at_the_largest_size_that_divides(new_recipe, l
 def test_every_bundled_recipe_leaves_the_batch_and_the_context_to_the_launch():
     recipes = [Recipe.load(name) for name in bundled_recipes()]
     assert {(recipe.train.batches_per_step, recipe.parallel.context) for recipe in recipes} == {("auto", "auto")}
+    assert {recipe.train.attention_backend for recipe in recipes} == {"auto"}
 
 
 def start_up_texts(recipes):

@@ -1,6 +1,8 @@
 """Wan's block, which SkyReels has too, with less work: modulation per frame, collapsed padding and RoPE in fp32."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from finetune.core.tuning import Arguments, Redundancy
 from finetune.families.parts.shortcuts import add_gated, padding_bias, scale_and_shift, trimmed
 
 Positions = tuple[Tensor, Tensor]  # cosines and sines, [1,S,1,d], each value twice in a row
+Stops = tuple[int, ...]  # where each causal block of tokens ends; it attends to itself and to all before it
 
 
 def stand_ins(blocks: Iterable[Any], forward: Callable[..., Tensor]) -> dict[nn.Module, Callable[..., Tensor]]:
@@ -30,7 +33,7 @@ def collapsed(model: nn.Module, arguments: Arguments, redundancy: Redundancy) ->
     if (
         redundancy.text is None
         or redundancy.text >= text.shape[1]
-        or not all(_is_stock(block.attn2) for block in blocks)
+        or not all(is_stock(block.attn2) for block in blocks)
     ):
         return arguments
     bias = padding_bias(redundancy.text, text.shape[1], text.dtype, text.device)
@@ -43,7 +46,7 @@ def block_forward(
     encoder_hidden_states: Tensor,
     temb: Tensor,
     rotary_emb: Positions,
-    attention_mask: Tensor | None = None,
+    attention_mask: Tensor | Stops | None = None,
     text_bias: Tensor | None = None,
 ) -> Tensor:
     """`temb` is [B,6,D], or [B,G,6,D] for G groups of tokens. The stock code casts the tokens back and forth thrice."""
@@ -71,9 +74,9 @@ def head(model: Any, tokens: Tensor, time: Tensor, latents: Tensor) -> Tensor:
     return patches.reshape(batch, *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6).reshape(batch, -1, *size)
 
 
-def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | None, positions: Positions) -> Tensor:
+def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | Stops | None, positions: Positions) -> Tensor:
     processor = attn.processor
-    if not _is_stock(attn):
+    if not is_stock(attn):
         return processor(attn, tokens, text, mask, positions)
 
     def placed(projected: Tensor, norm: nn.Module) -> Tensor:
@@ -83,9 +86,15 @@ def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | None, 
     query = placed(attn.to_q(tokens), attn.norm_q)
     key = placed(attn.to_k(tokens), attn.norm_k)
     value = _heads(attn, attn.to_v(tokens))
-    mixed = dispatch_attention_fn(
-        query, key, value, mask, backend=processor._attention_backend, parallel_config=processor._parallel_config
+    attend = partial(
+        dispatch_attention_fn, backend=processor._attention_backend, parallel_config=processor._parallel_config
     )
+    if isinstance(mask, tuple):
+        # A call for each block needs no mask, and computes none of the scores that a mask would hide.
+        spans = pairwise((0, *mask))
+        mixed = torch.cat([attend(query[:, start:stop], key[:, :stop], value[:, :stop]) for start, stop in spans], 1)
+    else:
+        mixed = attend(query, key, value, mask)
     return attn.to_out[1](attn.to_out[0](mixed.flatten(2)))
 
 
@@ -109,7 +118,7 @@ def _cross_attention(attn: Any, tokens: Tensor, prompt: Tensor, bias: Tensor | N
     return attn.to_out[1](attn.to_out[0](mixed))
 
 
-def _is_stock(attn: Any) -> bool:
+def is_stock(attn: Any) -> bool:
     """A processor that a user has set, or projections that they have fused, keep their own code."""
     return type(attn.processor) in (WanAttnProcessor, SkyReelsV2AttnProcessor) and not attn.fused_projections
 
