@@ -7,3 +7,5 @@ optimizer:
   warmup_steps: 100
 train:
   steps: 5000
+export:
+  formats: []

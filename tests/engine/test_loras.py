@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from finetune import Recipe, Trainer
 from finetune.artifacts.export import lora
+from finetune.config.bundled import bundled_recipes
 from finetune.engine.resolve import resolve
 from finetune.errors import UserError
 from tests.support.ranks import FSDP2, run_ranks
@@ -128,3 +129,9 @@ def test_a_run_on_a_gpu_writes_them(new_recipe):
     recipe = new_recipe(FOX, QUICK, {"train.steps": 1, "train.precision": "bf16", "export.dtype": "fp16"})
     weights = train(recipe)
     assert_holds(recipe.output_dir / "loras/fox_000001.safetensors", weights[1], dtype=torch.float16)
+
+
+def test_the_bundled_lora_recipes_write_comfyui_files_where_comfyui_runs_the_model():
+    for name in bundled_recipes():
+        in_comfyui = name.endswith("-lora") and not name.startswith("cosmos25")
+        assert Recipe.load(name).export.formats == (["comfyui"] if in_comfyui else []), name
