@@ -1,6 +1,6 @@
 """Which samples are kept out of training: those of holdout sources, and the files that `data.holdout` asks for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Final, Literal, NamedTuple
 
 import numpy as np
@@ -15,13 +15,14 @@ UNRECORDED: Final = "unrecorded"
 # The `files` of a run's last start; None for a new run. A run that did not record them chose them with no limit.
 HeldSoFar = Mapping[str, str] | Literal["unrecorded"] | None
 
+_GIVEN = "source:"  # before the digest of a file that a holdout source names
 _ROUNDING = 0.01  # seconds, by which neighbouring shots may seem to overlap
 
 
 class Split(NamedTuple):
     trained: np.ndarray  # a flag for each row of the table
     held: np.ndarray
-    files: dict[str, str]  # the digest and the path of each file that was chosen automatically
+    files: dict[str, str]  # the digest and the path of each held-out file
     notices: list[str]
 
 
@@ -33,13 +34,36 @@ def split_samples(table: Table, count: int, seed: int, so_far: HeldSoFar) -> Spl
         (sample.path for sample in Samples(table, np.flatnonzero(doubles))),
         "also in a source with `role: holdout`, so not trained on",
     )
-    chosen, files = np.zeros(len(table), bool), dict[str, str]()
+    present = {_GIVEN + sample.media.digest: sample.path for sample in Samples(table, np.flatnonzero(given))}
+    before = so_far if isinstance(so_far, Mapping) else {}
+    # A file that has gone keeps its place among the `count`, since any other may have been trained on.
+    kept = dict([(digest, path) for digest, path in before.items() if not digest.startswith(_GIVEN)][:count])
+    chosen = np.zeros(len(table), bool)
     if count:
         eligible = _has_role(table, "train") & ~doubles
-        files, first_rows, more = _choose(table, eligible, count, seed, so_far)
-        chosen = eligible & np.isin(table.first_row, first_rows)
-        notices += more
-    return Split(~(given | doubles | chosen), given | chosen, files, notices)
+        total = int(eligible.sum())
+        first_rows = _choose(table, eligible, count, seed, kept, total if so_far == UNRECORDED else total // 2)
+        chosen = eligible & np.isin(table.first_row, list(first_rows.values()))
+        present |= {digest: table.sample(row).path for digest, row in first_rows.items()}
+        if (taken := len(kept.keys() | first_rows.keys())) < count and total:
+            notices.append(
+                f"`data.holdout` is {count}, but {counted(taken, 'file')} can be held out: it takes whole files, and "
+                f"at most half of the {counted(total, 'sample')}. Lower it, or name the held-out footage as a source "
+                "with `role: holdout`"
+            )
+    if isinstance(so_far, Mapping):
+        expected = {key: path for key, path in so_far.items() if key in kept or key.startswith(_GIVEN)}
+        notices += _changes(expected, present)
+    return Split(~(given | doubles | chosen), given | chosen, kept | present, notices)
+
+
+def _changes(expected: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
+    gone = (path for key, path in expected.items() if key not in present)
+    added = (path for key, path in present.items() if key not in expected)
+    return [
+        *about_files(gone, "held out by this run, but gone or changed, so the held-out loss no longer compares"),
+        *about_files(added, "held out from now on, but perhaps trained on already, which flatters the held-out loss"),
+    ]
 
 
 def _has_role(table: Table, role: str) -> np.ndarray:
@@ -66,44 +90,21 @@ def _overlap(one: Cut, other: Cut) -> bool:
 
 
 def _choose(
-    table: Table, eligible: np.ndarray, count: int, seed: int, so_far: HeldSoFar
-) -> tuple[dict[str, str], list[int], list[str]]:
-    """The files, the first rows of those that are still there, and notices.
-
-    A run keeps its choice. A file that has gone keeps its place too, since any other may have been trained on.
-    """
+    table: Table, eligible: np.ndarray, count: int, seed: int, kept: Collection[str], most: int
+) -> dict[str, int]:
+    """The digest and first row of the files `kept` from before, and of further ones while `most` samples allow."""
     sizes = np.bincount(table.first_row[eligible], minlength=len(table))  # the samples of a file, at its first row
     candidates = np.flatnonzero(sizes)
-    earlier = dict(list(so_far.items())[:count]) if isinstance(so_far, Mapping) else {}
-    kept = {digest: row for row, digest in _digests(table, candidates) if digest in earlier} if earlier else {}
-    total = int(eligible.sum())
-    room = (total if so_far == UNRECORDED else total // 2) - sum(sizes[row] for row in kept.values())
-    added: dict[str, int] = {}
-    if len(earlier) < count:
+    chosen = {digest: row for row, digest in _digests(table, candidates) if digest in kept} if kept else {}
+    wanted, room = count - len(kept), most - sum(sizes[row] for row in chosen.values())
+    if wanted:
         for row, digest in _digests(table, _shuffled(table, candidates, seed)):
-            if digest not in earlier and sizes[row] <= room:
-                added[digest] = row
-                room -= sizes[row]
-            if len(earlier) + len(added) == count:
-                break
-    rows = kept | added
-    files = earlier | {digest: table.sample(row).path for digest, row in rows.items()}
-    notices = about_files(
-        (path for digest, path in earlier.items() if digest not in kept),
-        "held out by this run, but gone or changed, so the held-out loss no longer compares",
-    )
-    if isinstance(so_far, Mapping):
-        notices += about_files(
-            (files[digest] for digest in added),
-            "held out from now on, but perhaps trained on already, which flatters the held-out loss",
-        )
-    if len(files) < count and total:
-        notices.append(
-            f"`data.holdout` is {count}, but {counted(len(files), 'file')} can be held out: it takes whole files, and "
-            f"at most half of the {counted(total, 'sample')}. Lower it, or name the held-out footage as a source with "
-            "`role: holdout`"
-        )
-    return files, list(rows.values()), notices
+            if digest not in kept and sizes[row] <= room:
+                chosen[digest] = row
+                wanted, room = wanted - 1, room - sizes[row]
+                if not wanted:
+                    break
+    return chosen
 
 
 def _shuffled(table: Table, rows: np.ndarray, seed: int) -> np.ndarray:

@@ -61,7 +61,7 @@ class Survey:
 
     @property
     def held_out(self) -> dict[str, str]:
-        """The digest and the path of each file that `data.holdout` keeps out of training."""
+        """The digest and the path of each held-out file. A run stores them, and so keeps its choice."""
         return self._split.files
 
     @property
@@ -106,7 +106,7 @@ class Survey:
                 f"{skipped:,} of {files + skipped:,} files were skipped, more than `data.max_skipped` "
                 f"({data.max_skipped:g}) allows. Mend them, or raise it:{self._first_skipped()}"
             )
-        if not self.samples and self.held_out:
+        if not self.samples and any(options.role == "train" for options in self.holdout.options):
             raise UserError(f"`data.holdout` is {data.holdout}, which leaves no file to train on. Lower it.")
         if not self.samples:
             raise UserError(

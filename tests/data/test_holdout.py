@@ -1,5 +1,7 @@
 """Which samples are kept out of training."""
 
+import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finetune import UserError
+from finetune import Trainer, UserError
 from finetune.data import Bucket, Sample, survey
 from finetune.data.file_index import key_of
 from finetune.data.holdout import UNRECORDED, split_samples
@@ -75,7 +77,7 @@ def test_a_source_is_the_holdout_and_its_files_train_nowhere_else(tmp_path):
     assert any(line.startswith("3 files: also in a source with `role: holdout`") for line in found.warnings)
     assert fill(found).read(found.holdout[0]).mean.shape == (3, 1, 4, 4)
     both = look(tmp_path, sources, holdout=1)
-    assert (len(both.holdout), len(both.samples), len(both.held_out)) == (3, 3, 1)
+    assert (len(both.holdout), len(both.samples), len(both.held_out)) == (3, 3, 3)
     with pytest.raises(UserError, match="Every usable sample is in a source with `role: holdout`"):
         look(tmp_path, [given, {"path": given, "role": "holdout"}])
 
@@ -93,3 +95,19 @@ def test_preserved_samples_are_neither_held_out_nor_counted(tmp_path):
     recipe = recipe_for(tmp_path, [own], holdout=3)
     recipe = recipe.with_overrides({"lora.rank": 4, "data.sources": [own, {"path": people, "role": "preserve"}]})
     assert names(survey(recipe, GEOMETRY).holdout) in (["0.png"], ["1.png"])
+
+
+def test_a_run_names_its_holdout_scores_it_and_notices_when_it_changes(new_recipe, tmp_path, caplog):
+    own, given = stills(tmp_path / "own", range(2)), stills(tmp_path / "val", [7, 8])
+    keys = {"data.sources": [own, {"path": given, "role": "holdout"}], "train.steps": 1}
+    recipe = new_recipe(keys, {"data.buckets": [{"frames": 1, "height": 32, "width": 32}]})
+    caplog.set_level(logging.INFO, "finetune")
+    with Trainer(recipe) as trainer:
+        trainer.fit()
+    files = [str(given / "7.png"), str(given / "8.png")]
+    assert f"Held out   2 samples: {', '.join(files)}" in caplog.text
+    assert json.loads((recipe.output_dir / "summary.json").read_bytes())["holdout"] == files
+    assert json.loads((recipe.output_dir / "validation.jsonl").read_bytes().splitlines()[-1])["loss"] > 0
+    write_still(given / "8.png", seed=9)
+    Trainer(recipe).close()
+    assert f"no longer compares ({files[1]})" in caplog.text
