@@ -2,6 +2,7 @@
 
 Each sample is a tiny still with a caption file of its own, so there are four files to a sample with its two cache
 entries. The entries are empty stand-ins, since a start reads none. One process does the work of all ranks.
+Memory is measured on a copy of their table that is grown to a million rows.
 """
 
 import argparse
@@ -12,18 +13,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
-import pyarrow  # noqa: F401 (so that its import is not measured)
+import pyarrow as pa
 import torch
 
 import finetune
 from benchmarks.data import fresh, seconds_of, write_stills
 from finetune import Recipe
 from finetune.core.communicator import Communicator
-from finetune.data import BatchSampler, build_cache, open_cache, survey
+from finetune.data import BatchSampler, Survey, build_cache, open_cache, survey
 from finetune.data.inventory import Inventory
+from finetune.data.table import Table
 from finetune.engine.resolve import resolve
 from finetune.engine.summary import warn_about_data
+
+MILLION = 10**6
 
 
 def load(home, frozen=False):
@@ -79,29 +84,41 @@ def watching_private_memory():
         done.set()
 
 
-def warm_starts(home):
-    """The peak of private memory, and the CPU seconds without and with `data.frozen`."""
-    usual, frozen = load(home), load(home, frozen=True)
-    usual[1].text_identity(), usual[1].media_identity()  # these import the encoders' classes
+def grow_table(file, grown):
+    """Repeat the rows, as if each were of another file."""
+    random = np.random.default_rng(0)
+    batch = pa.ipc.open_file(file.read_bytes()).get_batch(0)
+    batch = batch.take(np.arange(MILLION) % len(batch))
+    digests = np.frombuffer(random.bytes(16 * MILLION).hex().encode(), "S32")
+    for name, values in {"file": np.arange(MILLION), "order": random.permutation(MILLION), "digest": digests}.items():
+        column = batch.schema.field(name)
+        batch = batch.set_column(batch.schema.get_field_index(name), column, pa.array(values, column.type))
+    with pa.ipc.new_file(str(grown), batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def peak_of_a_rank(settings, file):
+    """From opening the table into the third epoch, by when a rank holds all that it ever will."""
     with watching_private_memory() as memory:
-        start(*usual)
-    return memory.peak, *(min(seconds_of(lambda run=run: start(*run)) for _ in range(3)) for run in (usual, frozen))
+        found = Survey(settings, 0, file.parent, None, Table(file))
+        sampler = BatchSampler(found.samples, 0, group=64)
+        assert found.fingerprint and found.holdout.buckets
+        for epoch in range(3):
+            sampler.batches(epoch * sampler.batches_per_epoch, 64)
+    return memory.peak
 
 
 def measure(home, count):
     write_stills(home / "stills", count)
-    pretend_to_encode(*load(home))
-    start(*load(home))
-    memory, usual, frozen = fresh(warm_starts, home)
-    table = sum(file.stat().st_size for file in home.glob("run/cache/index/tables/*"))
-    print(f"{'':<40}{f'{count:,} samples':>18}{'for each million':>18}")
-    for what, figure in (
-        ("Warm start, CPU seconds", usual),
-        ("With `data.frozen`, CPU seconds", frozen),
-        ("Peak of private memory, MB", memory / 1e6),
-        ("The shared table, MB", table / 1e6),
-    ):
-        print(f"{what:<40}{figure:>18.2f}{figure * 1e6 / count:>18.1f}")
+    usual, frozen = load(home), load(home, frozen=True)
+    pretend_to_encode(*usual)
+    table = start(*usual)[0].survey.table.file
+    for what, run in (("Warm start", usual), ("With `data.frozen`", frozen)):
+        seconds = min(seconds_of(lambda run=run: start(*run)) for _ in range(3))
+        print(f"{what}: {seconds:.2f} CPU seconds for {count:,} samples, or {seconds * MILLION / count:.1f} a million")
+    grow_table(table, grown := home / "million.arrow")
+    memory = fresh(peak_of_a_rank, usual[0].data, grown)
+    print(f"A million samples: {memory / 1e6:.0f} MB private to a rank, {grown.stat().st_size / 1e6:.0f} MB shared")
 
 
 if __name__ == "__main__":
