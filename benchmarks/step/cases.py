@@ -60,7 +60,7 @@ CASES = {
         size=(33, 256, 384),
         rank=8,
         precision="fp32",
-        contenders=("stock", "compiled", "full", "attention", "offloaded", "none"),
+        contenders=("stock", "full", "attention", "offloaded", "none"),
     ),
     **RELEASED,
     "tiny": Case(transformer=_TINY, text_width=24, size=(5, 64, 96), rank=4, contenders=("stock", "attention")),

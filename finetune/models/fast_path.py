@@ -77,6 +77,9 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
         return LoraLinear.forward(layer, inputs)
     (name,) = layer.active_adapters
     down, dropout = layer.lora_A[name], layer.lora_dropout[name]
+    # As a matrix, with no reshaping between the products and their sums, here and in the backward pass. The compiler
+    # can then add one product onto the other. Otherwise it holds both for as long as their sum is needed.
+    rows = inputs.reshape(-1, inputs.shape[-1])
     # Dropout does need the copy: which elements a GPU drops can depend on their width.
-    narrow = down(dropout(inputs.to(down.weight.dtype)) if drops_out(dropout) else inputs)
-    return layer.lora_B[name](narrow * layer.scaling[name]) + layer.base_layer(inputs)
+    narrow = down(dropout(rows.to(down.weight.dtype)) if drops_out(dropout) else rows)
+    return (layer.lora_B[name](narrow * layer.scaling[name]) + layer.base_layer(rows)).view(*inputs.shape[:-1], -1)
