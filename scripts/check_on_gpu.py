@@ -110,7 +110,7 @@ def main() -> int:
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheelhouse", help="the folder of `make gpu-pack`")
     parser.add_argument("--seconds", type=float, default=580, help="for all parts together")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="give all the time to these parts")
-    parser.add_argument("--benchmark", default="reference --rounds 20", metavar="TEXT", help="its arguments")
+    parser.add_argument("--benchmark", default="wan-1.3b --contenders stock auto", metavar="TEXT", help="its arguments")
     options = parser.parse_args()
     options.output, options.wheels = options.output.resolve(), options.wheels.resolve()
     if not any(options.wheels.glob("*.whl")):
