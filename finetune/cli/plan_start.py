@@ -21,6 +21,7 @@ from finetune.parallel.layout import Layout
 class PlannedStart:
     recipe: Recipe  # resolved, with `train.batches_per_step` settled
     family: Family
+    layout: Layout  # with `parallel.context: auto` as 1
     batch_note: str | None  # where that number came from, if the recipe does not give it
     holdout: HeldSoFar  # of the run that the start would resume
     warnings: list[str]
@@ -40,7 +41,8 @@ def plan_start(asked: Recipe, processes: int | None, *, ddp: bool) -> PlannedSta
     _check_models(recipe, family, layout)
     settled = resolve_hardware(recipe, None, precision="auto", data_ranks=layout.data_ranks)
     note = f"on {layout}: `train.batches_per_step` is auto, so it grows with the GPUs of the first start"
-    return PlannedStart(settled, family, note if asked.train.batches_per_step == "auto" else None, None, warnings)
+    is_auto = asked.train.batches_per_step == "auto"
+    return PlannedStart(settled, family, layout, note if is_auto else None, None, warnings)
 
 
 def _resuming(asked: Recipe, stored: StoredRun, layout: Layout) -> PlannedStart:
@@ -51,7 +53,7 @@ def _resuming(asked: Recipe, stored: StoredRun, layout: Layout) -> PlannedStart:
         recipe = recipe.with_overrides({"lora.init_from": None})  # a resume does not read it
     _check_models(recipe, family, layout)
     note = f"as the run in {recipe.output_dir} has it" if asked.train.batches_per_step == "auto" else None
-    return PlannedStart(recipe, family, note, stored.holdout, warnings)
+    return PlannedStart(recipe, family, layout, note, stored.holdout, warnings)
 
 
 def _check_models(recipe: Recipe, family: Family, layout: Layout) -> None:

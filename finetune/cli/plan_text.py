@@ -7,6 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.cli.plan_idle import idle_text, plan_idle
 from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
 from finetune.cli.plan_start import PlannedStart
@@ -20,6 +21,7 @@ from finetune.data.sample import Attachment
 from finetune.data.scan import remember_failures
 from finetune.engine.epochs import planned_steps
 from finetune.errors import UserError, counted
+from finetune.families.cost import cost_of
 from finetune.families.downloads import Download, pending_download
 from finetune.footage.sheet.of_samples import write_sheet
 from finetune.footage.sheet.page import Sheet
@@ -37,7 +39,12 @@ class Plan:
         self._start, self._recipe, self._family = start, recipe, family
         self._sheet = Sheet(preview) if preview else None
         self.survey = survey(
-            recipe, family.geometry, letterboxed=family.letterboxed, check=False, held_so_far=start.holdout
+            recipe,
+            family.geometry,
+            letterboxed=family.letterboxed,
+            cost=cost_of(family, recipe),
+            check=False,
+            held_so_far=start.holdout,
         )
         self._previews = Previews({}, {})
         if preview and self._sheet:
@@ -55,6 +62,7 @@ class Plan:
             write_sheet(self._sheet, self.survey, self._sheet_notes)
         self._cache_size = estimate_size(self.survey, family)
         self._levels = level_spreads(recipe, family, self.survey.samples)
+        self._idle = plan_idle(start, self.survey)
         self._download, self._download_problem = _look_at_download(recipe, family)
         self._memory: Estimate | None = None
 
@@ -70,6 +78,7 @@ class Plan:
             "skipped": [skipped._asdict() for skipped in self.survey.skipped],
             "warnings": self._warnings(),
             "noise_levels": self._levels,
+            "idle": self._idle and self._idle._asdict(),
             "download": self._download and asdict(self._download) | {"folder": str(self._download.folder)},
             "memory": self._memory,
         }
@@ -141,6 +150,7 @@ class Plan:
         facts = {
             "Footage": offered and f"{_time(used)} of {_time(offered)} used ({used / offered:.0%}){more}",
             "Epoch": self._epoch(),
+            "Idle": self._idle and idle_text(self._idle, self._recipe),
             "Updates": len(denoisers) > 1 and ", ".join(shares),
             "Held out": self.survey.holdout and self._held_out(),
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",

@@ -143,12 +143,11 @@ class Shapes(Section):
         "at the longest that it fills.",
         unset="`49` for most models; `1` for image models",
     )
-    batch_size: int | None = key(
+    batch_size: Annotated[int, Field(ge=1, le=MAX_COUNT)] | Literal["auto"] | None = key(
         None,
-        "The batch size of one GPU: the number of samples in a micro-batch, in automatic buckets.",
+        "The batch size of one GPU: the number of samples in a micro-batch, in automatic buckets. `auto` gives the "
+        "costliest bucket 1, and each other bucket as many as cost about the same.",
         unset="`1`",
-        ge=1,
-        le=MAX_COUNT,
     )
     windows: Windows | None = key(
         None,
@@ -328,6 +327,14 @@ class DataSettings(Shapes):
         ge=0,
         le=1024,
     )
+
+    @property
+    def balances_batches(self) -> bool:
+        """Whether `batch_size: auto` holds for any source."""
+        return any(map(self.has_auto_batches, self.sources or [self]))
+
+    def has_auto_batches(self, source: Shapes) -> bool:
+        return not source.buckets and (source.batch_size or self.batch_size) == "auto"
 
     @property
     def attachments(self) -> dict[str, AttachmentKind]:

@@ -1,13 +1,15 @@
 """Which shapes there are to train at, which one a file gets, and which parts of a long clip are used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil, floor, log, sqrt
 
-from finetune.config.data import DataSettings, Shapes, Windows
-from finetune.core.geometry import Geometry
+from finetune.config.data import DataSettings, Shapes, SourceSettings, Windows
+from finetune.core.geometry import Geometry, Size
 from finetune.data.sample import Bucket
 from finetune.errors import UserError
+
+SampleCost = Callable[[Size], int]  # of training on one sample; its repr must name all that it depends on
 
 _WIDE_ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9, 21 / 9)
 # 832x480 and 1280x720 are one shape to a user, though their ratios differ by 2.5%.
@@ -33,8 +35,36 @@ def bucket_sets(source: Shapes, data: DataSettings, geometry: Geometry, place: s
         if problem := geometry.problem((frames, *size_sets[0][0])):
             verb = "is" if len(lengths) == 1 else "lists"
             raise UserError(f"`{place if source.frames else 'data'}.frames` {verb} {frames}, but {problem}.")
-    batch_size = source.batch_size or data.batch_size or 1
+    asked = source.batch_size or data.batch_size
+    batch_size = asked if isinstance(asked, int) else 1  # `BatchSizes` settles `auto`
     return [[Bucket(frames, *size, batch_size) for frames in lengths for size in sizes] for sizes in size_sets]
+
+
+class BatchSizes:
+    """`batch_size: auto`. It goes by the buckets that the recipe allows, so no added file changes a batch size."""
+
+    def __init__(
+        self, sources: Sequence[SourceSettings], data: DataSettings, geometry: Geometry, cost: SampleCost | None
+    ) -> None:
+        self._data, self._cost, self._costliest = data, cost, 0
+        if not any(map(data.has_auto_batches, sources)):
+            return
+        if cost is None:
+            raise UserError(
+                "`batch_size: auto` needs `num_attention_heads` and `attention_head_dim` in the config of the model's "
+                "transformer. Give `batch_size` a number, or list `data.buckets` with a batch size for each."
+            )
+        for index, source in enumerate(sources):
+            if source.role != "holdout":
+                buckets = source_buckets(source, data, geometry, f"data.sources.{index}")
+                self._costliest = max(self._costliest, *(one.batch_size * cost(one.size) for one in buckets))
+
+    def settle(self, source: SourceSettings, bucket: Bucket) -> Bucket:
+        """The bucket with the batch size that this source has in it."""
+        if self._cost is None or not self._data.has_auto_batches(source):
+            return bucket
+        # Rounded up only from .7: a batch that is too small idles its own rank, but one too large idles all others.
+        return replace(bucket, batch_size=max(1, (10 * self._costliest // self._cost(bucket.size) + 3) // 10))
 
 
 def aspect_sizes(resolution: int | str, geometry: Geometry) -> list[tuple[int, int]]:

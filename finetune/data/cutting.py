@@ -7,7 +7,7 @@ from functools import lru_cache
 from finetune.config.data import GREY_LEVELS, DataSettings, ListedSize, SourceSettings
 from finetune.core.geometry import Geometry, Size
 from finetune.data.attachments import align, attached_files
-from finetune.data.buckets import choose_bucket, window_offsets
+from finetune.data.buckets import BatchSizes, choose_bucket, window_offsets
 from finetune.data.extras import RowShapes, check_extras
 from finetune.data.media.facts import Cut, Media, Probe, Timeline
 from finetune.data.media.reading import frames_in, letterbox_cut
@@ -46,10 +46,11 @@ class Cutter:
         data: DataSettings,
         geometry: Geometry,
         bucket_sets: Sequence[Sequence[Bucket]],
+        batch_sizes: BatchSizes,
         letterboxed: Collection[str] = (),
     ) -> None:
         self._source, self._data, self._geometry = source, data, geometry
-        self._bucket_sets, self._letterboxed = bucket_sets, letterboxed
+        self._bucket_sets, self._batch_sizes, self._letterboxed = bucket_sets, batch_sizes, letterboxed
         self._options = SourceOptions(source.role, source.weight, source.caption_dropout)
         self._fps = float(data.fps or geometry.fps)
         self._lengths = {bucket.frames for buckets in bucket_sets for bucket in buckets}
@@ -106,7 +107,7 @@ class Cutter:
         if not self._source.buckets and len(listed := self._source.lengths or self._data.lengths) > 1:
             frames = max((length for length in listed if length <= frames), default=frames)
         chosen = (choose_bucket(buckets, (frames, height, width), self._geometry) for buckets in self._bucket_sets)
-        return list(dict.fromkeys(chosen))
+        return [self._batch_sizes.settle(self._source, bucket) for bucket in dict.fromkeys(chosen)]
 
     def _windows(self, buckets: Sequence[Bucket], available: int) -> list[tuple[Bucket, int]]:
         """Each sample's bucket, and where it starts among the `available` frames."""

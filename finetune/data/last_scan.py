@@ -10,6 +10,7 @@ from pathlib import Path
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.core.geometry import Geometry
+from finetune.data.buckets import SampleCost
 from finetune.data.file_index import FAILURES, SCANS, code_digest, folder_stamp, index_folder, key_of
 from finetune.data.table import TABLE_VERSION, Stored, is_whole, table_file
 
@@ -19,7 +20,9 @@ _NOT_SCANNED = {"holdout", "max_skipped", "caption_dropout", "cache_dir", "worke
 
 
 class LastScan:
-    def __init__(self, recipe: Recipe, geometry: Geometry, letterboxed: Collection[str]) -> None:
+    def __init__(
+        self, recipe: Recipe, geometry: Geometry, letterboxed: Collection[str], cost: SampleCost | None
+    ) -> None:
         self._cache_dir, self._frozen = recipe.cache_dir, recipe.data.frozen
         sources = [Path(os.path.abspath(os.path.expanduser(source.path))) for source in recipe.data.sources]
         # Only a scan asks the Hub whether a dataset has changed.
@@ -29,7 +32,8 @@ class LastScan:
         inside = any(output.is_relative_to(os.path.realpath(s if os.path.isdir(s) else s.parent)) for s in sources)
         places = [os.getcwd(), os.path.abspath(self._cache_dir), inside and str(output), *map(str, sources)]
         settings = recipe.data.model_dump(mode="json", exclude=_NOT_SCANNED)
-        name = key_of(TABLE_VERSION, code_digest(), settings, repr(geometry), sorted(letterboxed), places)
+        model = [repr(geometry), sorted(letterboxed), recipe.data.balances_batches and repr(cost)]
+        name = key_of(TABLE_VERSION, code_digest(), settings, model, places)
         self._file = index_folder(self._cache_dir, SCANS) / f"{name}.json"
         self._failures = ""
 

@@ -27,7 +27,7 @@ class BatchSampler:
     def __init__(
         self, samples: Iterable[Sample], seed: int, group: int = 1, cost: Callable[[Size], int] | None = None
     ) -> None:
-        self._seed, self._group, self._cost = seed, group, cost
+        self._seed, self.group, self._cost = seed, group, cost
         ordered = Samples.of(samples).in_content_order()
         if not ordered:
             raise ValueError("A sampler needs at least one sample.")
@@ -49,7 +49,7 @@ class BatchSampler:
         found: list[MicroBatch] = []
         while len(found) < count:
             passed, place = divmod(start + len(found), self.batches_per_epoch)
-            lead = -passed * self.batches_per_epoch % self._group
+            lead = -passed * self.batches_per_epoch % self.group
             rows, batches = self._epoch(first_epoch + passed, lead)
             for batch in batches[place : place + count - len(found)].tolist():
                 samples = tuple(map(self._table.sample, rows[self._bounds[batch] : self._bounds[batch + 1]].tolist()))
@@ -69,9 +69,9 @@ class BatchSampler:
 
         rows = np.concatenate([held[order(len(held))] for held in self._rows.values()])
         batches = order(self.batches_per_epoch)
-        if self._group > 1:
-            whole = batches[lead : lead + max(0, len(batches) - lead) // self._group * self._group]
-            groups = whole[np.argsort(self._likeness()[whole], kind="stable")].reshape(-1, self._group)
+        if self.group > 1:
+            whole = batches[lead : lead + max(0, len(batches) - lead) // self.group * self.group]
+            groups = whole[np.argsort(self._likeness()[whole], kind="stable")].reshape(-1, self.group)
             whole[:] = groups[order(len(groups))].ravel()
         return rows, batches
 

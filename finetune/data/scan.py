@@ -16,7 +16,7 @@ from finetune.core.communicator import Communicator
 from finetune.core.geometry import Geometry
 from finetune.data.attachments import attached_files, free_lengths, with_lengths
 from finetune.data.blobs import BlobStore
-from finetune.data.buckets import bucket_sets
+from finetune.data.buckets import BatchSizes, SampleCost, bucket_sets
 from finetune.data.cutting import Cutter, Item
 from finetune.data.extras import usual_row_shapes
 from finetune.data.file_index import FAILURES, FileIndex, folder_stamp
@@ -59,14 +59,22 @@ def rare_garbage_collection() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def scan(recipe: Recipe, geometry: Geometry, comm: Communicator, dataset: Any, letterboxed: Collection[str]) -> Scan:
+def scan(
+    recipe: Recipe,
+    geometry: Geometry,
+    comm: Communicator,
+    dataset: Any,
+    letterboxed: Collection[str],
+    cost: SampleCost | None,
+) -> Scan:
     """All ranks probe files, but only rank 0 lists them and gets the result. That of the others is empty."""
     data, folder = recipe.data, recipe.cache_dir
     sources = data.sources if dataset is None else [SourceSettings(path="dataset")]
     if not sources:
         raise UserError("`data.sources` is empty. Name a folder of clips, such as data.sources=[my_clips].")
+    sizes = BatchSizes(sources, data, geometry, cost)
     cutters = [
-        Cutter(source, data, geometry, bucket_sets(source, data, geometry, f"data.sources.{index}"), letterboxed)
+        Cutter(source, data, geometry, bucket_sets(source, data, geometry, f"data.sources.{index}"), sizes, letterboxed)
         for index, source in enumerate(sources)
     ]
     read = partial(read_source, data=data, dataset=dataset, cache_dir=folder, output_dir=recipe.output_dir)

@@ -12,6 +12,7 @@ from finetune.config.data import DataSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
 from finetune.core.geometry import Geometry
+from finetune.data.buckets import SampleCost
 from finetune.data.cutting import Item
 from finetune.data.holdout import HeldSoFar, Split, split_samples
 from finetune.data.last_scan import LastScan
@@ -135,15 +136,17 @@ def survey(
     check: bool = True,
     held_so_far: HeldSoFar = None,
     letterboxed: Collection[str] = (),
+    cost: SampleCost | None = None,
 ) -> Survey:
     """List, probe and bucket the recipe's data, or `dataset` (a `datasets.Dataset` or a list of dicts) in its place.
 
     Sources that have not changed since the last time are not read again.
     With `check=False`, too many skipped files are left for the caller to report and `Survey.check` to refuse.
     `letterboxed` names the free inputs that the model takes as one whole still on white.
+    `batch_size: auto` needs the model's `cost`.
     All ranks of `comm` must see the same `recipe.cache_dir`.
     """
-    last = LastScan(recipe, geometry, letterboxed) if dataset is None else None
+    last = LastScan(recipe, geometry, letterboxed, cost) if dataset is None else None
 
     def store(found: Scan) -> Stored:
         stored = _store(found, recipe.data, geometry, recipe.cache_dir)
@@ -153,7 +156,7 @@ def survey(
 
     stored: Stored | None = comm.first(last.table) if last else None
     if stored is None:
-        found = scan(recipe, geometry, comm, dataset, letterboxed)
+        found = scan(recipe, geometry, comm, dataset, letterboxed, cost)
         stored = comm.first(lambda: store(found))
     result = Survey(recipe.data, recipe.seed, recipe.cache_dir, geometry, Table(stored), held_so_far)
     if check:

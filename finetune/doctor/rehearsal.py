@@ -20,7 +20,7 @@ from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
 from finetune.data import BatchSampler, Bucket, Survey, survey
-from finetune.data.buckets import source_buckets
+from finetune.data.buckets import BatchSizes, source_buckets
 from finetune.data.sources.record import Extra
 from finetune.doctor.random_model import lend_tokenizers, with_random_model
 from finetune.doctor.report import Failed
@@ -31,6 +31,7 @@ from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.engine.start import join_launch
 from finetune.errors import counted
 from finetune.families.base import Family
+from finetune.families.cost import cost_of
 from finetune.memory.budget import device_budget, gigabytes, host_budget
 from finetune.memory.checkpointing import choose_checkpointing
 from finetune.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
@@ -150,7 +151,7 @@ def _local_data(recipe: Recipe, family: Family, comm: Communicator) -> Survey | 
     """None unless all of it is on this disk, since nothing may be downloaded."""
     paths = [Path(source.path).expanduser() for source in recipe.data.sources]
     if comm.first(lambda: bool(paths) and all(path.exists() for path in paths)):
-        return survey(recipe, family.geometry, letterboxed=family.letterboxed, comm=comm)
+        return survey(recipe, family.geometry, letterboxed=family.letterboxed, cost=cost_of(family, recipe), comm=comm)
     return None
 
 
@@ -172,9 +173,12 @@ def _largest_bucket(
         return bucket, mean / tokens(bucket), largest.samples[0].extras
     if data.extras:
         raise Failed("Only the data can tell the shapes of `data.extras`.", "Name local data in `data.sources`.")
-    sources = enumerate(data.sources or [SourceSettings(path="none")])
+    sources = data.sources or [SourceSettings(path="none")]
+    sizes = BatchSizes(sources, data, geometry, cost_of(family, recipe))
     allowed = [
-        one for index, source in sources for one in source_buckets(source, data, geometry, f"data.sources.{index}")
+        sizes.settle(source, bucket)
+        for index, source in enumerate(sources)
+        for bucket in source_buckets(source, data, geometry, f"data.sources.{index}")
     ]
     return max(allowed, key=tokens), None, ()
 

@@ -14,6 +14,7 @@ from finetune.data import open_cache, survey
 from finetune.data.file_index import FILLED, index_folder
 from finetune.engine.validation import validation_prompts
 from finetune.errors import UserError, writing_to
+from finetune.families.cost import cost_of
 from finetune.families.downloads import pending_download
 
 _ENTRY_KINDS = ("media", "inputs", "masks", "text")
@@ -107,7 +108,9 @@ def _used_cache_files(folder: RunFolder) -> set[Path]:
         raise UserError("the entries are named after the model's encoders, which are no longer on this machine.")
     identity = folder.identity()
     held = identity.holdout if identity else None
-    found = survey(recipe, family.geometry, letterboxed=family.letterboxed, held_so_far=held)
+    found = survey(
+        recipe, family.geometry, letterboxed=family.letterboxed, cost=cost_of(family, recipe), held_so_far=held
+    )
     cache = open_cache(found, family, recipe.cache_dir)
     used = {cache.text_entry(text) for text in ("", *validation_prompts(recipe))}
     if found.table.file:

@@ -14,8 +14,9 @@ from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
 from finetune.core.memory import free_memory
 from finetune.core.seeding import deterministic_kernels
-from finetune.data import BatchSampler, Cache, Survey, build_cache, survey
+from finetune.data import Cache, Survey, build_cache, survey
 from finetune.engine.attention import settle_attention
+from finetune.engine.batching import build_sampler
 from finetune.engine.context import settle_context
 from finetune.engine.epochs import planned_steps, total_steps, with_steps
 from finetune.engine.executors import Executor, PipelineExecutor
@@ -29,6 +30,7 @@ from finetune.engine.summary import Choices, summarize
 from finetune.engine.validation import check_validation, validation_prompts
 from finetune.errors import UserError, writing_to
 from finetune.families.base import Family
+from finetune.families.cost import cost_of
 from finetune.families.downloads import check_download
 from finetune.memory.budget import expand_segments
 from finetune.memory.checkpointing import choose_checkpointing
@@ -74,7 +76,13 @@ def survey_data(
     runtime.require_shared(recipe.cache_dir, "data.cache_dir")
     held = stored.holdout if stored else None
     return survey(
-        recipe, family.geometry, letterboxed=family.letterboxed, comm=runtime.comm, dataset=dataset, held_so_far=held
+        recipe,
+        family.geometry,
+        letterboxed=family.letterboxed,
+        cost=cost_of(family, recipe),
+        comm=runtime.comm,
+        dataset=dataset,
+        held_so_far=held,
     )
 
 
@@ -140,10 +148,8 @@ def _assemble(
     # 3. Encode the data, and free the encoders.
     cache = fill_cache(recipe, family, runtime, found)
     found, batches_per_step = cache.survey, int(recipe.train.batches_per_step)
-    # Like lengths share an update, so that frame sync has less to even out.
-    group = batches_per_step if recipe.objective.chunks else 1
-    sampler = BatchSampler(found.samples, recipe.seed, group)
-    if progress.follow(f"{found.fingerprint}/{batches_per_step}/{group}", sampler.batches_per_epoch):
+    sampler = build_sampler(recipe, family, found)
+    if progress.follow(f"{found.fingerprint}/{batches_per_step}/{sampler.group}", sampler.batches_per_epoch):
         changes.append("the samples or their batching differ, so a new epoch starts here")
     steps = total_steps(recipe, progress)
     recipe, portable = with_steps(recipe, steps), with_steps(portable, steps)

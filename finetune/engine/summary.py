@@ -12,8 +12,8 @@ from finetune.data import BatchSampler, Cache
 from finetune.data.file_index import FileIndex, key_of
 from finetune.data.notices import caption_notices
 from finetune.engine.attention import AttentionChoice
+from finetune.engine.batching import planned_rounds
 from finetune.engine.context import ContextChoice
-from finetune.engine.plan import build_update, share_out
 from finetune.engine.roles import MetaRole
 from finetune.errors import UserError, counted
 from finetune.families.base import Family
@@ -137,12 +137,8 @@ def _caption_notices(cache: Cache, family: Family) -> list[str]:
 
 
 def _warn_about_fillers(recipe: Recipe, family: Family, runtime: Runtime, sampler: BatchSampler) -> None:
-    layout, count = runtime.layout, int(recipe.train.batches_per_step)
-    passes = []
-    for step in range(20):
-        update = build_update(step, sampler.batches(step * count, count), family.denoisers[0], "any", family.geometry)
-        shares = share_out(update.slots, recipe.objective.chunks, layout.data_ranks, layout.group_size)
-        passes += [one.filler for share in shares for group in share for one in group]
+    layout = runtime.layout
+    passes = [one.filler for together in planned_rounds(recipe, family, sampler, layout, 20) for one in together]
     if (idle := sum(passes) / len(passes)) >= _MANY_FILLERS:
         log.warning(
             "%.0f%% of the passes are fillers, which train nothing. The result is the same, but a larger "

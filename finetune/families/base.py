@@ -109,6 +109,7 @@ class Family(ABC):
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
     text_length: int  # tokens that the text encoder takes
+    joint_text = 0  # text tokens that join the video's in every block of a usual pass; 0 with cross-attention
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
     vae_takes_batches = True
     one_dtype = False  # whether the stock pipeline hands tensors between its components without casting them

@@ -44,7 +44,7 @@ class CogVideoX(Family):
     cache_name = "finetune.families.cogvideox:CogVideoX"
     name = "cogvideox"
     pipelines: ClassVar = {"t2v": "CogVideoXPipeline", "i2v": "CogVideoXImageToVideoPipeline"}
-    text_length = 226
+    text_length = joint_text = 226
     lora_targets = (
         "transformer_blocks.*.attn1.to_[qkv]",
         "transformer_blocks.*.attn1.to_out.0",

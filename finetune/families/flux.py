@@ -24,7 +24,7 @@ class Flux(Family):
     name = "flux"
     pipelines: ClassVar = {"t2v": "FluxPipeline"}
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")  # CLIP, then T5
-    text_length = 512
+    text_length = joint_text = 512
     lora_targets = (
         "*transformer_blocks.*.attn.to_[qkv]",
         "transformer_blocks.*.attn.to_out.0",

@@ -43,6 +43,7 @@ class _Hunyuan(Family):
     text_components = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
     tile_vae = True  # These VAEs attend over all of their input, with a dense mask.
     encoding_version = 2
+    joint_text = 128  # without most of its padding
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
