@@ -4,12 +4,14 @@ import os
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from finetune import Recipe
 from finetune.cli import main
+from tests.support.footage import boxed, scene, write_edit
 from tests.support.launches import ROOT, WarmLauncher, finish
 from tests.support.media import write_clip, write_still
 from tests.support.ranks import free_port
@@ -83,6 +85,25 @@ def test_the_first_run(clone):
         assert main(command) == 0
     assert len(list(Path("previews").glob("*.png"))) == 3
     assert list(Path("outputs/my-lora/samples").glob("*/grid.mp4"))
+
+
+@pytest.mark.slow
+def test_the_character_guide(tmp_path, tiny_model, monkeypatch):
+    page = "docs/character-lora.md"
+    monkeypatch.chdir(tmp_path)
+    Path("Wan-AI").mkdir()
+    Path("Wan-AI/Wan2.2-T2V-A14B-Diffusers").symlink_to(tiny_model("wan22-a14b-t2v"))
+    write_edit("footage/episode.mp4", boxed(scene(0, 18), rows=8), boxed(scene(1, 18), rows=8))
+    write_still("footage/photos/beach.jpg")
+    captioner = SimpleNamespace(describe=lambda frames, fps: "on a beach")
+    monkeypatch.setattr("finetune.footage.captioner.Captioner", lambda name, prompt: captioner)
+    Path("fox.yaml").write_text(blocks(page, "yaml")[0])
+    prepare, plan, train = commands(page, "finetune")
+    small = ["data.resolution=32", "train.steps=2", "validation.steps=2", "validation.frames=5"]
+    assert [main(prepare), main([*plan, "--no-memory", *small]), main([*train, *small])] == [0, 0, 0]
+    assert Path("dataset/index.html").exists() and Path("previews/index.html").exists()
+    named = blocks(page, "text")[1].replace("002000", "000002").split()
+    assert sorted(Path("outputs/fox/loras").iterdir()) == list(map(Path, named))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

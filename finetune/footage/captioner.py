@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from finetune.core.bars import quiet_loading
 from finetune.core.hub_errors import explaining_hub
 from finetune.errors import UserError
 
@@ -42,7 +43,8 @@ class Captioner:
             with explaining_hub("--captioner", name):
                 _fetch_config(name)
             self._processor = AutoProcessor.from_pretrained(name)
-            self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device).eval()
+            with quiet_loading():
+                self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device).eval()
         except UserError:
             raise
         except (OSError, ValueError, ImportError, RuntimeError) as error:
