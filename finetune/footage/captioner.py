@@ -32,26 +32,9 @@ class Captioner:
                 "Captioning needs torchvision. Run `pip install -e '.[captions]'` in the repository, and then the same "
                 "command; or write the captions yourself, with --no-captions."
             )
-        import torch
-        from transformers import AutoModelForImageTextToText, AutoProcessor
-
         self._prompt = prompt
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        # Most CPUs are far slower in bf16.
-        dtype = torch.float32 if device.type == "cpu" else "auto"
-        try:
-            with explaining_hub("--captioner", name):
-                _fetch_config(name)
-            self._processor = AutoProcessor.from_pretrained(name)
-            with quiet_loading():
-                self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device).eval()
-        except UserError:
-            raise
-        except (OSError, ValueError, ImportError, RuntimeError) as error:
-            raise UserError(
-                f"--captioner: {name} cannot be loaded as a vision-language model ({_first_line(error)}). Name "
-                "another, or pass --no-captions."
-            ) from None
+        with explaining_hub("--captioner", name), quiet_loading():
+            self._processor, self._model = _load(name)
         if not getattr(self._processor, "chat_template", None):
             raise UserError(f"--captioner: {name} has no chat template, so it takes no instruction. Name a chat model.")
         # SmolVLM would enlarge each picture, and look at it in 17 tiles.
@@ -102,12 +85,24 @@ def whole_sentences(text: str) -> str:
     return whole[0] if whole else text
 
 
-def _fetch_config(name: str) -> None:
-    """transformers rewords the Hub's errors, and loses what tells a gated model from a mistyped one."""
+def _load(name: str) -> tuple[Any, Any]:
+    import torch
     from huggingface_hub import hf_hub_download
+    from transformers import AutoModelForImageTextToText, AutoProcessor
 
+    # transformers rewords the Hub's errors, and loses what tells a gated model from a mistyped one.
     if not os.path.isdir(name):
         hf_hub_download(name, "config.json")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    dtype = torch.float32 if device.type == "cpu" else "auto"  # most CPUs are far slower in bf16
+    try:
+        processor = AutoProcessor.from_pretrained(name)
+        return processor, AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device)
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise UserError(
+            f"--captioner: {name} cannot be loaded as a vision-language model ({_first_line(error)}). Name another, "
+            "or pass --no-captions."
+        ) from None
 
 
 def _first_line(error: Exception) -> str:

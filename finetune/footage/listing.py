@@ -32,7 +32,7 @@ def list_files(paths: Sequence[Path], work: Workspace) -> Records:
             contents = read_source(settings, data, None, work.state, work.folder)
         except UserError as error:
             raise UserError(str(error).removeprefix("`data.sources`: ")) from None
-        warn_about(contents.notices)
+        warn_about(_pairs(contents.notices))
         found: Records = {}
         for record in contents.records:
             if record.problem or record.location is None:
@@ -48,7 +48,7 @@ def list_files(paths: Sequence[Path], work: Workspace) -> Records:
 def update_table(records: Records, work: Workspace) -> None:
     """Give the new files their rows, follow those that moved, and take over captions that were written since."""
     table = Table(work.folder)
-    warn_about(table.notices)
+    warn_about(_pairs(table.notices))
     footage = _footage([*records, *(entry.clip.file for entry in table.entries)], work)
     digests = {file: one.media.digest for file, one in footage.items()}
 
@@ -57,7 +57,7 @@ def update_table(records: Records, work: Workspace) -> None:
     table.follow(_moves(table, earlier, digests))
     listed = {file: digests[file] for file in (entry.clip.file for entry in table.entries) if file in digests}
     changed = [file for file, digest in listed.items() if earlier.get(file, digest) != digest]
-    warn_about({"changed since its rows were written; delete them to have its shots found again": changed})
+    warn_about((file, "changed since its rows were written; delete them to find its shots again") for file in changed)
 
     new = []
     for file in (file for file in records if file not in listed):
@@ -111,6 +111,10 @@ def _moves(table: Table, earlier: Mapping[str, str], digests: Mapping[str, str])
     new = {digest: file for file, digest in digests.items() if file not in listed and table.can_name(file)}
     gone = (file for file in sorted(listed) if not os.path.exists(file))
     return {file: new.pop(earlier[file]) for file in gone if earlier.get(file) in new}
+
+
+def _pairs(notices: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+    return [(file, what) for what, files in notices.items() for file in files]
 
 
 def _is_whole(record: Record) -> bool:

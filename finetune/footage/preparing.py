@@ -1,6 +1,5 @@
 """`finetune prepare`: list the files, give the new ones rows, caption the rows that have no caption, and show them."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -13,9 +12,7 @@ from finetune.footage.listing import list_files, update_table
 from finetune.footage.sheet.of_rows import add_previews, write_sheet
 from finetune.footage.sheet.page import Sheet, fit
 from finetune.footage.table import NAME, Clip, Table
-from finetune.footage.workspace import Workspace
-
-log = logging.getLogger(__name__)
+from finetune.footage.workspace import Workspace, warn_about
 
 _SAVE_EVERY_SECONDS = 5
 _CAPTION_SIDE, _CAPTION_FRAMES = 640, 8
@@ -29,8 +26,7 @@ def prepare(
     sheet, work = Sheet(output), Workspace(output, workers)
     with work.locked():
         update_table(list_files(paths, work), work)
-        for path, reason in work.unused.items():
-            log.warning("%s has no row: %s", path, reason)
+        warn_about((path, f"not in the table, since {reason}") for path, reason in work.unused.items())
         if not Table(output).entries:
             raise UserError(f"None of the files can be used, so {output / NAME} has no rows.")
         add_previews(sheet, work)

@@ -3,8 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from itertools import takewhile
-from math import inf
+from math import ceil, inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +12,13 @@ from PIL import Image
 
 from finetune.core.communicator import Communicator
 from finetune.data.file_index import FileIndex, key_of
-from finetune.data.media.facts import Location, Media, Probe
+from finetune.data.media.facts import Location, Media, Probe, Render
 from finetune.data.media.reading import open_frames
 from finetune.data.media.tasks import Reply
 from finetune.data.progress import progress
 from finetune.data.workers import run_jobs, worker_count
 from finetune.footage.bars import Bars, Lines, find_bars, measure_lines
-from finetune.footage.transitions import is_blank, split_into_shots
+from finetune.footage.transitions import distance, is_blank, split_into_shots
 
 _INDEX = "shots-1"  # raise it when a change to the detection changes what is found
 _THUMBNAIL, _LOOK = 32, 12  # pixels a side
@@ -49,14 +48,19 @@ def find_shots(
         jobs = [(media.location, media.probe, files[media]) for media in unknown]
         seconds = sum(pixels_until(media.probe, files[media]) for media in unknown) / _PIXELS_PER_SECOND
         answers = run_jobs(f"{__name__}:scan_job", jobs, worker_count(workers, len(jobs), seconds))
-        with closing(answers), progress("Finding shots", len(jobs), Communicator()) as bar:
+        left = [_end(media.probe, files[media]) or 1.0 for media in unknown]  # a still counts as a second
+        with closing(answers), progress("Finding shots (seconds)", sum(map(ceil, left)), Communicator()) as bar:
             for job, reply in answers:
-                if reply is not None:
+                if reply is None:
+                    bar.update(ceil(left[job]))
+                elif isinstance(reply.value, int):
+                    left[job] -= reply.value
+                    bar.update(reply.value)
+                else:
                     key = keys[unknown[job]]
                     found[key] = reply.trouble or reply.damage or reply.value
                     if not reply.trouble:
                         index.put(key, found[key])
-                    bar.update()
     return {media: _restored(found[key]) for media, key in keys.items()}
 
 
@@ -66,32 +70,51 @@ def pixels_until(probe: Probe, until: float | None) -> float:
     return probe.width * probe.height * probe.frames * share
 
 
-def scan_job(location: list[Any], probe: list[Any], until: float | None) -> Iterator[Reply]:
-    yield Reply(scan(Location(*location), Probe(*probe), inf if until is None else until))
+def scan_job(location: list[Any], facts: list[Any], until: float | None) -> Iterator[Reply]:
+    """It replies with the whole seconds of footage that it has seen since its last reply, and then with the shots."""
+    probe, told = Probe(*facts), 0
+    scan = _Scan(probe)
+    with open_frames(Location(*location), probe) as frames:
+        for time, render in frames:
+            if until is not None and time > until:
+                break
+            scan.add(time, render)
+            if int(time) > told:
+                yield Reply(int(time) - told)
+                told = int(time)
+    yield Reply(scan.shots(_end(probe, until)))
 
 
-def scan(location: Location, probe: Probe, until: float = inf) -> list[Shot]:
-    times: list[float] = []
-    thumbnails: list[np.ndarray] = []
-    lines: dict[int, Lines] = {}
-    measured_at = -inf
-    with open_frames(location, probe) as frames:
-        for time, render in takewhile(lambda frame: frame[0] <= until, frames):
-            thumbnail = render(_THUMBNAIL, _THUMBNAIL, 255).copy()
-            change = np.abs(thumbnail.astype(np.int16) - thumbnails[-1]).mean() if thumbnails else 0
-            if time >= measured_at + _LINES_EVERY or change > _LARGE_CHANGE:
-                lines[len(times)], measured_at = measure_lines(render, probe), time
-            times.append(time)
-            thumbnails.append(thumbnail)
-    times.append(max(times[-1], min(until, probe.duration)))
-    whole = [range(len(thumbnails))]
-    spans = (probe.fps and split_into_shots(thumbnails, probe.fps)) or whole
-    measured = list(lines)
-    all_bars = find_bars([[lines[frame] for frame in _within(measured, span)] for span in spans])
-    return [
-        _shot(thumbnails[span.start : span.stop], times[span.start], times[span.stop], bars, probe)
-        for span, bars in zip(spans, all_bars, strict=True)
-    ]
+def _end(probe: Probe, until: float | None) -> float:
+    return probe.duration if until is None else min(until, probe.duration)
+
+
+class _Scan:
+    """What is kept of a file's frames: a thumbnail of each, and the lines of some."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._measured_at = probe, -inf
+        self._times: list[float] = []
+        self._thumbnails: list[np.ndarray] = []
+        self._lines: dict[int, Lines] = {}
+
+    def add(self, time: float, render: Render) -> None:
+        thumbnail = render(_THUMBNAIL, _THUMBNAIL, 255).copy()
+        if time >= self._measured_at + _LINES_EVERY or distance(thumbnail, self._thumbnails[-1]) > _LARGE_CHANGE:
+            self._lines[len(self._times)], self._measured_at = measure_lines(render, self._probe), time
+        self._times.append(time)
+        self._thumbnails.append(thumbnail)
+
+    def shots(self, end: float) -> list[Shot]:
+        probe, thumbnails, measured = self._probe, self._thumbnails, list(self._lines)
+        times = [*self._times, max(self._times[-1], end)]
+        spans = split_into_shots(thumbnails, probe.fps) if probe.fps else []
+        spans = spans or [range(len(thumbnails))]
+        all_bars = find_bars([[self._lines[frame] for frame in _within(measured, span)] for span in spans])
+        return [
+            _shot(thumbnails[span.start : span.stop], times[span.start], times[span.stop], bars, probe)
+            for span, bars in zip(spans, all_bars, strict=True)
+        ]
 
 
 def _within(measured: list[int], span: range) -> list[int]:

@@ -89,8 +89,8 @@ def _is_flash(thumbnails: Thumbnails, frame: int, reach: int) -> bool:
     """Whether the picture from shortly before this change is back shortly after it."""
     pairs = [(frame - 1, frame + step) for step in range(1, reach + 1) if frame + step < len(thumbnails)]
     pairs += [(frame - 1 - step, frame) for step in range(1, reach + 1) if frame - 1 - step >= 0]
-    change = _distance(thumbnails[frame - 1], thumbnails[frame])
-    return any(_distance(thumbnails[before], thumbnails[after]) < change / 3 for before, after in pairs)
+    change = distance(thumbnails[frame - 1], thumbnails[frame])
+    return any(distance(thumbnails[before], thumbnails[after]) < change / 3 for before, after in pairs)
 
 
 def _fades(thumbnails: Thumbnails, fps: float, cuts: set[int]) -> np.ndarray:
@@ -102,7 +102,7 @@ def _fades(thumbnails: Thumbnails, fps: float, cuts: set[int]) -> np.ndarray:
             if not (0 <= beside < len(blank) and blank[beside]):
                 continue
             ramp = frames[: round(_FADE_SECONDS * fps)]
-            contrast = [_distance(thumbnails[frame], thumbnails[beside]) for frame in ramp]
+            contrast = [distance(thumbnails[frame], thumbnails[beside]) for frame in ramp]
             for frame, now, later in zip(ramp, contrast, contrast[ahead:], strict=False):
                 if later <= now * (1 + _FADE_RATE * ahead / fps):
                     break
@@ -112,7 +112,7 @@ def _fades(thumbnails: Thumbnails, fps: float, cuts: set[int]) -> np.ndarray:
 
 def _is_blend(before: np.ndarray, middle: np.ndarray, after: np.ndarray) -> bool:
     """Whether `middle` is a mix of two unlike pictures. Motion also lies between them, but keeps its contrast."""
-    if _distance(before, after) < 5 or not _are_unlike(before, after):
+    if distance(before, after) < 5 or not _are_unlike(before, after):
         return False
     first, mixed, last = _patterns(before, middle, after)
     step = last - first
@@ -134,5 +134,6 @@ def _patterns(*thumbnails: np.ndarray) -> list[np.ndarray]:
     return [pixels - pixels.sum(0) / max(1, len(pixels)) for pixels in (thumbnail[lit] for thumbnail in thumbnails)]
 
 
-def _distance(one: np.ndarray, other: np.ndarray) -> float:
+def distance(one: np.ndarray, other: np.ndarray) -> float:
+    """The mean absolute difference, in levels."""
     return float(np.abs(one.astype(np.int16) - other).mean())

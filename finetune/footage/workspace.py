@@ -84,8 +84,10 @@ def as_typed(file: str) -> str:
     return file.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def warn_about(notices: Mapping[str, Sequence[str]]) -> None:
-    """`notices` holds things to know, each with the files that it is true of."""
-    for what, files in notices.items():
-        for line in about_files(map(as_typed, files), what):
-            log.warning("%s", line)
+def warn_about(notices: Iterable[tuple[str, str]]) -> None:
+    """Each is a file, and something to know about it. Files share a line where that is the same."""
+    files: dict[str, list[str]] = {}
+    for file, what in notices:
+        files.setdefault(what, []).append(as_typed(file))
+    for what, named in files.items():
+        log.warning("%s", *about_files(named, what))

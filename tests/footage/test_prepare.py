@@ -165,7 +165,7 @@ def test_a_failure_costs_only_its_file(narrator, caplog):
     cut_short(write_clip("raw/rotten.mp4", frames=20), keep=5)
     narrator.script = [CaptionError("out of memory")]
     assert [row["caption"] for row in prepare()] == ["", "caption 2", "caption 3", "caption 4"]
-    for said in ("empty.mp4 has no row: it is empty", "rotten.mp4 has no row", "the captioner failed: out of memory"):
+    for said in ("not in the table, since it is empty", "rotten.mp4", "the captioner failed: out of memory"):
         assert said in caplog.text
     assert prepare()[0]["caption"] == "caption 5"
 

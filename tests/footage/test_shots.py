@@ -9,14 +9,15 @@ from PIL import Image
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import probe_media
 from finetune.footage.duplicates import find_duplicates
-from finetune.footage.shots import scan
+from finetune.footage.shots import scan_job
 from finetune.footage.transitions import split_into_shots
 from tests.support.footage import blend, boxed, scene, write_edit
 from tests.support.media import pattern, write_frames
 
 
 def shots_of(path):
-    return scan(Location(str(path)), probe_media(Location(str(path))))
+    *_, last = scan_job([str(path)], probe_media(Location(str(path))), None)
+    return last.value
 
 
 @pytest.fixture
@@ -37,6 +38,10 @@ def test_hard_cuts_are_found_at_their_frames(lengths, seed, speed):
 def test_cuts_are_found_between_dark_scenes_and_inside_wide_bars(found):
     assert spans(found(scene(0) // 4, scene(1) // 4)) == [(0, 24), (24, 48)]
     assert spans(found(*(boxed(scene(seed, width=28) // 3, columns=28) for seed in (0, 1)))) == [(0, 24), (24, 48)]
+
+
+def test_a_cut_is_found_beside_fast_motion(found):
+    assert spans(found(scene(0, speed=0), scene(1, speed=2.5))) == [(0, 24), (24, 48)]
 
 
 def test_times_follow_a_variable_frame_rate(tmp_path):

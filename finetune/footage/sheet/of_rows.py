@@ -27,7 +27,7 @@ def write_sheet(sheet: Sheet, work: Workspace) -> list[str]:
     entries = Table(work.folder).entries
     work.probe(entry.clip.file for entry in entries)
     cards: list[Card] = []
-    problems: dict[str, list[str]] = {}
+    problems = []
     for entry in entries:
         card = Card(as_typed(entry.clip.file), entry.captions, warnings=entry.flags, is_left_out=entry.is_skipped)
         try:
@@ -36,7 +36,7 @@ def write_sheet(sheet: Sheet, work: Workspace) -> list[str]:
         except Unusable as reason:
             card, problem = card._replace(is_left_out=True), str(reason)
         if problem and not entry.is_skipped:
-            problems.setdefault(problem, []).append(entry.clip.file)
+            problems.append((entry.clip.file, problem))
         cards.append(card._replace(warnings=[*card.warnings, problem]) if problem else card)
     warn_about(problems)
     cards += [Card(path, warnings=[reason], is_left_out=True) for path, reason in work.unused.items()]
