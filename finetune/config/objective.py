@@ -25,6 +25,22 @@ class ChunkSettings(Section):
     )
 
 
+class CausalSettings(Section):
+    frames: int = key(3, "The number of latent frames in a block, which is denoised as one.", ge=1, le=MAX_NUMBER)
+    forcing: Literal["teacher", "diffusion"] = key(
+        "teacher",
+        "What a block sees of the earlier ones in training: with `teacher` forcing their clean frames, and with "
+        "`diffusion` forcing their noised ones.",
+    )
+    context: int | None = key(
+        None,
+        "A sliding window: the most earlier latent frames that a block attends to. It bounds a rollout's KV cache.",
+        unset="all",
+        ge=0,
+        le=MAX_NUMBER,
+    )
+
+
 class ObjectiveSettings(Section):
     timesteps: Literal["uniform", "logit_normal"] = key(
         "logit_normal",
@@ -101,6 +117,11 @@ class ObjectiveSettings(Section):
         "frames.",
         unset="off",
     )
+    causal: CausalSettings | None = key(
+        None,
+        "Block-causal attention, for an autoregressive model: a block of frames sees only itself and earlier ones.",
+        unset="off",
+    )
     loss: str | None = key(None, "A custom loss function, as `package.module:name`.", unset="mean squared error (MSE)")
     noise_levels: str | None = key(
         None,
@@ -120,4 +141,9 @@ class ObjectiveSettings(Section):
         for name in FURTHER_FRAMES:
             if self.chunks and getattr(self, name):
                 raise ValueError(f"with `chunks`, a chunk is given only the frames before it; remove `{name}`")
+        for name in ("chunks", "frames_per_timestep", "last_frame", "keyframes"):
+            if self.causal and getattr(self, name):
+                raise ValueError(
+                    f"with `causal`, each block has a level of its own and sees no later frame; remove `{name}`"
+                )
         return self

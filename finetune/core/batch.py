@@ -1,11 +1,13 @@
 """What one forward pass is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from finetune.core.causal import Causal
 
 Tensors = dict[str, Tensor]
 
@@ -48,6 +50,10 @@ class Stream:
 
         return replace(self, **{item.name: visit(getattr(self, item.name)) for item in fields(self)})
 
+    def _at(self, frames: list[int]) -> Self:
+        latents = {name: getattr(self, name)[:, :, frames] for name in ("clean", "noise", "noisy", "target", "mask")}
+        return replace(self, **latents, levels=self.levels[:, frames], given=self.given[:, frames])
+
     def to(self, device: torch.device) -> Self:
         return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))
 
@@ -61,3 +67,30 @@ class Batch(Stream):
     extras: Tensors = field(default_factory=dict)  # the user's columns: [B] or [B,pixel frames,...]
     streams: dict[str, Stream] = field(default_factory=dict)  # `data.inputs`. A condition has level 0 and mask 0.
     start: int = 0  # the place of its first latent frame in the clip: above 0 in a later chunk
+    causal: Causal | None = None  # with `objective.causal`: which frames see which
+    # A batch's first latent frame has one row in `extras`. Where it is not its clip's first, these are its others.
+    earlier_extras: Tensors = field(default_factory=dict)
+
+    def by_latent_frame(self, extra: str, time: int) -> Tensor:
+        """A per-frame extra as [B,F,time,...], where `time` is the geometry's. A clip's first row fills its frame."""
+        rows = self.extras[extra]
+        earlier = self.earlier_extras.get(extra)
+        if earlier is None:
+            earlier = rows[:, :1].repeat_interleave(time - 1, dim=1)
+        return torch.cat([earlier, rows], dim=1).unflatten(1, (-1, time))
+
+    def take(self, frames: Sequence[int], time: int, free: Collection[str] = ()) -> "Batch":
+        """These latent frames in this order, with their extras and their part of each stream that is not `free`."""
+        index = list(frames)
+        rows = {
+            name: self.by_latent_frame(name, time)[:, index].flatten(1, 2)
+            for name, one in self.extras.items()
+            if one.ndim > 1
+        }
+        return replace(
+            self._at(index),
+            streams={name: stream if name in free else stream._at(index) for name, stream in self.streams.items()},
+            extras=self.extras | {name: one[:, time - 1 :] for name, one in rows.items()},
+            earlier_extras={name: one[:, : time - 1] for name, one in rows.items()},
+            start=self.start + index[0],
+        )

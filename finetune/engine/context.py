@@ -57,6 +57,8 @@ def _obstacles(recipe: Recipe, family: Family, layout: Layout, model: nn.Module)
         yield f"`parallel.{'pipeline' if layout.pipeline > 1 else 'tensor'}` is set"
     if any(map(drops_out, model.modules())) or (recipe.lora and recipe.lora.dropout):
         yield "dropout would draw other numbers on shared tokens"
+    if family.causal:
+        yield "causal attention works on whole blocks of frames"
     if (split := family.context_split(model)) is None:
         yield f"{family.name} has no context parallelism"
     elif split.text_tokens:

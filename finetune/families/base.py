@@ -16,6 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
+from finetune.config.objective import CausalSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, StreamSpec, Tensors
 from finetune.core.geometry import Geometry, Size
@@ -101,6 +102,7 @@ class Family(ABC):
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
+    causal: CausalSettings | None = None  # the recipe's `objective.causal`
     takes_last_image = False  # whether the stock pipeline takes a last frame
     needs_last_image = False  # whether it cannot run without one
     # The `data.inputs` that the stock pipeline takes, and its argument for each: a list of PIL images.
@@ -323,6 +325,10 @@ class Family(ABC):
         """The denoiser from its config alone. The caller puts its parameters on the meta device."""
         return self.source.component_class(name).from_config(self.source.config(name))
 
+    def make_causal(self, model: nn.Module) -> None:
+        """Fit a built denoiser for `objective.causal`, so that it attends as each `batch.causal` says."""
+        raise NotImplementedError
+
     def weights(self, name: str) -> Weights:
         """The denoiser's pretrained weights."""
         return self.source.weights(name)
@@ -438,9 +444,19 @@ class Family(ABC):
         """Normalised latents [1,C,F,H,W] as uint8 frames [F,H,W,3] on the CPU. A rollout needs it."""
         raise NotImplementedError(f"{type(self).__name__} needs a `decode` method to be rolled out.")
 
+    def decode_blocks(self, pipeline: Any, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """As `decode`, of latents that come in parts. A family whose VAE is causal can decode each as it comes."""
+        yield self.decode(pipeline, torch.cat(list(blocks), dim=2))
+
 
 def configure_family(family: Family, recipe: Recipe) -> None:
     """Show a family its recipe. What holds for all families is done here, since `configure` is theirs to replace."""
+    family.causal = recipe.objective.causal
+    if family.causal and (type(family).make_causal is Family.make_causal or not family.takes_frame_levels):
+        raise UserError(
+            f"This {family.name} model cannot be made causal. Remove `objective.causal`, or use a Wan model that "
+            "has one denoiser and takes no image channels."
+        )
     family.configure(recipe)
     if recipe.memory.tile_vae and not can_tile(vae := family.source.component_class("vae")):
         raise UserError(
@@ -449,6 +465,14 @@ def configure_family(family: Family, recipe: Recipe) -> None:
         )
     if recipe.memory.tile_vae is not None:
         family.tile_vae = recipe.memory.tile_vae
+
+
+def new_denoiser(family: Family, name: str) -> nn.Module:
+    """A frozen denoiser without weights, as the family's recipe wants it."""
+    model = family.build_denoiser(name).eval().requires_grad_(False)
+    if family.causal:
+        family.make_causal(model)
+    return model
 
 
 def vouches_for(family: Family, method: str) -> bool:

@@ -49,7 +49,7 @@ def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | No
     """The settings that would lower this run's need of device memory, from the cheapest."""
     apart = not on_cpu  # moving tensors to the host helps only where the device has a memory of its own
     clip = bucket is None or bucket.frames > 1
-    can_chunk = clip and family.takes_frame_levels and recipe.objective.chunks is None
+    can_chunk = clip and family.takes_frame_levels and not (recipe.objective.chunks or recipe.objective.causal)
     parallel = recipe.parallel
     activations = {
         "`train.activation_checkpointing: full`": recipe.train.activation_checkpointing != "full",

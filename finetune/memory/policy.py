@@ -29,7 +29,9 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Shape":
-        return cls(len(batch.noisy), *batch.noisy.shape[2:])
+        """Teacher forcing's clean copies follow from the clip's shape, and are not counted."""
+        count, _, frames, height, width = batch.noisy.shape
+        return cls(count, frames - (batch.causal.clean if batch.causal else 0), height, width)
 
     @property
     def size(self) -> Size:

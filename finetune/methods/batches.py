@@ -10,6 +10,7 @@ from functools import partial
 from math import ceil
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.config.objective import ObjectiveSettings
@@ -19,6 +20,7 @@ from finetune.core.seeding import generator
 from finetune.data import Bucket, Cache, Sample
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
+from finetune.methods.causal import causal_batch
 from finetune.methods.custom import Functions
 from finetune.methods.work_item import Rng, WorkItem
 from finetune.objectives.chunks import Chunk, tokens_for_shift
@@ -146,6 +148,9 @@ class BatchBuilder:
             streams=streams,
             start=chunk.start,
         )
+        if self.settings.causal:
+            batch = causal_batch(batch, self.settings.causal, self.family)
+            weights[VIDEO] = F.pad(weights[VIDEO], (0, 0, 0, 0, batch.noisy.shape[2] - frames, 0))
         return WorkItem(batch=batch, weights=weights, rng=rng, bucket=bucket, filler=filler)
 
     def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> Tensor:
@@ -170,7 +175,8 @@ class BatchBuilder:
                 raise UserError("The custom `noise_levels` returns now one level and now one per frame. Keep to one.")
             return levels.expand(frames)
         chunks = self.settings.chunks
-        sharing = self.settings.frames_per_timestep or (chunks.frames if chunks else frames)
+        blocks = chunks or self.settings.causal
+        sharing = self.settings.frames_per_timestep or (blocks.frames if blocks else frames)
         tokens = tokens_for_shift((frames, height, width), self.family.geometry, chunks)
         count = ceil(frames / sharing)
         bounds = self.settings.levels_within(denoiser.levels)

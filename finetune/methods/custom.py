@@ -127,7 +127,7 @@ def levels_per_frame(
 
 def settings_vary_by_frame(settings: ObjectiveSettings, family: Family) -> bool:
     in_place = family.takes_frames_anywhere and any(getattr(settings, name) for name in FURTHER_FRAMES)
-    return bool(settings.frames_per_timestep or settings.chunks or settings.first_frame or in_place)
+    return bool(settings.frames_per_timestep or settings.chunks or settings.causal or settings.first_frame or in_place)
 
 
 def _check_signature(function: Any, name: str) -> None:

@@ -130,6 +130,10 @@ def _check_streams(method: Method, family: Family, inputs: Mapping[str, str]) ->
             kind = "aligned" if spec.aligned else "free"
             if inputs.get(name, kind if spec.optional else None) != kind:
                 raise UserError(f"{reader} needs the input `{name}`. Set `data.inputs: {{{name}: {kind}}}`.")
+            if spec.scored and family.causal:
+                raise UserError(
+                    f"{reader} predicts `{name}`, and a causal model only the video. Remove `objective.causal`."
+                )
             if spec.scored and name not in family.streams:
                 raise UserError(f"{reader} cannot score `{name}`: only a family can.")
     # Code from outside may read a stream without saying so.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from finetune.config.model import LoraSettings
 from finetune.core.seeding import derive_seed
 from finetune.errors import UserError
-from finetune.families.base import Family
+from finetune.families.base import Family, new_denoiser
 from finetune.models.adapters import DEFAULT_ADAPTER, adapter_of, add_adapters, read_lora, stored_name, unfreeze
 from finetune.weights.lora import Adapters
 from finetune.weights.tensors import Weights
@@ -62,7 +62,7 @@ def build_meta_model(
         torch.default_generator.manual_seed(derive_seed(seed, name, "added modules"))
         added = family.added_modules(name)
         with init_empty_weights(include_buffers=False):
-            model = family.build_denoiser(name).eval().requires_grad_(False)
+            model = new_denoiser(family, name)
             unused = family.unused_modules(model)
             values = add_adapters(model, lora, family.blocks(model), unused, start, seed, name) if lora else {}
     if not lora:

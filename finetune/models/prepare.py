@@ -10,7 +10,7 @@ from torch import nn
 
 from finetune.config.memory import MemorySettings
 from finetune.config.training import TrainSettings
-from finetune.families.base import DENOISERS, Family
+from finetune.families.base import DENOISERS, Family, new_denoiser
 from finetune.models.adapters import adapter_of
 from finetune.models.attention import keep_one_dtype, set_backend
 from finetune.models.fast_path import install_fast_path
@@ -86,7 +86,7 @@ def load_pretrained(
 ) -> nn.Module:
     """A whole denoiser with no adapters, for sampling. It is stored and computes as in training."""
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-        model = family.build_denoiser(name).eval().requires_grad_(False)
+        model = new_denoiser(family, name)
     with ExitStack() as loading:
         weights = _store(MetaModel(name, model, {}), family, DTYPES[precision], memory, device, loading, Residents())
         load_weights(model, weights, device)

@@ -13,6 +13,12 @@ _PLAIN = "The nearest layout is plain FSDP2: remove `parallel.{0}`."
 
 
 def check_layout(layout: Layout, family: Family, model: nn.Module, *, lora: bool) -> None:
+    for key in ("context", "pipeline"):
+        if family.causal and getattr(layout, key) > 1:
+            raise UserError(
+                f"`objective.causal` needs each rank to hold whole blocks of frames and to call the whole model, so "
+                f"it cannot train with `parallel.{key}`. Remove that key: FSDP2 shards the model too."
+            )
     if layout.tensor > 1:
         _check_tensor(layout, family, model, lora)
     if layout.context > 1:

@@ -12,8 +12,10 @@ from finetune.families.base import Family, SampleRequest
 
 @dataclass(frozen=True)
 class Conditioning:
+    """All on the CPU."""
+
     latents: Tensor  # [1,C,F,H,W]: the video's given frames in their places, and zeros elsewhere
-    known: Tensor  # [F] bool, on the CPU: which those are
+    known: Tensor  # [F] bool: which those are
     conditions: Tensors  # the family's own, each [1,...]
     inputs: Tensors  # the latents of each, [1,C,F,H,W]
 
@@ -51,12 +53,12 @@ def encode_given(request: SampleRequest, family: Family, device: torch.device) -
             if "mean" in encoded_input:
                 inputs[name] = encoded_input.pop("mean")
             conditions |= encoded_input
-    return Conditioning(latents[None].to(device), known, _batched(conditions, device), _batched(inputs, device))
+    return Conditioning(latents[None], known, _batched(conditions), _batched(inputs))
 
 
 def _scaled(pixels: Tensor) -> Tensor:
     return pixels.permute(3, 0, 1, 2) / 127.5 - 1
 
 
-def _batched(tensors: Tensors, device: torch.device) -> Tensors:
-    return {name: tensor[None].to(device) for name, tensor in tensors.items()}
+def _batched(tensors: Tensors) -> Tensors:
+    return {name: tensor[None].cpu() for name, tensor in tensors.items()}

@@ -1,10 +1,14 @@
 """Generating with the forward pass that trained the model, for videos that its stock pipeline cannot make.
 
-Those are videos made chunk by chunk, to any length, and videos with given frames, inputs or extras that it cannot take.
+Those are videos made in chunks or causal blocks, to any length,
+ and videos with given frames, inputs or extras that it cannot take.
 """
 
 import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,7 @@ from finetune.errors import UserError
 from finetune.families.base import Family, SampleRequest
 from finetune.families.parts.schedule import shifted_scheduler
 from finetune.methods.batches import condition_stream
+from finetune.methods.causal import Predict, roll_out
 from finetune.methods.custom import settings_vary_by_frame
 from finetune.methods.roles import unpack_streams
 from finetune.models.meta import DTYPES
@@ -40,7 +45,8 @@ def generate(
         return family.generate(pipeline, request)
     # For the family's refusals, such as a safety checker's, which a rollout must meet too.
     family.call_arguments(pipeline, replace(request, last_image=None, inputs={}))
-    return family.decode(pipeline, Rollout(family, pipeline, request, settings, precision, device).latents())
+    blocks = Rollout(family, pipeline, request, settings, precision, device).blocks()
+    return torch.cat(list(family.decode_blocks(pipeline, blocks)))
 
 
 class Rollout:
@@ -62,46 +68,68 @@ class Rollout:
         self._guidance = _usual_guidance(pipeline) if request.guidance is None else request.guidance
         texts = [request.text, request.negative] if self._guidance > 1 else [request.text]
         self._texts = [{name: value[None].to(device) for name, value in text.items()} for text in texts]
+        self._expert = self._expert_at(1.0)  # the denoiser of the step that is under way
         self._given = encode_given(request, family, device)
 
-    @torch.no_grad()
     def latents(self) -> Tensor:
         """Normalised, [1,C,F,H,W]."""
-        latents, known = self._given.latents.clone(), self._given.known
-        todo = [chunk for chunk in chunks_of(self._size[0], self._chunks) if not known[chunk.scored : chunk.stop].all()]
-        with self._pipeline.progress_bar(total=len(todo) * self._request.steps) as bar:
-            for chunk in todo:
-                wanted = [frame for frame in range(chunk.scored, chunk.stop) if not known[frame]]
-                latents[:, :, wanted] = self._denoise(latents, chunk, wanted, bar)
-        return latents
+        return torch.cat(list(self.blocks()), dim=2)
 
-    def _denoise(self, latents: Tensor, chunk: Chunk, wanted: list[int], bar: Any) -> Tensor:
-        """The `wanted` latent frames, given the chunk's others."""
-        frames, places = range(chunk.start, chunk.stop), [frame - chunk.start for frame in wanted]
-        clean = latents[:, :, chunk.start : chunk.stop]
-        draws = (generator(self._request.seed, frame, chunk.scored, "rollout") for frame in frames)
-        noise = torch.stack([torch.randn(clean[:, :, 0].shape, generator=draw) for draw in draws], dim=2)
-        noise, levels = noise.to(self._device), torch.zeros(1, len(frames), device=self._device)
-        if self._chunks:
-            # The middle of the range that training drew from. A given frame is clean until it becomes context.
-            levels[:, : chunk.scored - chunk.start] = self._chunks.context_noise / 2
-        given = torch.tensor([[frame not in wanted for frame in frames]], device=self._device)
-        context = self._batch(clean, noise, levels, given, chunk)
-        scheduler, sample = self._scheduler(), noise[:, :, places]
+    @torch.no_grad()
+    def blocks(self) -> Iterator[Tensor]:
+        """The same in parts, each as soon as it is finished."""
+        frames, causal = self._size[0], self._settings.causal
+        predictors = [partial(self._predict, text) for text in self._texts]
+        chunks = chunks_of(frames, self._chunks)
+        count = ceil(frames / causal.frames) if causal else len(chunks)
+        latents = self._given.latents.clone()
+        with self._pipeline.progress_bar(total=count * self._request.steps) as bar:
+            denoise = partial(self._denoise, bar)
+            if causal:
+                video = self._batch(latents, chunks[0])
+                yield from roll_out(video, causal, self._family, predictors, denoise, self._device)
+                return
+            for chunk in chunks:
+                made = denoise(self._batch(latents, chunk).to(self._device), predictors)[
+                    :, :, chunk.scored - chunk.start :
+                ]
+                latents[:, :, chunk.scored : chunk.stop] = made.cpu()
+                yield made
+
+    def _denoise(self, bar: Any, context: Batch, predictors: Sequence[Predict]) -> Tensor:
+        """The batch's clean latents, with those that are not given filled in."""
+        wanted = [place for place, given in enumerate(context.given[0].tolist()) if not given]
+        if not wanted:
+            bar.update(self._request.steps)
+            return context.clean
+
+        def filled(latents: Tensor, sample: Tensor) -> Tensor:
+            latents = latents.clone()
+            latents[:, :, wanted] = sample
+            return latents
+
+        scheduler, sample = self._scheduler(), context.noise[:, :, wanted]
         for timestep, level in zip(scheduler.timesteps, scheduler.sigmas.tolist(), strict=False):
-            noisy = context.noisy.clone()
-            noisy[:, :, places] = sample
-            batch = replace(context, noisy=noisy, levels=levels.masked_fill(~given, level))
-            prediction, *negative = (self._predict(batch, text, level)[:, :, places] for text in self._texts)
+            self._expert = self._expert_at(level)
+            levels = context.levels.masked_fill(~context.given, level)
+            batch = replace(context, noisy=filled(context.noisy, sample), levels=levels)
+            prediction, *negative = (predict(batch)[:, :, wanted] for predict in predictors)
             if negative:
                 prediction = torch.lerp(negative[0], prediction, self._guidance)
             sample = scheduler.step(prediction, timestep, sample, return_dict=False)[0]
             bar.update()
-        return sample
+        return filled(context.clean, sample)
 
-    def _batch(self, clean: Tensor, noise: Tensor, levels: Tensor, given: Tensor, chunk: Chunk) -> Batch:
-        """What is still unknown, the target and the clean latents of the frames to be made, is zero."""
-        family, span = self._family, slice(chunk.start, chunk.stop)
+    def _batch(self, latents: Tensor, chunk: Chunk) -> Batch:
+        """On the CPU. What is still unknown, the target and the clean latents of the frames to be made, is zero."""
+        family, span, context = self._family, slice(chunk.start, chunk.stop), slice(0, chunk.scored - chunk.start)
+        clean, given = latents[:, :, span].clone(), self._given.known[None, span].clone()
+        draws = (generator(self._request.seed, at, chunk.scored, "rollout") for at in range(chunk.start, chunk.stop))
+        noise = torch.stack([torch.randn(clean[:, :, 0].shape, generator=draw) for draw in draws], dim=2)
+        levels = torch.zeros(given.shape)
+        if self._chunks:
+            # The middle of the range that training drew from. A given frame is clean until it becomes context.
+            given[:, context], levels[:, context] = True, self._chunks.context_noise / 2
         streams = {
             name: condition_stream(latents[:, :, span] if family.streams[name].aligned else latents, self._objective)
             for name, latents in self._given.inputs.items()
@@ -117,18 +145,17 @@ class Rollout:
             mask=torch.ones_like(clean[:, :1]) * ~given[:, None, :, None, None],
             per_frame=bool(self._given.known.any()) or settings_vary_by_frame(self._settings, family),
             conditions=self._given.conditions,
-            extras={
-                name: (rows[pixels] if rows.ndim else rows)[None].to(self._device)
-                for name, rows in self._request.extras.items()
-            },
+            extras={name: (rows[pixels] if rows.ndim else rows)[None] for name, rows in self._request.extras.items()},
             streams=streams,
             start=chunk.start,
         )
 
-    def _predict(self, batch: Batch, text: Tensors, level: float) -> Tensor:
-        batch = replace(batch, conditions=batch.conditions | text)
+    def _expert_at(self, level: float) -> Any:
         boundary = self._family.source.index.get("boundary_ratio")
-        model = getattr(self._pipeline, "transformer_2" if boundary and level < boundary else "transformer")
+        return getattr(self._pipeline, "transformer_2" if boundary and level < boundary else "transformer")
+
+    def _predict(self, text: Tensors, batch: Batch) -> Tensor:
+        batch = replace(batch, conditions=batch.conditions | text)
         try:
             arguments = self._family.pack(batch, self._dtype)
         except KeyError as error:
@@ -136,7 +163,7 @@ class Rollout:
                 f"{self._family.name} reads {error}, which this video is not given. Give it among its `inputs` or "
                 "`extras`."
             ) from error
-        return unpack_streams(self._family, model(**arguments), batch)[VIDEO]
+        return unpack_streams(self._family, self._expert(**arguments), batch)[VIDEO]
 
     def _scheduler(self) -> Any:
         """A fresh stock scheduler whose sigmas are noise levels. Solvers remember their steps, so chunks share none."""

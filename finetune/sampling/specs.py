@@ -132,7 +132,7 @@ def needs_rollout(request: SampleRequest, objective: ObjectiveSettings, family: 
     """Whether the video is beyond the stock pipeline."""
     further_frames = request.known or (request.last_image is not None and not family.takes_last_image)
     further_inputs = request.inputs.keys() - family.pipeline_inputs.keys()
-    return bool(objective.chunks or further_frames or further_inputs or request.extras)
+    return bool(objective.chunks or objective.causal or further_frames or further_inputs or request.extras)
 
 
 def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Name) -> None:
@@ -157,8 +157,8 @@ def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Name) -> 
 
 def _check_size(spec: VideoSpec, objective: ObjectiveSettings, family: Family, subject: str, name: Name) -> None:
     geometry = family.geometry
-    if objective.chunks:
-        # A rollout may outlast the model's positions, since each chunk starts them anew.
+    if objective.chunks or objective.causal:
+        # A rollout may outlast the model's positions: each chunk starts them anew, and a causal model computes its own.
         geometry = replace(geometry, max_frames=None)
     keys = ", ".join(map(name, ("frames", "height", "width")))
     too_large = spec.height * spec.width > MAX_PIXELS and f"a frame takes at most {MAX_PIXELS:,} pixels"

@@ -19,7 +19,7 @@ def flow_timesteps(batch: Batch, patch: Sequence[int]) -> Tensor:
 
 def require_first_frame(objective: ObjectiveSettings) -> None:
     """Refuse an image-to-video run that would never show the model its only condition, a clean first frame."""
-    if not (objective.first_frame or objective.leading_frames or objective.chunks):
+    if not (objective.first_frame or objective.leading_frames or objective.chunks or objective.causal):
         raise UserError(
             "This model learns image-to-video from given first frames, and `objective.first_frame` is 0. "
             "Raise it, or set `model.task: t2v`."

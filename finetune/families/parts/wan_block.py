@@ -78,14 +78,7 @@ def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | Stops 
     processor = attn.processor
     if not is_stock(attn):
         return processor(attn, tokens, text, mask, positions)
-
-    def placed(projected: Tensor, norm: nn.Module) -> Tensor:
-        return _rotated(_heads(attn, norm(projected)), *positions).type_as(projected)
-
-    # In the stock order, in which the adapters' dropout draws its masks.
-    query = placed(attn.to_q(tokens), attn.norm_q)
-    key = placed(attn.to_k(tokens), attn.norm_k)
-    value = _heads(attn, attn.to_v(tokens))
+    query, key, value = projected(attn, tokens, positions)
     attend = partial(
         dispatch_attention_fn, backend=processor._attention_backend, parallel_config=processor._parallel_config
     )
@@ -96,6 +89,18 @@ def _self_attention(attn: Any, tokens: Tensor, text: None, mask: Tensor | Stops 
     else:
         mixed = attend(query, key, value, mask)
     return attn.to_out[1](attn.to_out[0](mixed.flatten(2)))
+
+
+def projected(attn: Any, tokens: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:
+    """Self-attention's queries, keys and values, each [B,S,heads,d]."""
+
+    def placed(wide: Tensor, norm: nn.Module) -> Tensor:
+        return _rotated(_heads(attn, norm(wide)), *positions).type_as(wide)
+
+    # In the stock order, in which the adapters' dropout draws its masks.
+    query = placed(attn.to_q(tokens), attn.norm_q)
+    key = placed(attn.to_k(tokens), attn.norm_k)
+    return query, key, _heads(attn, attn.to_v(tokens))
 
 
 def _cross_attention(attn: Any, tokens: Tensor, prompt: Tensor, bias: Tensor | None, positions: None) -> Tensor:

@@ -1,9 +1,10 @@
 """Wan's VAE, which SkyReels and the later Cosmos models use too."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, unpatchify
 from torch import Tensor
 
 from finetune.core.batch import Tensors
@@ -30,6 +31,19 @@ def decode(vae: Any, latents: Tensor) -> Tensor:
     mean, std = _statistics(vae)
     video = vae.decode((latents.to(vae.device) * std + mean).to(vae.dtype), return_dict=False)[0]
     return video[0].transpose(0, 1) / 2 + 0.5
+
+
+@torch.no_grad()
+def decode_blocks(vae: Any, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """As `decode`, a latent frame at a time. Between them, the decoder keeps each convolution's last inputs."""
+    mean, std = _statistics(vae)
+    history: list[Any] = [None] * sum(isinstance(module, WanCausalConv3d) for module in vae.decoder.modules())
+    first = True
+    for block in blocks:
+        for frame in vae.post_quant_conv((block.to(vae.device) * std + mean).to(vae.dtype)).split(1, dim=2):
+            video = vae.decoder(frame, feat_cache=history, feat_idx=[0], first_chunk=first)
+            first = False
+            yield unpatchify(video, vae.config.patch_size or 1)[0].clamp(-1, 1).transpose(0, 1) / 2 + 0.5
 
 
 def _statistics(vae: Any) -> tuple[Tensor, Tensor]:

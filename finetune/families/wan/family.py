@@ -1,5 +1,6 @@
 """Wan 2.1 and 2.2: from text, from an image, or between a first and a last frame, with one denoiser or two."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,7 @@ from finetune.families.parts import wan_vae
 from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
 from finetune.families.parts.umt5 import UMT5Text
 from finetune.families.wan import forward
+from finetune.families.wan.causal import make_causal
 from finetune.weights.source import ModelSource
 
 
@@ -112,6 +114,8 @@ class Wan(UMT5Text):
             "encoder_hidden_states": batch.conditions["prompt_embeds"].to(dtype),
             "return_dict": False,
         }
+        if self.causal:
+            arguments["causal"] = batch.causal, batch.start
         if self.clip:
             embeds = batch.conditions["image_embeds"].to(dtype)
             if self.flf2v:  # It takes each image as a row of its own: first, last, first, last.
@@ -132,6 +136,9 @@ class Wan(UMT5Text):
             ending = torch.where(given[:, None, None], conditions["last_image_latents"], images[:, :, -1:])
             images = torch.cat([images[:, :, :-1], ending], dim=2)
         return torch.cat([known, images], dim=1)
+
+    def make_causal(self, model: nn.Module) -> None:
+        make_causal(model)
 
     def tuning(self, model: nn.Module) -> FastPath:
         return forward.fast_path(model)
@@ -170,6 +177,12 @@ class Wan(UMT5Text):
 
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
         return to_frames(wan_vae.decode(pipeline.vae, latents))
+
+    def decode_blocks(self, pipeline: Any, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        # Tiles each go through the whole video, and a subclass's own `decode` must not be passed over.
+        if pipeline.vae.use_tiling or type(self).decode is not Wan.decode:
+            return super().decode_blocks(pipeline, blocks)
+        return map(to_frames, wan_vae.decode_blocks(pipeline.vae, blocks))
 
 
 def _latents_of_frames(vae: Any, pixels: Tensor, frames: list[int]) -> Tensor:

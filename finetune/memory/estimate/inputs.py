@@ -12,6 +12,7 @@ from finetune.data.sample import Attachment
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.memory.policy import Shape
+from finetune.methods.causal import causal_batch
 
 
 class Inputs:
@@ -37,6 +38,9 @@ class Inputs:
             except KeyError:  # Even on fake tensors a VAE is slow, so it runs only if a condition is missed.
                 self._media = self._encode_media()
                 batch = self._batch(shape, per_frame)
+        if causal := self._family.causal:
+            with self._fakes:
+                return causal_batch(batch, causal, self._family)
         return batch
 
     def _batch(self, shape: Shape, per_frame: bool) -> Batch:
