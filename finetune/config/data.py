@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, PlainValidator, Tag, field_validator, model_validator
 
 from finetune.config.section import MAX_COUNT, Folder, PathText, Section, key
 
@@ -96,6 +96,11 @@ def _check_encoding(name: str) -> str:
 
 Resolution = Annotated[int | str, PlainValidator(_read_resolution)]
 Length = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
+# Tagged, so that a wrong value is told what is wrong with it as a number or as a list, and not as both.
+Lengths = Annotated[
+    Annotated[Length, Tag("one")] | Annotated[list[Length], Field(min_length=1, max_length=256), Tag("several")],
+    Discriminator(lambda value: "several" if isinstance(value, list | tuple) else "one"),
+]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 Windows = Literal["first", "all"] | Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 AttachmentKind = Literal["mask", "aligned", "free"]
@@ -137,7 +142,7 @@ class Shapes(Section):
         min_length=1,
         max_length=64,
     )
-    frames: Length | Annotated[list[Length], Field(min_length=1, max_length=256)] | None = key(
+    frames: Lengths | None = key(
         None,
         "The number of frames of a sample, in automatic buckets. With a list, such as [1, 17, 33], each file trains "
         "at the longest that it fills.",
