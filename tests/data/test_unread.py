@@ -42,6 +42,7 @@ def joined(path, parts, *, restart=False):
         (["deep/more.zip"], "more.zip", "format that is not read"),
         (["b", "b.txt"], "b", "format that is not read"),
         (["a (1).txt"], "a (1).txt", "no clip or still"),
+        (["captions/c.txt", "terms/c.txt"], "c.txt", "no clip or still"),
     ],
 )
 def test_a_file_that_nothing_reads_is_named(tmp_path, names, named, notice):
@@ -133,6 +134,15 @@ def test_a_column_of_media_that_nothing_reads_is_named(tmp_path, form, column):
         )
     if column == "control_path":
         assert not look(tmp_path, [source], inputs={"control": "aligned"}, **options).warnings
+
+
+def test_only_a_table_that_is_used_gives_notices(tmp_path):
+    write_clip(tmp_path / "clips/a.mp4", caption="x")
+    write_clip(tmp_path / "clips/b.mp4", seed=1)
+    table = write(tmp_path / "clips/origins.csv", "video,text,origin\na.mp4,y,film.mkv")
+    assert not look(tmp_path).warnings
+    write(table, "video,text,origin\nb.mp4,y,film.mkv")
+    assert "`origin`" in only_warning(look(tmp_path))
 
 
 def test_rows_that_pick_scenes_by_unknown_columns_get_a_notice(tmp_path):

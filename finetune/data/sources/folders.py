@@ -29,6 +29,7 @@ class FolderReader:
         self._source, self._disk, self._sidecars = source, source.disk, Sidecars(source)
         self._loose: list[Record] = []  # the clips and stills of the folders that have no manifest of a usual name
         self._open: list[Listing] = []  # those folders, each before its subfolders
+        self._held_back: dict[str, dict[str, list[str]]] = {}  # the notices of each table that may yet be passed over
 
     def read(self, path: str) -> list[Record]:
         records = self._tree(path) if os.path.isdir(path) else self._file(path)
@@ -153,14 +154,15 @@ class FolderReader:
             if (suffix in _TABLE_SUFFIXES or name.lower() in _CAPTION_LISTS) and not listing.media(stem):
                 path = os.path.join(listing.path, name)
                 try:
-                    records = self._file(path)
+                    with self._source.holding_notices() as notices:
+                        records = self._file(path)
                 except UserError as error:
                     # Most JSON is some tool's settings.
                     if suffix != ".json" or isinstance(error, NoMediaColumn) or not isinstance(error, NotATable):
                         self._source.passed_over.setdefault(path, error)
                     continue
                 if any(record.location and os.path.isfile(record.location.file) for record in records):
-                    found[name] = records
+                    found[name], self._held_back[path] = records, notices
         return found
 
     def _agreed(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:
@@ -170,6 +172,8 @@ class FolderReader:
                 f"{self._source.shown(folder)} has manifests that differ: {', '.join(found)}. Name the one to use in "
                 "`data.sources`, in place of the folder."
             )
+        for name in found:
+            self._source.add_notices(self._held_back.pop(os.path.join(folder, name), {}))
         return next(iter(found.values()), [])
 
     def _only_manifest(self, folder: str, found: dict[str, list[Record]]) -> list[Record]:

@@ -25,16 +25,15 @@ def cached_records(files: Sequence[str], source: Source, read: Callable[[], list
         stored = json.loads(page.read_bytes())
         records = [_restored(Record(*fields)) for fields in stored["records"]]
         if stored["version"] == _VERSION and stored["stamps"] == stamps + _stamps(records, source):
-            for what, paths in stored["notices"].items():
-                source.notices.setdefault(what, []).extend(paths)
+            source.add_notices(stored["notices"])
             return records
-    earlier = {what: len(paths) for what, paths in source.notices.items()}
-    records = read()
+    with source.holding_notices() as notices:
+        records = read()
+    source.add_notices(notices)
     # Only whole records that depend on no other file are safe to keep.
     inside = (*files, source.blobs.folder)
     is_whole = all(record.location and record.captions for record in records) and not source.data.extras
     if is_whole and all(place.file.startswith(inside) for record in records for place in record.locations):
-        notices = {what: paths[earlier.get(what, 0) :] for what, paths in source.notices.items()}
         stamps += _stamps(records, source)
         with suppress(OSError):  # a folder that cannot be written is reported by the first write that matters
             write_text(

@@ -15,7 +15,7 @@ from finetune.data.sources.source import MAX_SIDECAR_BYTES, Source, clean_captio
 from finetune.errors import UserError
 
 CAPTION_SUFFIXES = (".txt", ".caption")
-_CAPTION_FOLDERS = ("captions", "metas", "prompts")
+CAPTION_FOLDERS = ("captions", "metas", "prompts")
 _MASK_LABEL = "-masklabel"  # how OneTrainer ends the name of a loss mask
 
 
@@ -105,7 +105,7 @@ class Sidecars:
 
     def _find(self, path: str, suffixes: tuple[str, ...]) -> str | None:
         folder, name = os.path.split(path)
-        for listing in (self._source.disk.listing(folder), *self._companions(folder, _CAPTION_FOLDERS)):
+        for listing in (self._source.disk.listing(folder), *self._companions(folder, CAPTION_FOLDERS)):
             for start in (name, split_suffix(name)[0]):
                 for suffix in suffixes:
                     if found := listing.find(start + suffix):

@@ -1,6 +1,8 @@
 """One entry of `data.sources` while it is read: what the readers of all formats share."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from finetune.config.data import DataSettings, SourceSettings, attachment_folders, plain
@@ -52,6 +54,20 @@ class Source:
 
     def notice(self, what: str, path: str) -> None:
         self.notices.setdefault(what, []).append(self.shown(path))
+
+    def add_notices(self, notices: Mapping[str, list[str]]) -> None:
+        """Their paths are as users know them already."""
+        for what, paths in notices.items():
+            self.notices.setdefault(what, []).extend(paths)
+
+    @contextmanager
+    def holding_notices(self) -> Iterator[dict[str, list[str]]]:
+        """Collect the notices that are given meanwhile, for the caller to add or to drop."""
+        earlier, self.notices = self.notices, {}
+        try:
+            yield self.notices
+        finally:
+            self.notices = earlier
 
     def set_aside(self, why: str, path: str) -> None:
         self.unused.add(path)

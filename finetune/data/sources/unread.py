@@ -6,9 +6,9 @@ from typing import Any
 
 from finetune.config.data import MASK, MEDIA_FOLDERS, plain
 from finetune.data.sources.cells import is_embedded, is_empty
-from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, Listing, fold, split_suffix
+from finetune.data.sources.disk import CLIP_SUFFIXES, MEDIA_SUFFIXES, Listing, fold, is_within, split_suffix
 from finetune.data.sources.record import Record
-from finetune.data.sources.sidecars import CAPTION_SUFFIXES
+from finetune.data.sources.sidecars import CAPTION_FOLDERS, CAPTION_SUFFIXES
 from finetune.data.sources.source import Source
 
 THUMBNAIL = "taken for a clip's thumbnail, so not used; give it its own name to train it"
@@ -53,19 +53,18 @@ class UnreadColumns:
 
     def report(self, origin: str, records: Sequence[Record]) -> None:
         for name in self.media:
-            self._source.notices.setdefault(
+            what = (
                 f"the column `{name[:40]}` holds media that nothing reads; to give it to the model, declare an input "
-                "in `data.inputs`, and name the column in the source's `columns.inputs`",
-                [],
-            ).append(origin)
-        if self._names:
+                "in `data.inputs`, and name the column in the source's `columns.inputs`"
+            )
+            self._source.add_notices({what: [origin]})
+        if self._names and (paths := _recaptioned(records)):
             listed = ", ".join(f"`{name[:40]}`" for name in list(self._names)[:8])
-            for path in _recaptioned(records):
-                self._source.notices.setdefault(
-                    "several rows give the same frames different captions; if a column that is not read "
-                    f"({listed}) picks a part of the clip, name it in the source's `columns`",
-                    [],
-                ).append(path)
+            what = (
+                f"several rows give the same frames different captions; if a column that is not read ({listed}) picks "
+                "a part of the clip, name it in the source's `columns`"
+            )
+            self._source.add_notices({what: paths})
 
 
 def _is_media(value: Any) -> bool:
@@ -111,6 +110,8 @@ def notice_unread_files(root: str, loose: Sequence[Listing], records: Sequence[R
             )
     named = {split_suffix(file)[0] for file in unknown}
     for listing in loose:
+        if listing.files == listing.others and not is_within(os.path.join(listing.path, ""), CAPTION_FOLDERS, root):
+            continue  # a folder of texts alone, such as licences
         for name in listing.others:
             file, (stem, suffix) = os.path.join(listing.path, name), split_suffix(name)
             if suffix not in CAPTION_SUFFIXES or file in source.opened or stem.lower().startswith(_NO_CAPTIONS):
