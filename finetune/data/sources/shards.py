@@ -38,14 +38,14 @@ def read_shard(path: str, source: Source) -> list[Record]:
         damage = [Record(source.shown(path), problem=f"the shard is damaged, and the rest of it is lost: {error}")]
     records = []
     for stem, group in groups.items():
-        member = f"{path}/{next(iter(group.values()))[0]}"
+        first = f"{path}/{next(iter(group.values()))[0]}"
         if not MEDIA_SUFFIXES.intersection(group):
             if not damage and any(role in group for role in (*CAPTION_SUFFIXES, *source.attachments)):
-                source.notice(NO_MEDIA, member)
+                source.notice(NO_MEDIA, first)
             continue
         record, (owner, ending) = _record(path, group, source), split_suffix(stem)
         if not record.captions and owner in groups and ending[1:] in COMPANIONS:
-            source.notice(unread_companion(ending[1:], source), member)
+            source.notice(unread_companion(ending[1:], source), first)
         else:
             records.append(record)
     return records + damage
