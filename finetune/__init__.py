@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from finetune.parallel.frames import synchronize_frames as synchronize_frames
     from finetune.parallel.norms import clip_grad_norm_ as clip_grad_norm_
     from finetune.parallel.norms import grad_norm as grad_norm
+    from finetune.sampling.exported import load_export as load_export
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ _HOMES = {
     "expand_token_timesteps": "finetune.core.timesteps",
     "fit": "finetune.engine.trainer",
     "grad_norm": "finetune.parallel.norms",
+    "load_export": "finetune.sampling.exported",
     "save_pipeline": "finetune.artifacts.export.save_pipeline",
     "synchronize_frames": "finetune.parallel.frames",
 }

@@ -13,7 +13,7 @@ from finetune.core.seeding import derive_seed
 def test_the_public_names():
     expected = {"Recipe", "Trainer", "fit", "UserError", "TrainingError", "Family", "Batch", "Geometry", "Process"}
     expected |= {"expand_token_timesteps", "synchronize_frames", "grad_norm", "clip_grad_norm_", "save_pipeline"}
-    expected |= {"Method", "StreamSpec"}
+    expected |= {"Method", "StreamSpec", "load_export"}
     assert set(finetune.__all__) == expected
     assert all(callable(getattr(finetune, name)) for name in expected)
 

@@ -2,19 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pydantic import ValidationError
 from torch import Tensor
 
 from finetune.artifacts.sizes import run_sample_size
-from finetune.artifacts.video import write_video
-from finetune.config.keys import explain
-from finetune.config.monitoring import PromptSettings
 from finetune.core.batch import Tensors
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
@@ -23,9 +16,9 @@ from finetune.errors import UserError
 from finetune.memory.out_of_memory import explaining
 from finetune.parallel.gathering import all_ranks
 from finetune.parallel.lockstep import Lockstep
-from finetune.sampling.given import Given
 from finetune.sampling.rollout import generate
-from finetune.sampling.specs import VideoSpec, check_video, frame_rate, video_spec
+from finetune.sampling.specs import VideoSpec, frame_rate
+from finetune.sampling.video import Video, asked_spec
 
 _OUT_OF_MEMORY = (
     "`generate` ran out of memory beside the training. Lower `frames`, `height` or `width`. A prompt among "
@@ -33,37 +26,14 @@ _OUT_OF_MEMORY = (
 )
 
 
-@dataclass(frozen=True)
-class Video:
-    frames: np.ndarray  # uint8 [F,H,W,3]
-    fps: float
-    audio: None = None  # no family makes sound
-
-    def save(self, path: str | Path) -> Path:
-        """Write it as an MP4 file."""
-        file = Path(path).expanduser()
-        if file.suffix.lower() != ".mp4":
-            raise UserError(f"A video is saved as MP4, so {file} must end in .mp4. For other formats, use `frames`.")
-        write_video(file, self.frames, self.fps)
-        return file
-
-
-def generate_video(
-    run: Run,
-    settings: Mapping[str, Any],
-    given: Mapping[str, Mapping[str, Given]],
-    stop: Callable[[], bool],
-    *,
-    ema: bool,
-) -> Video:
-    """All ranks call, and each gets the video. `given` has any `inputs` and `extras`, which may be arrays."""
+def generate_video(run: Run, arguments: Mapping[str, Any], stop: Callable[[], bool], *, ema: bool) -> Video:
+    """All ranks call, and each gets the video."""
     recipe, family, runtime = run.recipe, run.family, run.runtime
     if runtime.layout.pipeline > 1:
         raise UserError("No rank holds all the blocks under `parallel.pipeline`. Use `finetune sample` on the run.")
     if ema and not recipe.train.ema:
         raise UserError("This run keeps no moving average. Leave out `ema=True`, or set `train.ema`.")
-    spec = _spec(run, settings, given)
-    check_video(spec, recipe, family, "`{}`".format)
+    spec = asked_spec(arguments, recipe, family, run_sample_size(run.folder, recipe.data.buckets, family.geometry))
     all_ranks("trainer.generate", patient=True)
     try:
         with explaining(lambda _: _OUT_OF_MEMORY), run.state.averaged() if ema else nullcontext():
@@ -80,20 +50,6 @@ def _frames(run: Run, spec: VideoSpec, stop: Callable[[], bool]) -> Tensor:
     pipeline = comm.together(lambda: live_pipeline(run))
     work = partial(generate, family, pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device)
     return comm.together(lambda: Lockstep(comm, stop).run(work, watched_modules(run, pipeline)))
-
-
-def _spec(run: Run, settings: Mapping[str, Any], given: Mapping[str, Mapping[str, Given]]) -> VideoSpec:
-    if unknown := sorted(settings.keys() - PromptSettings.model_fields.keys()):
-        raise UserError(
-            f"`generate` has no argument `{unknown[0]}`. It takes: {', '.join(PromptSettings.model_fields)}."
-        )
-    try:
-        prompt = PromptSettings.model_validate(settings)
-    except ValidationError as error:
-        raise UserError(f"`generate` cannot use its arguments:\n{explain(error, PromptSettings)}") from None
-    size = run_sample_size(run.folder, run.recipe.data.buckets, run.family.geometry)
-    spec = video_spec(prompt, run.recipe.validation, size)
-    return replace(spec, inputs=given.get("inputs", spec.inputs), extras=given.get("extras", spec.extras))
 
 
 def _encode_texts(run: Run, texts: list[str]) -> dict[str, Tensors]:

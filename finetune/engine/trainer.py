@@ -12,7 +12,7 @@ from finetune.artifacts.export import Format
 from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import StopRequested
-from finetune.engine.generating import Video, generate_video
+from finetune.engine.generating import generate_video
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
 from finetune.engine.progress import StepReport
@@ -25,6 +25,7 @@ from finetune.methods.registry import build_method
 from finetune.monitoring.console import show_messages
 from finetune.parallel.gathering import all_ranks
 from finetune.sampling.given import Given
+from finetune.sampling.video import Video
 
 
 class Trainer:
@@ -130,11 +131,10 @@ class Trainer:
             settings: any other key of a validation prompt, such as `frames`, `seed`, `image` or `last_image`. What is
                 not given comes from the recipe's `validation`.
         """
-        given = {name: values for name, values in (("inputs", inputs), ("extras", extras)) if values is not None}
+        arguments = {"prompt": prompt, "inputs": inputs, "extras": extras, **settings}
         try:
             with self._interrupts:
-                run, stop = self._live.run, self._interrupts.requested
-                return generate_video(run, {"prompt": prompt, **settings}, given, stop, ema=ema)
+                return generate_video(self._live.run, arguments, self._interrupts.requested, ema=ema)
         except StopRequested:
             pass
         self._live.stop()

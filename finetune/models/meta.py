@@ -8,10 +8,10 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from finetune.config.model import LoraSettings
-from finetune.core.seeding import derive_seed
 from finetune.errors import UserError
 from finetune.families.base import Family, new_denoiser
 from finetune.models.adapters import DEFAULT_ADAPTER, adapter_of, add_adapters, read_lora, stored_name, unfreeze
+from finetune.models.added import added_modules
 from finetune.weights.lora import Adapters
 from finetune.weights.tensors import Weights
 
@@ -56,15 +56,14 @@ def build_meta_model(
     name: str, family: Family, lora: LoraSettings | None, seed: int, start: Adapters | None = None
 ) -> MetaModel:
     """`start` is a LoRA to begin with, in place of `lora.init_from`."""
+    earlier = lora.init_from if lora and start is None else None
     if start is None:
-        start = read_lora(lora.init_from, family, name) if lora and lora.init_from else {}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, name, "added modules"))
-        added = family.added_modules(name)
-        with init_empty_weights(include_buffers=False):
-            model = new_denoiser(family, name)
-            unused = family.unused_modules(model)
-            values = add_adapters(model, lora, family.blocks(model), unused, start, seed, name) if lora else {}
+        start = read_lora(earlier, family, name) if earlier else {}
+    added = added_modules(family, name, seed, earlier)
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        model = new_denoiser(family, name)
+        unused = family.unused_modules(model)
+        values = add_adapters(model, lora, family.blocks(model), unused, start, seed, name) if lora else {}
     if not lora:
         unfreeze(model, family.settings.trainable, unused)
     for attribute, module in added.items():

@@ -122,7 +122,7 @@ def _open_runs(
             raise UserError(f"{path}: {error}" if len(paths) > 1 else str(error)) from None
         checkpoints = Checkpoints(RunFolder(path).checkpoints).steps()
         chosen = dict.fromkeys(choose_step(path, step, checkpoints, ema) for step in steps)
-        saved = {step: SavedStep(recipe, family, step, ema) for step in chosen}
+        saved = {step: SavedStep.of_run(recipe, family, step, ema) for step in chosen}
         check_run_base(path, family, used_components(family))
         runs.append(_Run(name, path, recipe, family, specs, saved))
     first, *others = (asdict(run.specs[0]) for run in runs)

@@ -3,9 +3,10 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,34 +19,43 @@ from finetune.config.memory import MemorySettings
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families.base import Family
+from finetune.models.added import added_modules
 from finetune.models.prepare import load_pretrained
 from finetune.weights.lora import Adapters
 from finetune.weights.lora.arithmetic import adapter_output, without_adapters
 
 
+@dataclass(frozen=True)
 class SavedStep:
-    """What one step changed in each denoiser: adapters, as the stock loader reads them, and whole tensors."""
+    """What one step changed in each denoiser: whole tensors, and adapters as the stock loader reads them."""
 
-    def __init__(self, recipe: Recipe, family: Family, step: int, ema: bool) -> None:
-        self.adapters: dict[str, Adapters] = {}
-        self.tensors: TrainedTensors
-        snapshot = RunFolder(recipe.output_dir).snapshot(step)
+    tensors: TrainedTensors
+    adapters: Mapping[str, Adapters] = field(default_factory=dict)
+
+    @classmethod
+    def of_run(cls, recipe: Recipe, family: Family, step: int, ema: bool) -> Self:
         if recipe.lora is None:
-            self.tensors = _read_checkpoint(recipe, step, ema)
-        elif snapshot.is_dir() and not ema:
-            self._read_lora(snapshot, family)
-        else:
-            with tempfile.TemporaryDirectory() as scratch:
-                snapshot = Path(scratch, "snapshot")
-                write_snapshot(snapshot, family.denoisers, _read_checkpoint(recipe, step, ema), recipe.lora.scale)
-                self._read_lora(snapshot, family)
+            return cls(_read_checkpoint(recipe, step, ema))
+        snapshot = RunFolder(recipe.output_dir).snapshot(step)
+        if snapshot.is_dir() and not ema:
+            return cls.of_lora(snapshot, family)
+        with tempfile.TemporaryDirectory() as scratch:
+            snapshot = Path(scratch, "snapshot")
+            write_snapshot(snapshot, family.denoisers, _read_checkpoint(recipe, step, ema), recipe.lora.scale)
+            return cls.of_lora(snapshot, family)
 
-    def _read_lora(self, folder: Path, family: Family) -> None:
+    @classmethod
+    def of_lora(cls, folder: Path, family: Family) -> Self:
+        """A snapshot, or an export for diffusers."""
         stored = read_snapshot(folder, family.denoisers)
-        self.tensors = {
-            name: {key: value.clone() for key, value in without_adapters(stored[name]).items()} for name in stored
-        }
-        self.adapters = {one.name: load_stock(lora_folder(one, folder), family, one.name) for one in family.denoisers}
+        tensors = {name: {key: one.clone() for key, one in without_adapters(stored[name]).items()} for name in stored}
+        return cls(
+            tensors, {one.name: load_stock(lora_folder(one, folder), family, one.name) for one in family.denoisers}
+        )
+
+    @classmethod
+    def unchanged(cls, family: Family) -> Self:
+        return cls({one.name: {} for one in family.denoisers})
 
 
 class SavedModel:
@@ -56,7 +66,7 @@ class SavedModel:
         self.denoisers: dict[str, nn.Module] = {}
         for denoiser in family.denoisers:
             model = load_pretrained(denoiser.name, family, precision, memory, device)
-            for attribute, module in family.added_modules(denoiser.name).items():
+            for attribute, module in added_modules(family, denoiser.name).items():
                 model.add_module(attribute, module.to(device))
             self.denoisers[denoiser.name] = model.eval().requires_grad_(False)
 
@@ -77,6 +87,10 @@ class SavedModel:
         """Modules that the family added have no pretrained values, and keep their full strength."""
         own, pretrained = self.denoisers[name].state_dict(), self._family.weights(name)
         blended = set(pretrained.keys()) if strength != 1 else set()
+        if strays := sorted(trained.keys() - own.keys()):
+            raise UserError(
+                f"{self._family.name} has no place for the trained `{strays[0]}`. Set `model.family` as in training."
+            )
         for key in trained:
             own[key].copy_(
                 pretrained.read(key).float().lerp(trained[key], strength) if key in blended else trained[key]

@@ -120,6 +120,13 @@ class ModelSource:
         small = [file for file in (self.folder / name).glob("*") if file.suffix in _SMALL_SUFFIXES]
         return (*sorted(file for file in small if not file.name.startswith(".")), *weights)
 
+    def optional_file(self, name: str, file: str) -> Path | None:
+        """A file in the component's folder that most models do not have."""
+        path = self.folder / name / file
+        if self.hub and path in self.hub.listing:
+            self.hub.fetch([path])
+        return path if path.is_file() else None
+
     def component_folder(self, name: str) -> Path:
         """The component's folder, with its weights in it."""
         if self.has_weights(name):

@@ -137,7 +137,7 @@ def test_a_reference_must_name_one_safetensors_file(family, tmp_path):
         save_file(pair(), tmp_path / f"{name}.safetensors")
     refused(tmp_path, "several files: a.safetensors, b.safetensors")
     save_file(pair(), tmp_path / "added_modules.safetensors")
-    refused(tmp_path, "cannot continue from")
+    refused(tmp_path, "several files: a.safetensors, b.safetensors\\. Name")
 
 
 def test_each_expert_takes_its_own_file_from_a_folder_or_the_hub(tiny_model, tmp_path, monkeypatch):

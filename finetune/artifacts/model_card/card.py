@@ -8,10 +8,11 @@ from urllib.parse import quote
 
 import yaml
 
+from finetune.artifacts.model_card.rollout import rollout_snippet
 from finetune.artifacts.model_card.snippet import snippet
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.data import DataSettings
-from finetune.config.objective import ChunkSettings
+from finetune.config.objective import CausalSettings, ChunkSettings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.errors import counted
@@ -53,8 +54,13 @@ def write_card(
         sections += ["## Chunks", _chunks_text(recipe.objective.chunks)]
     if format == "comfyui":
         sections += ["## Use in ComfyUI", _comfyui_text(family)]
-    if in_diffusers:
-        program = snippet(folder, recipe, family, " ".join([*triggers[:1], "your prompt"]), whole=whole)
+    prompt = " ".join([*triggers[:1], "your prompt"])
+    if causal := recipe.objective.causal:
+        sections += ["## Use as it was trained", _causal_text(causal)]
+        if format != "comfyui":
+            sections += [f"```python\n{rollout_snippet(recipe, family, prompt, whole=whole)}\n```"]
+    elif in_diffusers:
+        program = snippet(folder, recipe, family, prompt, whole=whole)
         sections += ["## Use in diffusers", f"```python\n{program}\n```"]
     # The Hub shows a widget's videos as this model's own, with no room for a label.
     front = _front_matter(family, whole, triggers, samples if averaged == ema else {}) | licence
@@ -93,6 +99,15 @@ def _samples_text(step: int, *, averaged: bool, ema: bool) -> str:
     return (
         f"{text}. This export holds the weights themselves, so its videos will differ. "
         "`finetune export RUN_DIR --ema` exports the average."
+    )
+
+
+def _causal_text(causal: CausalSettings) -> str:
+    before = "all" if causal.context is None else f"up to {causal.context}"
+    return (
+        f"This model is causal: it generates {counted(causal.frames, 'latent frame')} at a time, given {before} before "
+        "them, to any length. A stock pipeline loads its weights, but lets every frame see every other, which the "
+        "model has not been trained for. reeltune runs its export for diffusers with a KV cache."
     )
 
 

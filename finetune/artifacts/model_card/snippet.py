@@ -20,7 +20,7 @@ from finetune.weights.lora.locate import ADDED_FILE, LORA_FILE
 
 
 def export_line(place: str = ".") -> str:
-    return f"export = {_quoted(place)}  # this folder, or its id on the Hub"
+    return f"export = {quoted(place)}  # this folder, or its id on the Hub"
 
 
 def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole: bool) -> str:
@@ -30,10 +30,10 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
     # Wan's VAE is released and run in fp32, whatever the other components use.
     fp32_vae = "AutoencoderKLWan" in source.index.get("vae", ()) and not family.one_dtype
     dtype = '{"default": dtype, "vae": torch.float32}' if fp32_vae else "dtype"
-    pinned = f", revision={_quoted(source.revision)}" if source.revision else ""
+    pinned = f", revision={quoted(source.revision)}" if source.revision else ""
     variant = next(filter(None, map(source.variant, source.components)), None)
-    of_variant = f", variant={_quoted(variant)}" if variant else ""
-    pretrained = "export" if whole else _quoted(base) + pinned + of_variant
+    of_variant = f", variant={quoted(variant)}" if variant else ""
+    pretrained = "export" if whole else quoted(base) + pinned + of_variant
     imports = ["import torch", f"from diffusers import {pipeline}"]
     lines = [
         export_line(),
@@ -46,7 +46,7 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
         imports += ["from transformers import PreTrainedTokenizerFast"]
         lines += ["# Training used this class. In transformers 5, the model's own drops a prompt's spaces."]
         lines += [
-            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({_quoted(base)}{pinned}, subfolder="{name}")'
+            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({quoted(base)}{pinned}, subfolder="{name}")'
             for name in source.misnamed
         ]
     if recipe.lora and not whole:
@@ -62,7 +62,7 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
     if added:
         lines += ["", f"# {recipe.model.family} adds modules that the stock pipeline does not run. Their weights:"]
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']
-    size = _size(recipe, family.geometry)
+    size = trained_size(recipe, family.geometry)
     given = InputCode.of(recipe, family, size)
     imports[2:2] = given.imports
     lines += ["", *_to_device(recipe.memory), *(["", *given.lines] if given.lines else [])]
@@ -78,7 +78,7 @@ def _to_device(memory: MemorySettings) -> list[str]:
     return ["pipe.to(device)"]
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """A Python string on one line, which cannot end the block of code around it."""
     quoted = json.dumps(text, ensure_ascii=False).replace("`", "\\x60")
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in quoted)
@@ -115,7 +115,7 @@ def _set_shift(family: Family, shift: float | None) -> list[str]:
     return [f"pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, {arguments})"]
 
 
-def _size(recipe: Recipe, geometry: Geometry) -> Size:
+def trained_size(recipe: Recipe, geometry: Geometry) -> Size:
     """What the run trained at, since a pipeline's default can be far from it. With chunks, the first chunk."""
     sizes = RunFolder(recipe.output_dir).trained_sizes() or [_wide_bucket(recipe.data, geometry)]
     frames, height, width = sample_size(recipe.data.buckets, geometry, sizes)
@@ -135,9 +135,9 @@ def _wide_bucket(data: DataSettings, geometry: Geometry) -> Size:
 def _generate(recipe: Recipe, family: Family, prompt: str, size: Size, given: list[str]) -> list[str]:
     takes = inspect.signature(family.pipeline_class.__call__).parameters
     sampling, (frames, height, width) = _sampling(recipe, family), size
-    arguments = [f"prompt={_quoted(prompt)}"]
+    arguments = [f"prompt={quoted(prompt)}"]
     if sampling.negative_prompt is not None and "negative_prompt" in takes:
-        arguments.append(f"negative_prompt={_quoted(sampling.negative_prompt)}")
+        arguments.append(f"negative_prompt={quoted(sampling.negative_prompt)}")
     arguments += given
     asked = family.call_size((family.call_frames(frames), height, width))
     arguments += [f"{name}={value}" for name, value in asked.items() if name in takes]

@@ -81,11 +81,7 @@ def _choose(names: list[str], reference: str, label: str | None, alone: bool) ->
             f"`lora.init_from`: {reference} {what}, and this run trains two experts. Put two files side by side whose "
             "names differ only in `high` and `low`, or set `model.experts` to the expert that one file was made for."
         )
-    if any(name.endswith(ADDED_FILE) for name in found):
-        raise UserError(
-            f"`lora.init_from`: {reference} also holds {ADDED_FILE}, which it cannot continue from. "
-            f"To start those modules afresh, name {LORA_FILE} itself, or a copy of the folder without that file."
-        )
+    found = [name for name in found if not name.endswith(ADDED_FILE)] or found
     found = [name for name in found if name.endswith(LORA_FILE)] or found
     if len(found) > 1:
         raise UserError(f"`lora.init_from`: {reference} holds several files: {', '.join(found[:6])}. Name one.")
@@ -108,6 +104,7 @@ def _download(repo: str, inside: str, reference: str, label: str | None, alone: 
         if PurePosixPath(inside) in files and not alone:
             names = _with_partner(names[0], [file.name for file in files if file.parent == folder])
         chosen = folder / _choose(names, reference, label, alone)
-        if chosen.with_name(PEFT_CONFIG) in files:
-            hub.hf_hub_download(repo, chosen.with_name(PEFT_CONFIG).as_posix())
+        for beside in map(chosen.with_name, (PEFT_CONFIG, ADDED_FILE)):
+            if beside in files:
+                hub.hf_hub_download(repo, beside.as_posix())
         return Path(hub.hf_hub_download(repo, chosen.as_posix()))
