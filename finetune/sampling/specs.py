@@ -58,7 +58,8 @@ class VideoSpec:
         self, text: Callable[[str], Tensors], family: Family, recipe: Recipe, name: Name = str
     ) -> SampleRequest:
         """Read all that the video is given. `text` gives a prompt's conditions."""
-        known, stills, inputs, extras = {}, {}, {}, {}
+        known: dict[int, np.ndarray] = {}
+        stills, inputs, extras = {}, {}, {}
         fps, data = frame_rate(recipe.data, family), recipe.data
         for key in ("image", "last_image"):
             if path := getattr(self, key):

@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from diffusers.utils import is_ftfy_available
+from torch import Tensor
 
 from finetune.core.batch import Tensors
 from finetune.families.base import Family, Parts
@@ -38,7 +39,7 @@ class UMT5Text(Family):
         tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
         rows = tokenizer(list(map(prompt_clean, captions)), max_length=self.text_length, truncation=True).input_ids
         lengths = [_LENGTH_STEP * ceil(len(row) / _LENGTH_STEP) for row in rows]
-        encoded = {}
+        encoded: dict[int, Tensor] = {}
         for length in set(lengths):
             cut = {"input_ids": [row[:length] for row in rows]}
             tokens = tokenizer.pad(cut, padding="max_length", max_length=length, return_tensors="pt")

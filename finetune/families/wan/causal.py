@@ -85,7 +85,7 @@ class _Positions:
 
 
 class BlockCausalAttention(WanAttnProcessor):
-    def __call__(self, attn: Any, tokens: Tensor, text: None, mask: None, positions: tuple[Any, ...]) -> Tensor:  # type: ignore[override]
+    def __call__(self, attn: Any, tokens: Tensor, text: None, mask: None, positions: tuple[Any, ...]) -> Tensor:
         query, key, value = wan_block.projected(attn, tokens, positions[:2])
         match positions[2:]:
             case (blocks,):
