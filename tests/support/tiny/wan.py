@@ -88,7 +88,7 @@ def a14b_flf2v():
 
 @Contract(recipe={"data.inputs": {"control": "aligned"}})
 def vace():
-    return WanVACEPipeline(**common(), transformer=WanVACETransformer3DModel(**SHAPE, vace_layers=[0, 2]))
+    return WanVACEPipeline(**common(), transformer=WanVACETransformer3DModel(**SHAPE, vace_layers=[0, 1, 3]))
 
 
 @Contract(recipe={"data.inputs": {"edit_mask": "aligned"}})
