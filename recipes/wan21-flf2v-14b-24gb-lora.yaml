@@ -5,3 +5,5 @@ model:
   path: Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers
 objective:
   shift: 5.0  # the sampler's 16 would leave few steps for detail
+optimizer:
+  name: adamw8bit  # leaves room for the image layers, so that 32 GB of host memory are enough

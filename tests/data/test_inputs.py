@@ -261,7 +261,7 @@ def encode_with_real_vae(home, model, device):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if "vace" not in name])  # VACE has its own way
 def test_every_family_encodes_inputs_as_it_encodes_clips(tmp_path, tiny_model, variant):
     encode_with_real_vae(tmp_path, tiny_model(variant), "cpu")
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ from finetune.data import build_cache, survey
 from finetune.engine.resolve import resolve
 from tests.support.exports import random_lora, run_snippet
 from tests.support.media import write_clip, write_still
-from tests.support.runs import assert_same_run, observe
-from tests.support.variants import CPU
+from tests.support.ranks import FSDP2, run_ranks
+from tests.support.runs import WELL_CONDITIONED, assert_same_run, observe
+from tests.support.variants import CPU, Variant
 
 MODES = ["wan21-vace", "wan21-vace-inpaint", "wan21-vace-edit"]
 
@@ -156,7 +158,6 @@ def test_pipeline_parallelism_is_refused_with_the_reason(variants):
         pytest.param({"memory.stream_blocks": True}, marks=pytest.mark.full),
         pytest.param({"memory.offload_activations": True}, marks=pytest.mark.full),
         pytest.param({"train.activation_checkpointing": "attention"}, marks=pytest.mark.full),
-        pytest.param({"train.compile": True}, marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -164,6 +165,31 @@ def test_options_of_speed_and_memory_leave_the_gradients_as_they_are(keys, varia
     targets = {"lora.targets": ["attn1.to_[qkv]", "attn2.to_v", "to_out.0", "ffn.net.2", "vace_blocks.*.proj_*"]}
     recipe = variants("wan21-vace-edit").training_recipe(tmp_path, targets)
     assert_same_run([observe(recipe.with_overrides(keys | {"output_dir": tmp_path / "b"}), 2)], observe(recipe, 2))
+
+
+@pytest.mark.full
+def test_both_kinds_of_block_compile_whole(variants, tmp_path, monkeypatch):
+    recipe, graphs = variants("wan21-vace-edit").training_recipe(tmp_path, WELL_CONDITIONED), []
+
+    def count(graph, inputs, options):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count, fullgraph=True))
+    monkeypatch.setattr("finetune.models.compiling.compiler_fault", lambda device: None)
+    compiled = observe(recipe.with_overrides({"train.compile": True, "output_dir": tmp_path / "compiled"}), 1)
+    assert 2 <= len(graphs) <= 5
+    assert_same_run([compiled], observe(recipe, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_context_ranks_share_an_odd_number_of_tokens(tiny_model, tmp_path):
+    variant = Variant("wan21-vace-edit", tiny_model("wan21-vace-edit"))
+    variant.size = (9, 16, 48)  # with two references, five latent frames of three tokens
+    recipe = variant.training_recipe(tmp_path, WELL_CONDITIONED | {"train.batches_per_step": 1})
+    shared = recipe.with_overrides({"parallel.context": 2, "output_dir": tmp_path / "ranks"})
+    assert_same_run(run_ranks(observe, 2, shared, 1, env=FSDP2), observe(recipe, 1))
 
 
 def test_blocks_are_listed_in_the_order_in_which_they_run(variants):
