@@ -13,10 +13,8 @@ from finetune.engine.interrupts import signals_raise
 from finetune.errors import UserError
 
 CAPTIONER = "Qwen/Qwen3-VL-4B-Instruct"
-CAPTION_PROMPT = (
-    "Describe this {kind} in two or three plain sentences: the subject, what it does, the setting, the light and the "
-    "camera. Say only what can be seen, and begin with the subject."
-)
+# Asked about "the subject" or about movement, small models invent a person.
+CAPTION_PROMPT = "Describe what is visible in this {kind}, in two or three sentences."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
