@@ -37,7 +37,7 @@ class BatchSampler:
         # With the buckets' rows laid end to end, micro-batch `i` lies between bounds `i` and `i + 1`.
         bounds, start = [], 0
         for bucket, rows in self._rows.items():
-            bounds.append(np.arange(start, start + len(rows), bucket.batch_size, np.int32))
+            bounds.append(np.arange(start, start + len(rows), bucket.batch_size, dtype=np.int32))
             start += len(rows)
         self._bounds = np.concatenate([*bounds, [start]], dtype=np.int32)
         self._batch_counts = [len(starts) for starts in bounds]
