@@ -1,15 +1,22 @@
 """A world for the demo's miniature model: a shape that walks on a grid, a step for each latent frame."""
 
+import argparse
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from finetune import load_export
 from finetune.artifacts.video import write_video
 from finetune.demo.scorer import MIN_CONTRAST
 from finetune.demo.shapes import BACKGROUND, COLOURS, DIRECTIONS, FPS, KNOWN_SHAPES, SIDE, SPEED, paint
 
 FRAMES_PER_STEP = 4
+CLIPS, CLIP_STEPS = 256, 2
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,37 @@ def centres(video: np.ndarray) -> np.ndarray:
     return np.array([np.argwhere(frame).mean(0)[::-1] + 0.5 if frame.any() else (0, 0) for frame in filled])
 
 
-def write_walks(folder: Path, count: int, steps: int) -> None:
-    for seed in range(count):
-        walk = Walk.draw(seed, steps)
+def write_walks(folder: Path) -> None:
+    for seed in range(CLIPS):
+        walk = Walk.draw(seed, CLIP_STEPS)
         write_video(folder / f"{seed:03d}.mp4", walk.frames, FPS)
         (folder / f"{seed:03d}.txt").write_text(walk.caption, encoding="utf-8")
         np.save(folder / f"{seed:03d}.actions.npy", walk.actions)
+
+
+def score(run: Path, count: int = 32, **settings: Any) -> tuple[float, float]:
+    """Of unseen walks over three times as long as the clips: the share that is followed, and the mean drift."""
+    model, followed, drifts = load_export(run / "export", run / "recipe.yaml"), [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(CLIPS, CLIPS + count):
+            walk, first = Walk.draw(seed, 3 * CLIP_STEPS + 1), Path(folder, "first.png")
+            Image.fromarray(walk.frames[0]).save(first)
+            size = {"frames": len(walk.frames), "height": SIDE, "width": SIDE}
+            given = {"keyframes": {0: first}, "extras": {"actions": walk.actions}}
+            video = model.generate(walk.caption, seed=seed, **size | given | settings).frames
+            followed.append(walk.is_followed_by(video))
+            drifts.append(walk.drift(video))
+    return fmean(followed), fmean(drifts)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["draw", "score"], help="draw clips into the folder, or score the run in it")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, help="denoising steps for each block (default: the run's)")
+    args = parser.parse_args()
+    if args.action == "draw":
+        write_walks(args.folder)
+    else:
+        share, drift = score(args.folder, steps=args.steps)
+        print(f"{share:.0%} of the rollouts follow every action, and they end {drift:.1f} pixels from the true place.")
