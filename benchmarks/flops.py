@@ -16,6 +16,7 @@ import torch
 from accelerate import init_empty_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.step.cases import CASES, RELEASED, Case, write_case
 from benchmarks.step.stock import Work
@@ -105,6 +106,7 @@ def main() -> None:
     names = parser.parse_args().cases or list(RELEASED)
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    disable_progress_bar()
     print("Executed over necessary FLOP, and in brackets how often self-attention's forward pass runs.")
     print(f"{'':20}{'tokens':>8}{'necessary TFLOP':>17}{'stock':>12}{'full':>12}{'attention':>12}")
     for name in names:
