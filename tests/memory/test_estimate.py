@@ -127,7 +127,11 @@ OFFLOAD = {"memory.offload_activations": True}
 )
 def test_the_estimate_of_a_plan_is_near_its_real_peak(sized_recipe, plan, keys):
     config = SMALL | {"num_layers": 16}
-    assert_near(*measured_and_estimated(sized_recipe(config, keys | {CHECKPOINTING: plan.mode}), plan))
+    (_, measured), (_, estimated) = measured_and_estimated(
+        sized_recipe(config, keys | {CHECKPOINTING: plan.mode}), plan
+    )
+    print(f"{plan}: measured {measured}, estimated {estimated}: {estimated / measured - 1:+.1%}")
+    assert estimated == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.full

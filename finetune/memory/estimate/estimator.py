@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from math import ceil
+from typing import NamedTuple
 
 from torch import nn
 
@@ -44,6 +45,14 @@ class Footprint:
     @property
     def device(self) -> int:
         return self.weights + self.state + self.step
+
+
+class _Gradients(NamedTuple):
+    """How the gradients count. One field is set."""
+
+    standing: int = 0  # bytes that are there all through a pass
+    share: float = 0.0  # of each new gradient, which is traced
+    final: int = 0  # bytes that are there by the end of the backward pass, whatever activations have left
 
 
 class Estimator:
@@ -98,7 +107,7 @@ class Estimator:
         host += trace.batch * self._passes * 2
         if recipe.parallel.cpu_offload:
             host, weights, state = host + weights + state + held.trained, 0, 0
-        step = activations + held.visiting + fetched + self._gradients()[0]
+        step = activations + held.visiting + fetched + self._gradients().standing
         return Footprint(weights=weights, state=state, step=step, host=host)
 
     def _model(self) -> nn.Module:
@@ -111,18 +120,19 @@ class Estimator:
             narrow_layers(model, split, self._layout.tensor)
         return model
 
-    def _gradients(self) -> tuple[int, float]:
-        """The bytes that are there all through a pass, and the share of each new gradient that adds to them."""
+    def _gradients(self) -> _Gradients:
         layout, trained = self._layout, self._held.trained
         shards, on_device = layout.shards * layout.context, not self._recipe.parallel.cpu_offload
         if layout.processes > 1 and not layout.fsdp:
-            return trained * len(self._family.denoisers), 0.0  # DDP's buckets
+            return _Gradients(standing=trained * len(self._family.denoisers))  # DDP's buckets
         if self._passes > 1 and layout.fsdp and self._recipe.lora:
-            return trained * (shards + on_device), 0.0  # A LoRA's gradients stay whole until the last pass.
-        # Offloaded activations do not make room for gradients as they go, so the peak comes when all have been made.
-        if self._passes > 1 or layout.pipeline > 1 or self._recipe.memory.offload_activations:
-            return trained * on_device, 0.0
-        return 0, on_device / shards
+            return _Gradients(standing=trained * (shards + on_device))  # A LoRA's stay whole until the last pass.
+        if self._passes > 1 or layout.pipeline > 1:
+            return _Gradients(standing=trained * on_device)
+        # Offloaded activations do not make room for gradients as they go.
+        if self._recipe.memory.offload_activations:
+            return _Gradients(final=trained * on_device)
+        return _Gradients(share=on_device / shards)
 
     def _activations(self, trace: Trace, resident: int) -> tuple[int, int]:
         """On the device, and offloaded."""
@@ -132,13 +142,16 @@ class Estimator:
             in_flight = min(passes, layout.pipeline) if self._recipe.parallel.pipeline_schedule == "1f1b" else passes
             buffers = 2 * passes * trace.carried
         kept, offloaded = round(sum(trace.kept) * self._stage * in_flight), 0
-        if self._recipe.memory.offload_activations and (moved := trace.kept[: self.blocks - resident]):
+        if self._recipe.memory.offload_activations and trace.kept:
+            moved = trace.kept[: self.blocks - resident]
             leaving = round(sum(moved) * self._stage * in_flight)
             # Autocast holds on to its copies of the trained weights. FSDP2 makes none.
             casts = 0 if layout.fsdp or self._recipe.train.precision == "fp32" else self._held.trained // 2
             casts = casts * len(moved) // self.blocks
             offloaded = max(0, leaving - casts)
-            kept = min(kept, max(kept - leaving, 2 * max(trace.kept)) + casts)
+            # The peak comes as the backward pass begins, or as it ends, with two blocks' activations on the device.
+            first, last = (min(kept, one + casts) for one in (kept - leaving, 2 * max(trace.kept)))
+            kept = max(first, last + self._gradients().final)
         return trace.peak - sum(trace.kept) + kept + buffers + passes * trace.batch * self._gpu, offloaded
 
     def _interpolate(self, shape: Shape, mode: str) -> Trace:
@@ -153,7 +166,7 @@ class Estimator:
     def _trace(self, shape: Shape, mode: str) -> Trace:
         with _attempt():
             batch = self._inputs.batch(self._context_share(shape), per_frame=self._per_frame)
-            return self._tracer.trace(batch, mode, self._gradients()[1])
+            return self._tracer.trace(batch, mode, self._gradients().share)
 
     def _context_share(self, shape: Shape) -> Shape:
         """A clip with about as many tokens as one context rank has."""
