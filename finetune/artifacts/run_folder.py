@@ -11,9 +11,11 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
+from finetune.artifacts.best import Criterion
 from finetune.artifacts.identity import Identity
 from finetune.config.changes import fixed_settings
 from finetune.config.recipe import Recipe
+from finetune.config.yaml_text import parse_yaml
 from finetune.core.files import write_text
 from finetune.errors import UserError, writing_to
 
@@ -29,13 +31,6 @@ def steps_in(folder: Path) -> list[int]:
     """The steps that have a folder of their own in this one."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return sorted(int(name[1]) for name in names if name)
-
-
-def lowest_loss(losses: Mapping[int, Any], among: Collection[int]) -> int | None:
-    """Of the steps `among`, the first with the lowest of these losses. None if none of them has a finite one."""
-    numbers = {step: loss for step, loss in losses.items() if isinstance(loss, int | float)}
-    scored = [(loss, step) for step, loss in numbers.items() if step in among and math.isfinite(loss)]
-    return min(scored)[1] if scored else None
 
 
 class RunFolder:
@@ -70,9 +65,18 @@ class RunFolder:
     def sample_video(self, step: int, prompt: int) -> Path:
         return self.samples / step_name(step) / f"prompt-{prompt:02d}.mp4"
 
-    def sample_input(self, step: int, prompt: int, number: int, *, still: bool) -> Path:
+    def rollout_videos(self, step: int, clip: int) -> tuple[Path, Path]:
+        """A held-out clip as it was generated, and as it really is."""
+        folder = self.samples / step_name(step)
+        return folder / f"rollout-{clip:02d}.mp4", folder / f"truth-{clip:02d}.mp4"
+
+    def sample_input(self, step: int, video: str, number: int, *, still: bool) -> Path:
         """Something that a sample video was given."""
-        return self.samples / step_name(step) / f"input-{prompt:02d}-{number}.{'png' if still else 'mp4'}"
+        return self.samples / step_name(step) / f"input-{video}-{number}.{'png' if still else 'mp4'}"
+
+    def relative(self, file: Path) -> str:
+        """As the logs name it."""
+        return file.relative_to(self.path).as_posix()
 
     def sample_videos(self, step: int) -> list[Path]:
         return sorted((self.samples / step_name(step)).glob("prompt-*.mp4"))
@@ -85,9 +89,14 @@ class RunFolder:
         names = (re.fullmatch(r"recipe\.until-step-(\d+)\.yaml", path.name) for path in self.path.glob("recipe.*"))
         return dict(sorted((int(name[1]), self.path / name[0]) for name in names if name))
 
-    def best_step(self, among: Collection[int]) -> int | None:
-        """Of these steps, the one with the lowest held-out loss."""
-        return lowest_loss({line["step"]: line.get("loss") for line in self.validation}, among)
+    def criterion(self) -> Criterion:
+        """What the stored recipe chooses the best step by."""
+        text = self.recipe_file.read_text(encoding="utf-8", errors="replace") if self.recipe_file.is_file() else ""
+        return Criterion.of(parse_yaml(text, self.recipe_file.name))
+
+    def best_step(self, among: Collection[int], criterion: Criterion | None = None) -> int | None:
+        """Of these steps, by the stored recipe's criterion unless one is given."""
+        return (criterion or self.criterion()).best_step({line["step"]: line for line in self.validation}, among)
 
     def trained_sizes(self) -> list[tuple[int, int, int]]:
         """The frames, height and width of each of the run's samples. Empty if its summary cannot be read."""
@@ -213,6 +222,45 @@ class Journal:
         """If this raises OSError, the file is as it was, and the line is written with the next."""
         self.unwritten.append(_finite(line))
         self.flush()
+
+    def amend(self, step: int, section: str, values: Mapping[str, Any]) -> None:
+        """Add to a section of the last line, which is of `step`. After an OSError it is written with the next."""
+
+        def amended(line: Mapping[str, Any]) -> dict[str, Any]:
+            return {**line, section: {**line.get(section, {}), **_finite(values)}}
+
+        if self.unwritten:
+            self.unwritten[-1] = amended(self.unwritten[-1])
+            self.flush()
+            return
+        start, old = self._last_line()
+        line = _parse(old)
+        if line is None or line["step"] != step:  # the file was edited
+            self.append(amended({"step": step}))
+            return
+        # Written over the old line and never shorter, so that there is no moment at which a kill leaves neither.
+        text = json.dumps(amended(line), ensure_ascii=False).encode(errors="backslashreplace")
+        try:
+            with self.path.open("rb+") as file:
+                file.seek(start)
+                file.write(text.ljust(len(old) - 1) + b"\n")
+        except OSError:
+            os.truncate(self.path, start)
+            self.unwritten.append(amended(line))
+            raise
+
+    def _last_line(self) -> tuple[int, bytes]:
+        """Where it starts, and its bytes."""
+        if not self.has_lines():
+            return 0, b""
+        with self.path.open("rb") as file:
+            end, span = file.seek(0, os.SEEK_END), 1 << 12
+            while True:
+                start = file.seek(max(0, end - span))
+                *earlier, last = file.read().splitlines(keepends=True)
+                if earlier or not start:
+                    return end - len(last), last
+                span *= 2
 
     def flush(self) -> None:
         if not self.unwritten:

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--step",
         type=saved_step,
         metavar="N",
-        help="a saved step, or `best` for the one with the lowest held-out loss (default: the latest)",
+        help="a saved step, or `best`, which is by held-out loss or `validation.best` (default: the latest)",
     )
     parser.add_argument(
         "--format",

@@ -6,8 +6,9 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, field_validator, model_
 
 from finetune.config.data import MAX_SIDE
 from finetune.config.objective import MAX_SHIFT, MIN_SHIFT
-from finetune.config.section import MAX_NUMBER, PathText, Section, key
+from finetune.config.section import MAX_COUNT, MAX_NUMBER, PathText, Section, key
 
+LOSS, PSNR = "loss", "psnr"  # the scores that need no function of the user's
 MAX_SEED = 2**63 - 1
 _MAX_FRAMES = 10_000  # of a sample video, which is decoded and held whole
 
@@ -98,6 +99,21 @@ class ValidationSettings(SampleSettings):
     )
     prompts: list[PromptSettings] = _free(
         [], "Each prompt gives one sample video. Write its text, or {prompt, seed, frames, ...}."
+    )
+    rollouts: int = key(
+        0,
+        "The number of held-out clips to generate from their first frames and score against the real ones.",
+        ge=0,
+        le=MAX_COUNT,
+    )
+    metrics: dict[str, str] = _free(
+        {}, "Functions that score each rollout, besides PSNR, such as {lpips: package.module:name}."
+    )
+    best: str = key(LOSS, "What chooses the best checkpoint: `loss` (held out), `psnr`, or the name of a metric.")
+    higher_is_better: bool | None = key(
+        None,
+        "Whether the best checkpoint has the highest score. A metric of your own needs it.",
+        unset="`true` for `psnr`, and `false` for `loss`",
     )
 
     @field_validator("prompts", mode="before")

@@ -1,5 +1,6 @@
 """Users' own code, named in a recipe as `package.module:name`."""
 
+import inspect
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -23,3 +24,15 @@ def import_named(reference: str, key: str) -> Any:
     if not hasattr(module, name):
         raise UserError(f"`{key}`: {module_name} has no `{name}`. Check the spelling.")
     return getattr(module, name)
+
+
+def check_takes(function: Any, arguments: tuple[str, ...], subject: str) -> None:
+    """Refuse at once a function that would fail only when it is first called."""
+    if not callable(function):
+        raise UserError(f"{subject} must be a function of ({', '.join(arguments)}), not {function!r}.")
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise UserError(f"{subject} must take ({', '.join(arguments)}), but cannot: {error}.") from None
+    except ValueError:
+        pass  # A built-in function may not tell its signature.

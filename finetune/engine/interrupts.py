@@ -28,20 +28,27 @@ def signals_raise() -> Iterator[None]:
 
 
 class Interrupts:
-    """Catches the stop signals for the length of a `with` block."""
+    """Catches the stop signals for the length of a `with` block. One inside another changes nothing."""
 
     def __init__(self) -> None:
         self._caught: set[int] = set()
         self._previous: dict[int, Any] = {}
+        self._depth = 0
         self._launcher = os.getppid() if under_launcher() else None
 
     def __enter__(self) -> Self:
+        self._depth += 1
+        if self._depth > 1:
+            return self
         self._caught.clear()
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._catch) for number in stop_signals()}
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._previous = {}

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from finetune.core.communicator import StopRequested
 from finetune.core.seeding import seed_libraries
@@ -18,6 +19,7 @@ from finetune.engine.validation import Validator
 from finetune.errors import STOPPED_STATUS, TrainingError
 from finetune.memory.out_of_memory import explain_step, explaining
 from finetune.monitoring.profiling import traced
+from finetune.sampling.scores import Metric
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +27,13 @@ log = logging.getLogger(__name__)
 class Loop:
     """All ranks make the same calls."""
 
-    def __init__(self, run: Run, interrupts: Interrupts) -> None:
+    def __init__(self, run: Run, interrupts: Interrupts, metrics: Mapping[str, Metric]) -> None:
         self.run, self.interrupts = run, interrupts
-        self.saver, self.validator, self.monitor = Saver(run), Validator(run), Monitor(run)
+        self.saver, self.validator, self.monitor = Saver(run), Validator(run, metrics), Monitor(run)
         self.interrupted = False
+        self.in_callback = False
 
-    def advance_to(self, target: int) -> StepReport | None:
+    def advance_to(self, target: int, callbacks: Sequence[Callable[[StepReport], object]] = ()) -> StepReport | None:
         """The last step's report, or None if a signal stopped the run."""
         report, self.interrupted = None, False
         try:
@@ -38,6 +41,10 @@ class Loop:
                 self._validate()
                 while self.run.progress.step < target:
                     report = self._step()
+                    # Before the save, so that no checkpoint is ahead of what the callbacks log.
+                    for callback in callbacks:
+                        self.run.runtime.comm.together(partial(self._call, callback, report))
+                    self.monitor.keep_up()
                     if self.saver.save_if_due():
                         self.monitor.refresh()
                     self._validate()
@@ -85,6 +92,14 @@ class Loop:
             )
         return report
 
+    def _call(self, callback: Callable[[StepReport], object], report: StepReport) -> None:
+        self.in_callback = True
+        try:
+            with suppress(StopRequested):  # The request stands, and the loop answers it after this step.
+                callback(report)
+        finally:
+            self.in_callback = False
+
     def _out_of_memory(self, on_host: bool) -> str:
         run, item = self.run, self.run.executor.current
         failed = (item.bucket, run.executor.checkpointing(item.batch).fastest) if item else None
@@ -97,7 +112,7 @@ class Loop:
             yield
         except StopRequested:
             raise
-        except Exception:
+        except (Exception, SystemExit):
             run = self.run
             if run.progress.step and run.runtime.rally(able=not run.roles.torn):
                 try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from finetune.artifacts.best import score_label
 from finetune.artifacts.report.history import History
 from finetune.artifacts.report.page import REFRESH_SECONDS, write_history
 from finetune.artifacts.run_folder import State
@@ -71,6 +72,20 @@ class Monitor:
             self._bar.set_postfix({"epoch": epoch, **self._losses, "norm": f"{report.grad_norm:.3g}"}, refresh=False)
             with suppress(OSError):  # the console may be a file on the same disk
                 self._bar.update()
+
+    def logged(self, values: dict[str, float]) -> None:
+        """The user's own, of the last step."""
+        if self._trackers is None:
+            return
+        step, metrics = self._run.progress.step, self._run.folder.metrics
+        with self._writing(metrics.path):
+            metrics.amend(step, "logged", values)
+        self._trackers.logged(step, values)
+        if self._state != "running":
+            self.refresh()
+
+    def keep_up(self) -> None:
+        """After a step, once its line is final: a line that changes makes the report read the whole log again."""
         if time.monotonic() >= self._report_due:
             self.refresh()
         self._draw()
@@ -80,6 +95,8 @@ class Monitor:
             return
         if line["loss"] is not None:
             log.info("Step %d: the held-out loss is %.5g.", line["step"], line["loss"])
+        if scores := ", ".join(f"{score_label(name)} {score:.5g}" for name, score in line.get("scores", {}).items()):
+            log.info("Step %d: the held-out rollouts score %s.", line["step"], scores)
         with self._writing(self._run.folder.validation.path):
             self._run.folder.validation.append(line)
         self._trackers.validated(line)

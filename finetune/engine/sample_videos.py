@@ -1,13 +1,14 @@
 """Sample videos from the live models, in the middle of a run."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from finetune.artifacts.video import write_picture, write_video
 from finetune.core.bars import show_sampling
@@ -16,28 +17,87 @@ from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.errors import UserError
+from finetune.families.base import SampleRequest
 from finetune.parallel.lockstep import Lockstep, PeerLeft
 from finetune.sampling.rollout import generate
 from finetune.sampling.specs import VideoSpec, frame_rate, pictures_of
 
 log = logging.getLogger(__name__)
 
+Generate = Callable[[SampleRequest], Tensor]
+
+
+class VideoJob(Protocol):
+    """One video that every validation makes."""
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """What `validation.jsonl` says of it even if it fails, with its `prompt`."""
+
+    @property
+    def passes(self) -> object:
+        """Equal for two videos that take the same forward passes."""
+
+    def make(self, generate: Generate, keep: bool) -> dict[str, Any]:
+        """The rest of its entry. A rank that does not `keep` it takes part in the passes, and writes nothing."""
+
+
+@dataclass(frozen=True)
+class PromptVideo:
+    run: Run
+    index: int
+    spec: VideoSpec
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        return {"prompt": self.spec.prompt}
+
+    @property
+    def passes(self) -> object:
+        spec = self.spec
+        return spec.size, spec.steps, spec.guidance, spec.shift, spec.given  # the shift decides between two experts
+
+    def make(self, generate: Generate, keep: bool) -> dict[str, Any]:
+        run = self.run
+        request = self.spec.request(cached_text(run), run.family, run.recipe)
+        frames = generate(request)
+        if not keep:
+            return {}
+        inputs = write_inputs(run, f"{self.index:02d}", pictures_of(request))
+        file = run.folder.sample_video(run.progress.step, self.index)
+        write_video(file, frames, frame_rate(run.recipe.data, run.family))
+        return {"file": run.folder.relative(file)} | inputs
+
+
+def cached_text(run: Run) -> Callable[[str], Tensors]:
+    return lambda prompt: run.family.restore_text(run.cache.text(prompt))
+
+
+def write_inputs(run: Run, video: str, pictures: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Write what a video was given, and return the part of its entry that names the files."""
+    inputs = {}
+    for number, (label, pixels) in enumerate(pictures.items()):
+        file = run.folder.sample_input(run.progress.step, video, number, still=len(pixels) == 1)
+        write_picture(file, pixels, frame_rate(run.recipe.data, run.family))
+        inputs[label] = run.folder.relative(file)
+    return {"inputs": inputs} if inputs else {}
+
 
 class VideoSampler:
-    """Makes one step's videos. All ranks make the same calls, and the data ranks share the prompts."""
+    """Makes one step's videos. All ranks make the same calls, and the data ranks share the videos."""
 
-    def __init__(self, run: Run, specs: list[VideoSpec], stop: Callable[[], bool]) -> None:
-        self._run, self._specs = run, specs
+    def __init__(self, run: Run, jobs: Sequence[VideoJob], stop: Callable[[], bool]) -> None:
+        self._run, self._jobs = run, jobs
         self._lockstep = Lockstep(run.runtime.comm, stop)
         self._pipeline: Any = None
-        self._made: dict[int, dict[str, Any]] = {}  # the files that this rank has written
+        self._made: dict[int, dict[str, Any]] = {}  # of the videos that this rank has written
 
     def sample(self) -> list[dict[str, Any]]:
-        """For each video, its `prompt` and its `error`, or its `file` and the files of any `inputs`."""
+        """For each video, its entry, with an `error` or else a `file`."""
         run, errors = self._run, {}
         try:
             if failure := next(filter(None, run.runtime.comm.each(self._load)), None):
-                errors = dict.fromkeys(range(len(self._specs)), failure)
+                errors = dict.fromkeys(range(len(self._jobs)), failure)
             else:
                 for indices in self._rounds():
                     errors |= self._run_round(indices)
@@ -46,11 +106,12 @@ class VideoSampler:
             free_memory(run.runtime.device)
         made = {index: files for share in run.runtime.comm.each(lambda: self._made) for index, files in share.items()}
         lines = []
-        for index, spec in enumerate(self._specs):
+        for index, job in enumerate(self._jobs):
             if index in errors:
-                log.warning("No video for %r at step %d. %s", spec.prompt[:60], run.progress.step, errors[index])
+                subject = job.entry.get("clip") or job.entry["prompt"][:60]
+                log.warning("No video for %r at step %d. %s", subject, run.progress.step, errors[index])
             outcome = {"error": errors[index]} if index in errors else made[index]
-            lines.append({"prompt": spec.prompt, **outcome})
+            lines.append(job.entry | outcome)
         return lines
 
     def _load(self) -> str | None:
@@ -63,10 +124,8 @@ class VideoSampler:
     def _rounds(self) -> list[list[int]]:
         """The videos that are made at once, one on each data rank. Sharded ranks need equal numbers of passes."""
         layout, alike = self._run.runtime.layout, dict[object, list[int]]()
-        for index, spec in enumerate(self._specs):
-            # The shift decides which of two experts takes each step.
-            passes = (spec.size, spec.steps, spec.guidance, spec.shift, spec.given)
-            alike.setdefault(passes if layout.fsdp else None, []).append(index)
+        for index, job in enumerate(self._jobs):
+            alike.setdefault(job.passes if layout.fsdp else None, []).append(index)
         ranks = layout.data_ranks
         return [pile[start : start + ranks] for pile in alike.values() for start in range(0, len(pile), ranks)]
 
@@ -103,25 +162,15 @@ class VideoSampler:
         return None
 
     def _make(self, index: int, keep: bool) -> None:
-        run, step = self._run, self._run.progress.step
-        request = self._specs[index].request(self._text, run.family, run.recipe)
-        precision, fps = run.recipe.train.precision, frame_rate(run.recipe.data, run.family)
-        frames = generate(run.family, self._pipeline, request, run.recipe.objective, precision, run.runtime.device)
-        if not keep:
-            return
-        inputs = {}
-        for number, (label, pixels) in enumerate(pictures_of(request).items()):
-            file = run.folder.sample_input(step, index, number, still=len(pixels) == 1)
-            write_picture(file, pixels, fps)
-            inputs[label] = self._relative(file)
-        write_video(file := run.folder.sample_video(step, index), frames, fps)
-        self._made[index] = {"file": self._relative(file)} | ({"inputs": inputs} if inputs else {})
+        outcome = self._jobs[index].make(self._generate, keep)
+        if keep:
+            self._made[index] = outcome
 
-    def _text(self, prompt: str) -> Tensors:
-        return self._run.family.restore_text(self._run.cache.text(prompt))
-
-    def _relative(self, file: Path) -> str:
-        return file.relative_to(self._run.folder.path).as_posix()
+    def _generate(self, request: SampleRequest) -> Tensor:
+        run, recipe = self._run, self._run.recipe
+        return generate(
+            run.family, self._pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device
+        )
 
     def _describe(self, error: Exception) -> str:
         runtime = self._run.runtime

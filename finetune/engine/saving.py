@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from finetune.artifacts.best import Criterion
 from finetune.artifacts.checkpoint import Checkpoints, trained_weights
 from finetune.artifacts.export import Format, export_to
 from finetune.artifacts.export.lora import LoraSpec, write_snapshot
@@ -44,6 +45,8 @@ class Saver:
     def save_if_due(self) -> bool:
         """Begin a save in the background. Returns whether one was due."""
         settings, step = self._recipe.checkpoint, self._progress.step
+        if step == self._step:  # a callback has saved it
+            return False
         if not self._checkpoints.writing:
             self.wait()
         due = settings.every is not None and step // settings.every > (self._step or 0) // settings.every
@@ -110,7 +113,7 @@ class Saver:
         self._step, self._time, self._failure = step, time.monotonic(), None
         best = None
         if self._runtime.is_main:
-            best = self._folder.best_step(self._checkpoints.steps())
+            best = self._folder.best_step(self._checkpoints.steps(), Criterion.of(self._recipe.model_dump()))
             self._folder.metrics.sync()
 
         def then() -> None:

@@ -1,9 +1,10 @@
 """The Python interface to a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsFloat
 
 from accelerate import Accelerator
 from torch import nn
@@ -12,6 +13,7 @@ from finetune.artifacts.export import Format
 from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import StopRequested
+from finetune.core.plugins import check_takes
 from finetune.engine.generating import generate_video
 from finetune.engine.interrupts import Interrupts
 from finetune.engine.loop import Loop
@@ -25,7 +27,10 @@ from finetune.methods.registry import build_method
 from finetune.monitoring.console import show_messages
 from finetune.parallel.gathering import all_ranks
 from finetune.sampling.given import Given
+from finetune.sampling.scores import Metric, gather_metrics, one_number
 from finetune.sampling.video import Video
+
+Callback = Callable[["Trainer", StepReport], object]
 
 
 class Trainer:
@@ -39,6 +44,7 @@ class Trainer:
         method: your own `Method`, in place of `method.name`. A class is built with the recipe's `method` keys.
         loss: `f(prediction, batch)` returns a loss per element, or that and a dict of named values.
         noise_levels: `g(latent_frames, generator)` returns one sample's final levels, [] or [F].
+        metrics: by name, `f(generated, real)` scores each of `validation.rollouts` from uint8 frames [F,H,W,3].
     """
 
     _open: ClassVar["Trainer | None"] = None
@@ -51,9 +57,11 @@ class Trainer:
         method: Method | type[Method] | None = None,
         loss: LossFunction | None = None,
         noise_levels: LevelsFunction | None = None,
+        metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
         functions = Functions.gather(recipe.objective, loss=loss, noise_levels=noise_levels)
+        metrics = gather_metrics(recipe.validation, metrics)
         method = build_method(recipe.method, method)
         if Trainer._open is not None:
             Trainer._open.close()
@@ -62,7 +70,7 @@ class Trainer:
         with ExitStack() as stack:
             run = start_run(recipe, dataset, method, functions, stack)
             replace_save_methods(run)
-            self._loop: Loop | None = Loop(run, self._interrupts)
+            self._loop: Loop | None = Loop(run, self._interrupts, metrics)
             stack.callback(self._loop.close)
             self._stack = stack.pop_all()
         self.recipe = run.recipe  # resolved
@@ -97,22 +105,36 @@ class Trainer:
             raise KeyboardInterrupt
         return report
 
-    def fit(self, until: int | None = None) -> bool:
+    def fit(self, until: int | None = None, *, callbacks: Iterable[Callback] = ()) -> bool:
         """Train to step `until`, or to `train.steps` and export. Either way the last step is saved.
 
         Returns whether it got there: Ctrl-C saves and returns False, and `fit` can be called again. SIGTERM and
         SIGUSR1 save and exit with status 75.
+
+        Args:
+            callbacks: each is called as `f(trainer, report)` on every rank, after a step and before that is saved or
+                validated. If one raises an error, the step is saved first.
         """
+        hooks = [partial(callback, self) for callback in _checked(callbacks)]
         steps = self.recipe.train.steps
         if until is not None and until > steps:
             raise UserError(f"Cannot train until step {until}: `train.steps` is {steps}. Raise that.")
         target = max(self.completed_steps, steps if until is None else until)
         with self._guarded() as loop:
             with loop.monitor.showing(target):
-                loop.advance_to(target)
+                loop.advance_to(target, hooks)
             if not loop.interrupted:
                 loop.finish()
         return not loop.interrupted
+
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Add numbers of your own to the last step's metrics, the trackers and the report. Only rank 0's are kept."""
+        monitor = self._live.monitor
+        if not isinstance(values, Mapping) or not all(isinstance(name, str) and name for name in values):
+            raise UserError('`log` takes numbers by their names, as in trainer.log({"name": 1.5}).')
+        if not self.completed_steps:
+            raise UserError("`log` adds to the metrics of the last step, and there is none yet. Call it after a step.")
+        monitor.logged({name: one_number(value, f"The logged `{name}`") for name, value in values.items()})
 
     def generate(
         self,
@@ -136,7 +158,8 @@ class Trainer:
             with self._interrupts:
                 return generate_video(self._live.run, arguments, self._interrupts.requested, ema=ema)
         except StopRequested:
-            pass
+            if self._live.in_callback:
+                raise
         self._live.stop()
         raise KeyboardInterrupt
 
@@ -167,6 +190,7 @@ class Trainer:
         """Save any unsaved steps, and free the folder, the models and Accelerate's state."""
         if self._loop is None:
             return
+        self._refuse_in_callback()
         try:
             if not self._failed and self.completed_steps:
                 with self._guarded():  # A local name for the loop would keep the models alive below.
@@ -190,8 +214,13 @@ class Trainer:
             raise UserError("This Trainer is closed. Build a new one; it resumes where this one stopped.")
         return self._loop
 
+    def _refuse_in_callback(self) -> None:
+        if self._live.in_callback:
+            raise UserError("A callback cannot call `step`, `fit` or `close`, or build a Trainer. Do that after `fit`.")
+
     @contextmanager
     def _guarded(self) -> Iterator[Loop]:
+        self._refuse_in_callback()
         loop = self._live
         try:
             with self._interrupts:
@@ -204,7 +233,17 @@ class Trainer:
             raise
 
 
-def fit(recipe: Recipe | str | Path, **options: Any) -> None:
+def fit(recipe: Recipe | str | Path, *, callbacks: Iterable[Callback] = (), **options: Any) -> None:
     """Train a recipe to its end. This is the function to give to `accelerate.notebook_launcher`."""
+    callbacks = _checked(callbacks)
     with Trainer(recipe, **options) as trainer:
-        trainer.fit()
+        trainer.fit(callbacks=callbacks)
+
+
+def _checked(callbacks: Iterable[Callback]) -> list[Callback]:
+    if not isinstance(callbacks, Iterable):
+        raise UserError("`callbacks` must be a list of functions, as in callbacks=[f].")
+    listed = list(callbacks)
+    for callback in listed:
+        check_takes(callback, ("trainer", "report"), "A callback")
+    return listed

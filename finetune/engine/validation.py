@@ -1,7 +1,7 @@
-"""Numbers and pictures that can be compared between steps: the held-out loss, and sample videos."""
+"""Numbers and pictures that can be compared between steps: the held-out loss, sample videos and rollouts."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import fsum, isfinite, nan
@@ -9,16 +9,20 @@ from statistics import fmean
 from typing import Any
 
 from finetune.artifacts.sizes import sample_size
+from finetune.config.monitoring import LOSS
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import StopRequested
 from finetune.data import BatchSampler, Survey
+from finetune.engine.held_out_rollouts import HeldOutRollout, check_rollouts, clips_to_roll_out, mean_scores
 from finetune.engine.plan import Update, build_update
 from finetune.engine.run import Run
-from finetune.engine.sample_videos import VideoSampler
+from finetune.engine.sample_videos import PromptVideo, VideoJob, VideoSampler
+from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.methods.method import Method
 from finetune.monitoring.trackers import check_trackers
 from finetune.parallel.runtime import Runtime
+from finetune.sampling.scores import Metric
 from finetune.sampling.specs import VideoSpec, check_video, video_spec
 
 log = logging.getLogger(__name__)
@@ -29,12 +33,22 @@ LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the held-out loss, as shares of the ran
 def validation_prompts(recipe: Recipe) -> list[str]:
     """All the text that validation needs from the cache."""
     specs = [video_spec(prompt, recipe.validation, (1, 1, 1)) for prompt in recipe.validation.prompts]
-    return list(dict.fromkeys(text for spec in specs for text in (spec.prompt, spec.negative_prompt)))
+    texts = [text for spec in specs for text in (spec.prompt, spec.negative_prompt)]
+    if recipe.validation.rollouts:
+        texts.append(recipe.validation.negative_prompt or "")
+    return list(dict.fromkeys(texts))
 
 
 def check_validation(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> None:
     """Refuse, before weights load, what could not be validated or logged."""
     runtime.comm.first(lambda: check_trackers(recipe.logging.trackers))
+    if recipe.validation.rollouts:
+        runtime.comm.first(lambda: check_rollouts(recipe, family, found.holdout))
+    if recipe.validation.rollouts and runtime.layout.pipeline > 1:
+        problem = "No rank holds the whole model under `parallel.pipeline`, so this run makes no `validation.rollouts`"
+        if recipe.validation.best != LOSS:
+            raise UserError(f"{problem}, which `validation.best` needs. Choose another layout, or set that to `loss`.")
+        log.warning("%s.", problem)
     specs = _specs(recipe, family, found)
     if specs and runtime.layout.pipeline > 1:
         log.warning(
@@ -50,25 +64,33 @@ def check_validation(recipe: Recipe, family: Family, runtime: Runtime, found: Su
 class Validator:
     """All ranks make the same calls."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._specs = _specs(run.recipe, run.family, run.cache.survey) if run.runtime.layout.pipeline == 1 else []
+    def __init__(self, run: Run, metrics: Mapping[str, Metric]) -> None:
+        self._run, self._metrics = run, metrics
+        recipe, found, whole = run.recipe, run.cache.survey, run.runtime.layout.pipeline == 1
+        specs = _specs(recipe, run.family, found) if whole else []
+        clips = clips_to_roll_out(found.holdout, recipe.validation.rollouts) if whole else []
+        self._prompts = [PromptVideo(run, index, spec) for index, spec in enumerate(specs)]
+        self._rollouts = [HeldOutRollout(run, index, clip, metrics) for index, clip in enumerate(clips)]
         self._last = run.runtime.comm.first(lambda: max((line["step"] for line in run.folder.validation), default=None))
 
     def validate_if_due(self, stop: Callable[[], bool]) -> dict[str, Any] | None:
         """A line of `validation.jsonl`, or None. Raises StopRequested if some rank is asked to stop."""
         run, step = self._run, self._run.progress.step
         due = step % run.recipe.validation.every == 0 or step == run.recipe.train.steps
-        if not due or step == self._last or not (run.cache.survey.holdout or self._specs):
+        if not due or step == self._last or not (run.cache.survey.holdout or self._prompts):
             return None
         with run.state.averaged():
             by_level = held_out_losses(run, stop) if run.cache.survey.holdout else {}
-            samples = VideoSampler(run, self._specs, stop).sample() if self._specs else []
+            jobs: list[VideoJob] = [*self._prompts, *self._rollouts]
+            videos = VideoSampler(run, jobs, stop).sample() if jobs else []
+        samples, rollouts = videos[: len(self._prompts)], videos[len(self._prompts) :]
         self._last = step
         loss = fmean(by_level.values()) if by_level else None
         line = {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
         if by_level and (experts := [one for one in run.family.denoisers if one.label]):
             line["by_expert"] = {one.label: fmean(by_level[f"{at:.3g}"] for at in _levels(one)) for one in experts}
+        if rollouts:
+            line |= {"scores": mean_scores(rollouts, self._metrics, step), "rollouts": rollouts}
         return line
 
 

@@ -38,7 +38,8 @@ def pending_download(recipe: Recipe, family: Family, *, training: bool = True) -
     if training:
         names |= {denoiser.name for denoiser in family.denoisers}
         # Sample videos run an expert that does not train, and a full finetune's export copies every component.
-        if recipe.lora is None or (recipe.validation.prompts and recipe.parallel.pipeline == 1):
+        videos = recipe.validation.prompts or recipe.validation.rollouts
+        if recipe.lora is None or (videos and recipe.parallel.pipeline == 1):
             names |= set(source.components)
     needed = source.hub.bytes_to_fetch(file for name in sorted(names) for file in source.own_weight_files(name))
     return Download(needed, shutil.disk_usage(source.folder).free, source.folder.parents[1])

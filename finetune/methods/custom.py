@@ -1,6 +1,5 @@
 """The user's own loss and noise levels, and the checks on what they return."""
 
-import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from finetune.config.objective import FURTHER_FRAMES, ObjectiveSettings
 from finetune.core.batch import Batch
-from finetune.core.plugins import import_named
+from finetune.core.plugins import check_takes, import_named
 from finetune.core.seeding import generator
 from finetune.data import Bucket
 from finetune.errors import UserError
@@ -42,7 +41,7 @@ class Functions:
                     raise UserError(f"Both `objective.{name}` and Trainer({name}=...) are set. Remove one.")
                 arguments[name] = function = import_named(reference, f"objective.{name}")
             if function is not None:
-                _check_signature(function, name)
+                check_takes(function, _ARGUMENTS[name], f"The custom `{name}`")
         if settings.level_range and arguments.get("noise_levels"):
             raise UserError("A custom `noise_levels` draws the final levels, so remove `objective.level_range`.")
         return cls(**arguments)
@@ -128,15 +127,3 @@ def levels_per_frame(
 def settings_vary_by_frame(settings: ObjectiveSettings, family: Family) -> bool:
     in_place = family.takes_frames_anywhere and any(getattr(settings, name) for name in FURTHER_FRAMES)
     return bool(settings.frames_per_timestep or settings.chunks or settings.causal or settings.first_frame or in_place)
-
-
-def _check_signature(function: Any, name: str) -> None:
-    wanted = _ARGUMENTS[name]
-    if not callable(function):
-        raise UserError(f"`{name}` must be a function of ({', '.join(wanted)}), not {function!r}.")
-    try:
-        inspect.signature(function).bind(*wanted)
-    except TypeError as error:
-        raise UserError(f"The custom `{name}` must take ({', '.join(wanted)}), but cannot: {error}.") from None
-    except ValueError:
-        pass  # A built-in function may not tell its signature.

@@ -44,10 +44,10 @@ class NotebookView:
             return
         history = self._read()
         _show(self._charts, [_svg(chart) for chart in learning_charts(history) if chart.title in _CHARTS])
-        latest = next((line for line in reversed(history.validations) if line.samples), None)
+        latest = next((line for line in reversed(history.validations) if line.videos), None)
         if latest and latest.step != self._shown:
-            self._shown, room = latest.step, _VIDEO_BYTES // len(latest.samples)
-            _show(self._videos, [_figure(history.folder.path, sample, latest.step, room) for sample in latest.samples])
+            self._shown, room = latest.step, _VIDEO_BYTES // len(latest.videos)
+            _show(self._videos, [_figure(history.folder.path, sample, latest.step, room) for sample in latest.videos])
         # Drawing must stay a small share of the time.
         self._due = time.monotonic() + max(_PAUSE_SECONDS, 50 * (time.monotonic() - started))
 
@@ -59,7 +59,7 @@ def _figure(folder: Path, sample: SampleVideo, step: int, room: int) -> str:
         body = f'<video src="{source}" width="256" controls autoplay loop muted playsinline></video>'
     else:
         body = f"<p>{escape(sample.error or f'Not shown here: {path}')}</p>"
-    caption = f"Step {step:,}: {escape(sample.prompt)}"
+    caption = f"Step {step:,}: {escape(sample.label)}"
     return f'<figure style="margin:0;width:256px">{body}<figcaption>{caption}</figcaption></figure>'
 
 

@@ -68,7 +68,9 @@ class Trackers:
         # The steps since the last log, so that a resume in between changes no mean.
         logged = step - step % recipe.logging.every
         resumed = self._backends and logged < step
-        self._unlogged = [line for line in folder.metrics if line["step"] > logged] if resumed else []
+        self._unlogged = (
+            [line for line in folder.metrics if line["step"] > logged and "skipped" in line] if resumed else []
+        )
 
     def stepped(self, line: dict[str, Any]) -> None:
         """`line` is of `metrics.jsonl`."""
@@ -79,14 +81,20 @@ class Trackers:
             numbers, self._unlogged = _summarize(self._unlogged), []
             self._tell(lambda backend: backend.log("train", line["step"], numbers, {}))
 
+    def logged(self, step: int, values: Mapping[str, float]) -> None:
+        """The user chooses when to log these, so they are not averaged."""
+        numbers = {f"logged/{name}": value for name, value in values.items() if _is_number(value)}
+        self._tell(lambda backend: backend.log("logged", step, numbers, {}))
+
     def validated(self, line: dict[str, Any]) -> None:
         """`line` is of `validation.jsonl`."""
         losses = {"loss": line["loss"]} | {f"loss_at_{level}": loss for level, loss in line["by_level"].items()}
         losses |= {f"loss_{expert}": loss for expert, loss in line.get("by_expert", {}).items()}
-        numbers = {f"validation/{name}": loss for name, loss in losses.items() if _is_number(loss)}
+        scores = losses | line.get("scores", {})
+        numbers = {f"validation/{name}": score for name, score in scores.items() if _is_number(score)}
         videos = {
             f"samples/{Path(sample['file']).stem}": (self._folder.path / sample["file"], sample["prompt"])
-            for sample in line["samples"]
+            for sample in line["samples"] + line.get("rollouts", [])
             if "file" in sample
         }
         self._tell(lambda backend: backend.log("validation", line["step"], numbers, videos))
@@ -178,10 +186,11 @@ class _WandB:
 
     def __init__(self, recipe: Recipe, folder: RunFolder, step: int) -> None:
         self._folder, path = folder, folder.wandb_file
-        self._record: dict[str, Any] = {"id": uuid.uuid4().hex[:16], "train": 0, "validation": -1}
+        self._record: dict[str, Any] = {"id": uuid.uuid4().hex[:16], "train": 0, "validation": -1, "logged": 0}
         if step and path.exists():
             stored = json.loads(path.read_text(encoding="utf-8"))
-            self._record = {name: stored[name] for name in self._record}
+            self._record = {name: stored.get(name, first) for name, first in self._record.items()}
+        self._had = dict(self._record)
         self._tracker = WandBTracker(
             os.environ.get("WANDB_PROJECT", "reeltune"),
             id=self._record["id"],
@@ -199,7 +208,7 @@ class _WandB:
     def log(self, section: str, step: int, numbers: Mapping[str, float], videos: Videos) -> None:
         import wandb
 
-        if step <= self._record[section]:
+        if step <= self._had[section]:
             return
         media = {tag: wandb.Video(str(path), caption=prompt, format="mp4") for tag, (path, prompt) in videos.items()}
         self._tracker.log({"step": step, **numbers, **media})

@@ -140,12 +140,17 @@ def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Name) -> 
     """Refuse a video that the model cannot make, or whose files cannot be read."""
     subject = f"The video for {spec.prompt[:60]!r}"
     _check_size(spec, recipe.objective, family, subject, name)
-    if spec.shift is not None and not family.takes_sampling_shift:
-        raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
     _check_frames(spec, family, subject, name)
     _check_inputs(spec, recipe.data, family, subject, name)
     request = spec.request(lambda _: {}, family, recipe, name)
     _check_overlap(request, family, subject, name)
+    check_sampler(request, recipe, family, subject, name)
+
+
+def check_sampler(request: SampleRequest, recipe: Recipe, family: Family, subject: str, name: Name) -> None:
+    """Refuse a video that neither the stock pipeline nor a rollout can make."""
+    if request.shift is not None and not family.takes_sampling_shift:
+        raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
     if needs_rollout(request, recipe.objective, family):
         refusal = f"{subject} cannot be made: the stock pipeline cannot run it, and a rollout needs"
         if family.process.kind != "flow":

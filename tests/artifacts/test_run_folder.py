@@ -1,6 +1,7 @@
 import json
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,3 +43,15 @@ def test_the_best_step_is_the_first_with_the_lowest_finite_loss_in_the_report_to
     for step in range(1, 6):
         folder.snapshot(step).mkdir(parents=True)
     assert folder.best_step(range(1, 6)) == History(tmp_path).best.step == 4
+
+
+@pytest.mark.parametrize("size", [0, 4000, 20_000])
+def test_amending_changes_the_last_line_alone_however_long(tmp_path, size):
+    journal = RunFolder(tmp_path).metrics
+    lines = [{"step": step, "samples": ["\udcff" + "\xe9" * size]} for step in (1, 2)]
+    for line in lines:
+        journal.append(line)
+    journal.amend(2, "logged", {"a": 0.123456, "b": math.inf})
+    journal.amend(2, "logged", {"a": 1})
+    journal.append({"step": 3})
+    assert list(journal) == [lines[0], lines[1] | {"logged": {"a": 1, "b": None}}, {"step": 3}]

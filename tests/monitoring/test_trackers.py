@@ -17,16 +17,22 @@ from tests.support.videos import validations
 KEYS = {
     "train.steps": 7,
     "train.batches_per_step": 1,
-    "data.holdout": 1,
+    "data.holdout": 3,
     "checkpoint.every": 3,
     "logging": {"trackers": ["tensorboard", "wandb"], "every": 2},
     "validation": {"every": 4, "steps": 1, "frames": 5, "height": 32, "width": 32, "prompts": ["a fox"]},
+    "validation.rollouts": 1,
 }
 
 
 def named_loss(prediction, batch):
     errors = (prediction - batch.target).square()
     return errors, {"worst": errors.max()}
+
+
+def log_twice(trainer, report):
+    trainer.log({"double": 2 * report.step})
+    trainer.log({"triple": 3 * report.step})
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +54,12 @@ def resumed(new_recipe, offline):
     recipe = new_recipe(KEYS)
     trainer = Trainer(recipe, loss=named_loss)
     for _ in range(5):
-        trainer.step()
+        log_twice(trainer, trainer.step())
     trainer._failed = True
     trainer.close()
     with Trainer(recipe, loss=named_loss) as trainer:
         assert trainer.completed_steps == 3
-        trainer.fit()
+        trainer.fit(callbacks=[log_twice])
     return recipe.output_dir
 
 
@@ -76,6 +82,9 @@ def test_tensorboard_has_each_step_once(resumed):
     held_out = [(line["step"], pytest.approx(line["loss"])) for line in validations(resumed)]
     assert [(event.step, event.value) for event in events.Scalars("validation/loss")] == held_out
     assert {"train/lr", "train/grad_norm_video", "validation/loss_at_0.5"} <= set(events.Tags()["scalars"])
+    scores = [(line["step"], pytest.approx(line["scores"]["psnr"])) for line in validations(resumed)]
+    assert [(event.step, event.value) for event in events.Scalars("validation/psnr")] == scores
+    assert [(event.step, event.value) for event in events.Scalars("logged/triple")] == [(n, 3 * n) for n in range(1, 8)]
     videos = events.Images("samples/prompt-00")
     assert [event.step for event in videos] == [0, 4, 7]
     assert Image.open(io.BytesIO(videos[-1].encoded_image_string)).n_frames == 5
@@ -110,7 +119,9 @@ def test_wandb_continues_one_run_with_each_step_once(resumed):
     assert all("values/worst" in row for row in trained)
     validated = [row for row in rows if "validation/loss" in row]
     assert [(row["step"], row["samples/prompt-00.caption"]) for row in validated] == [(n, "a fox") for n in (0, 4, 7)]
-    assert len(list(resumed.glob("wandb/offline-run-*/files/media/videos/samples/*.mp4"))) == 3
+    assert len(list(resumed.glob("wandb/offline-run-*/files/media/videos/samples/*.mp4"))) == 6
+    for name in ("logged/double", "logged/triple"):
+        assert [row["step"] for row in rows if name in row] == list(range(1, 8))
 
 
 def test_a_skipped_update_is_counted_and_not_averaged():

@@ -12,6 +12,7 @@ from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import export_to
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.export import LoraDtype
+from finetune.config.monitoring import LOSS
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families import load_family
@@ -112,11 +113,13 @@ def choose_step(run: Path, wanted: Step, checkpoints: list[int], ema: bool) -> i
 
 
 def _best_step(folder: RunFolder, steps: list[int]) -> int:
-    step = folder.best_step(steps)
+    criterion = folder.criterion()
+    step = folder.best_step(steps, criterion)
     if step is None:
+        needs = "`data.holdout`" if criterion.name == LOSS else "rollouts that do not fail"
         raise UserError(
-            f"No saved step of {folder.path} has a held-out loss, so none is known to be best. That needs "
-            "`data.holdout`, and `validation.every` at steps that are saved. Choose a step by its number."
+            f"No saved step of {folder.path} has a {criterion.label}, so none is known to be best. That needs "
+            f"{needs}, and `validation.every` at steps that are saved. Choose a step by its number."
         )
-    log.info("Of the saved steps, %d has the lowest held-out loss.", step)
+    log.info("Of the saved steps, %d has the %s.", step, criterion.described)
     return step

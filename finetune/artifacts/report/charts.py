@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from finetune.artifacts.best import score_label
 from finetune.artifacts.report.history import History, Points, RoleHistory
 from finetune.artifacts.report.plot import Chart, Series, chart
 
@@ -11,6 +12,7 @@ MAX_CURVES = 12
 MAX_OWN_CHARTS = 48
 
 _HELD_OUT = "The same files, noise and levels every time, so steps compare. A rise means overfitting."
+_ROLLOUTS = "The mean over held-out clips, each generated from its first frame and scored against the real one."
 _TRAINING = "Mostly the luck of each step's noise. The line is a mean; the faint trace keeps every spike."
 
 
@@ -50,6 +52,10 @@ def learning_charts(history: History) -> list[Chart]:
             _series(by_level),
             mark=best,
         ),
+        *(
+            chart(title, _ROLLOUTS, _series({"held out": points}), mark=best)
+            for title, points in _rollout_scores(history).items()
+        ),
         chart("Training loss", _TRAINING, _series(_training_losses(history), noisy=True)),
         chart(
             "Training loss by noise level",
@@ -61,6 +67,8 @@ def learning_charts(history: History) -> list[Chart]:
     for name in history.value_names[:MAX_OWN_CHARTS]:
         values = {_label(role, name): one.values[name] for role, one in history.roles.items() if name in one.values}
         charts.append(chart(name, "Named by your loss, your method or the optimizer.", _series(values, noisy=True)))
+    for name, points in list(history.logged.items())[:MAX_OWN_CHARTS]:
+        charts.append(chart(name, "Logged by your own code.", _series({name: points})))
     return [one for one in charts if one]
 
 
@@ -103,7 +111,20 @@ def comparison_charts(runs: Mapping[str, History]) -> list[Chart]:
         chart(f"{kind}, {part}" if part else kind, notes.get(kind, ""), lines, linear=kind == "Learning rate")
         for (kind, part), lines in sorted(series.items(), key=lambda item: list(curves).index(item[0][0]))
     ]
-    return [one for one in charts if one]
+    scores: dict[str, list[Series]] = defaultdict(list)
+    for place, (name, run) in enumerate(runs.items()):
+        for title, points in _rollout_scores(run).items():
+            scores[title].append(Series(name, points.x, points.y, False, place))
+    return [one for one in (*(chart(title, _ROLLOUTS, lines) for title, lines in scores.items()), *charts) if one]
+
+
+def _rollout_scores(history: History) -> dict[str, Points]:
+    """By the title of their chart."""
+    curves = defaultdict[str, Points](Points)
+    for line in history.validations:
+        for name, score in line.scores.items():
+            curves[f"Rollouts: {score_label(name)}"].add(line.step, score)
+    return dict(list(curves.items())[:MAX_OWN_CHARTS])
 
 
 def _held_out(history: History) -> Points:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
+from finetune.artifacts.best import score_label
 from finetune.artifacts.report.history import History
 from finetune.artifacts.report.journal import SampleVideo, ValidationLine
 from finetune.artifacts.report.links import Links
@@ -22,12 +23,14 @@ class Cell:
     url: str | None = None
     still: bool = False
     problem: str | None = None
+    scores: dict[str, float | None] = field(default_factory=dict)  # of a rollout, by label
 
 
 @dataclass(frozen=True)
 class Row:
     run: int  # its place among the runs
     inputs: dict[str, Cell]  # what the row's latest video was given, by name
+    truth: Cell | None  # the real clip, where the row is of a held-out one
     cells: list[Cell]
 
 
@@ -39,12 +42,15 @@ class Gallery:
     prompts: int
 
     @property
-    def has_inputs(self) -> bool:
-        return any(row.inputs for _, rows in self.groups for row in rows)
+    def beside(self) -> str:
+        """The heading of the column before the steps. Empty if there is none."""
+        rows = [row for _, rows in self.groups for row in rows]
+        kinds = {"given": any(row.inputs for row in rows), "real": any(row.truth for row in rows)}
+        return " and ".join(kind for kind, present in kinds.items() if present)
 
 
 def gallery(runs: Sequence[tuple[History, Links]]) -> Gallery:
-    sampled = [{line.step: _by_prompt(line) for line in run.validations if line.samples} for run, _ in runs]
+    sampled = [{line.step: _by_prompt(line) for line in run.validations if line.videos} for run, _ in runs]
     prompts = list(dict.fromkeys(prompt for run in sampled for videos in run.values() for prompt in videos))
     shown = prompts[: max(1, MAX_ROWS // len(runs))]
     all_steps = sorted({step for run in sampled for step in run})
@@ -64,9 +70,9 @@ def _by_prompt(line: ValidationLine) -> dict[Prompt, SampleVideo]:
     """Rows follow the prompt, as the list may change on a resume. One prompt may appear twice, with unlike seeds."""
     seen: Counter[str] = Counter()
     videos = {}
-    for sample in line.samples:
-        seen[sample.prompt] += 1
-        videos[sample.prompt, seen[sample.prompt]] = sample
+    for sample in line.videos:
+        seen[sample.label] += 1
+        videos[sample.label, seen[sample.label]] = sample
     return videos
 
 
@@ -82,7 +88,8 @@ def _spread(steps: list[int], count: int, keep: Collection[int]) -> list[int]:
 def _row(place: int, links: Links, videos: dict[int, SampleVideo], steps: list[int]) -> Row:
     latest = next((video for video in reversed(videos.values()) if video.file), videos[max(videos)])
     inputs = {name: _file(links, file) for name, file in latest.inputs.items()}
-    return Row(place, inputs, [_cell(links, videos.get(step)) for step in steps])
+    truth = _file(links, latest.truth) if latest.truth else None
+    return Row(place, inputs, truth, [_cell(links, videos.get(step)) for step in steps])
 
 
 def _cell(links: Links, sample: SampleVideo | None) -> Cell:
@@ -90,7 +97,7 @@ def _cell(links: Links, sample: SampleVideo | None) -> Cell:
         return Cell()
     if sample.file is None:
         return Cell(problem=f"Failed: {sample.error or 'no reason was recorded'}")
-    return _file(links, sample.file)
+    return replace(_file(links, sample.file), scores={score_label(name): one for name, one in sample.scores.items()})
 
 
 def _file(links: Links, name: str) -> Cell:

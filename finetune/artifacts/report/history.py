@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from finetune.artifacts.best import Criterion
 from finetune.artifacts.report.journal import JournalReader, MetricsLine, ValidationLine, parse
 from finetune.artifacts.report.sample_losses import FileScores, LossByLevel, draws
-from finetune.artifacts.run_folder import RUN_VERSION, RunFolder, lowest_loss, steps_in
+from finetune.artifacts.run_folder import RUN_VERSION, RunFolder, steps_in
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError
 
@@ -135,8 +136,10 @@ class History:
 
         self.validations = [self._validated[step] for step in sorted(self._validated)]
         saved = {*steps_in(folder.checkpoints), *steps_in(folder.snapshots)}
-        best_step = lowest_loss({line.step: line.loss for line in self.validations}, saved)
+        self.criterion = Criterion.of(self.recipe)
+        best_step = self.criterion.best_step({line.step: vars(line) for line in self.validations}, saved)
         self.best = None if best_step is None else self._validated[best_step]
+        self.best_score = self.criterion.score(vars(self.best)) if self.best else None
 
     @property
     def step(self) -> int:
@@ -171,6 +174,7 @@ class History:
         self.last_step = self.skipped = self.incident_count = 0
         self.metrics: dict[str, Points] = defaultdict(Points)  # by the names in OF_THE_RUN
         self.roles: dict[str | None, RoleHistory] = defaultdict(RoleHistory)  # None where one model trains
+        self.logged: dict[str, Points] = defaultdict(Points)  # by `Trainer.log`, whichever role's turn it was
         self.files = FileScores()
         self.incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
         self.suspects: Counter[str] = Counter()
@@ -184,6 +188,8 @@ class History:
             self._experts[line.denoiser] = line.expert
         for name in OF_THE_RUN:
             self.metrics[name].add(line.step, getattr(line, name))
+        for name, value in line.logged.items():
+            self.logged[name].add(line.step, value)
         if line.skipped or line.dropped:
             files = list(dict.fromkeys(line.dropped + (line.samples if line.skipped else [])))
             self.incidents.append(Incident(line.step, line.skipped, files))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Generic, TypeVar
 
 from pydantic import BaseModel, Field
@@ -38,6 +38,7 @@ class MetricsLine(BaseModel):
     weights: list[float] = Field(default_factory=list)
     preserved: list[bool] = Field(default_factory=list)
     values: dict[str, float | None] = Field(default_factory=dict)
+    logged: dict[str, float | None] = Field(default_factory=dict)  # by `Trainer.log`
 
 
 class SampleVideo(BaseModel):
@@ -45,6 +46,14 @@ class SampleVideo(BaseModel):
     file: str | None = None
     error: str | None = None
     inputs: dict[str, str] = {}  # by name: the file, in the run's folder, of what the video was given
+    # Of a held-out clip's rollout.
+    clip: str | None = None  # as users know it
+    truth: str | None = None  # the file, in the run's folder, of its real frames
+    scores: dict[str, float | None] = {}
+
+    @property
+    def label(self) -> str:
+        return self.prompt if self.clip is None else f"Held out, {PurePosixPath(self.clip).name}: {self.prompt}"
 
 
 class ValidationLine(BaseModel):
@@ -55,6 +64,12 @@ class ValidationLine(BaseModel):
     by_level: dict[str, float | None] = {}
     by_expert: dict[str, float | None] = {}
     samples: list[SampleVideo] = []
+    scores: dict[str, float | None] = {}  # means over the rollouts
+    rollouts: list[SampleVideo] = []
+
+    @property
+    def videos(self) -> list[SampleVideo]:
+        return self.samples + self.rollouts
 
 
 class JournalReader(Generic[Record]):

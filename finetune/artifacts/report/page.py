@@ -60,7 +60,7 @@ def write_history(history: History, output: Path | None = None) -> Path:
         gallery=gallery([(history, links)]),
         learning=learning_charts(history),
         health=health_charts(history),
-        uncharted=len(history.value_names) - MAX_OWN_CHARTS,
+        uncharted=sum(max(0, len(names) - MAX_OWN_CHARTS) for names in (history.value_names, history.logged)),
         hard_files=history.files.hardest(HARD_FILES),
     )
 
