@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def encode_attachments(
     family: "Family", encoder: PixelEncoder, attached: list[Attached], cache: Cache, write: Write, comm: Communicator
 ) -> Failures:
-    failures, workers = {}, cache.survey.settings.workers
+    failures: Failures = {}
+    workers = cache.survey.settings.workers
     with progress("Encoding masks and inputs", len(attached), comm) as bar:
         for (sample, attachment), own in decode_attachments(attached, cache.source_frames, workers):
             # What an input reads is decoded only in its turn, so that few clips are in memory at once.

@@ -123,6 +123,19 @@ def test_a_changed_input_is_encoded_again_with_only_what_reads_it(variants, tmp_
         assert cache.encoded == len(expected)
 
 
+def test_a_mask_that_cannot_be_decoded_skips_its_sample_until_it_is_mended(variants, tmp_path):
+    recipe = variants("wan21-vace-edit").training_recipe(tmp_path)
+    mask = tmp_path / "data/sample.edit_mask.mp4"
+    whole = mask.read_bytes()
+    start, end = whole.index(b"mdat") + 4, whole.index(b"moov") - 4
+    middle = (start + end) // 2
+    mask.write_bytes(whole[:middle] + b"\xff" * (end - middle) + whole[end:])
+    with pytest.raises(UserError, match="edit_mask"):
+        cache_of(recipe)
+    mask.write_bytes(whole)
+    assert len(cache_of(recipe).survey.samples) == 1
+
+
 def test_the_modes_share_a_cache_without_taking_each_others_entries(variants, tmp_path):
     recipe = variants("wan21-vace-edit").training_recipe(tmp_path, {"data.max_skipped": 1})  # the undeclared inputs
     cache_of(recipe)

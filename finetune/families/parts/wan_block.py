@@ -19,8 +19,8 @@ Positions = tuple[Tensor, Tensor]  # cosines and sines, [1,S,1,d], each value tw
 Stops = tuple[int, ...]  # where each causal block of tokens ends; it attends to itself and to all before it
 
 
-def stand_ins(blocks: Iterable[Any], forward: Callable[..., Tensor]) -> dict[nn.Module, Callable[..., Tensor]]:
-    parts: dict[nn.Module, Callable[..., Tensor]] = {}
+def stand_ins(blocks: Iterable[Any], forward: Callable[..., Any]) -> dict[nn.Module, Callable[..., Any]]:
+    parts: dict[nn.Module, Callable[..., Any]] = {}
     for block in blocks:
         parts |= {block: forward, block.attn1: _self_attention, block.attn2: _cross_attention}
     return parts
