@@ -76,7 +76,7 @@ def measure(root: Path, lengths: list[int], samples: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=64, help="in each step")
+    parser.add_argument("--samples", type=int, default=16, help="in each step")
     parser.add_argument("--steps", type=int, nargs=2, default=[10_000, 100_000], help="the two lengths")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

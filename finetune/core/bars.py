@@ -30,7 +30,8 @@ class _Lines(tqdm):
         self._due = time.monotonic() + options.get("delay", 0)
         # In `gui` mode tqdm writes nothing itself, and leaves all to `display`.
         layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
-        super().__init__(iterable, **options | {"gui": True, "bar_format": layout, "miniters": 1})
+        options.update(gui=True, bar_format=layout, miniters=1)
+        super().__init__(iterable, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if time.monotonic() >= self._due:

@@ -166,6 +166,7 @@ def test_inputs_make_the_video_that_the_report_shows_beside_them(tiny_model, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_extra_is_a_file_or_a_number(new_recipe, tmp_path):
     row = {"video": str(write_clip(tmp_path / "a.mp4", 5)), "caption": "a", "actions": [[1, 1]] * 5, "speed": 1}
     keys = {"model.family": "examples.action_family:ActionWan", "data.sources": [], "validation.prompts": []}
@@ -179,6 +180,15 @@ def test_an_extra_is_a_file_or_a_number(new_recipe, tmp_path):
     assert difference(videos["step-000001-strength-1"], expected) <= 1
     assert difference(sample(run)["step-000001-strength-1"], expected) > 1
     assert json.loads((run / "samples/compare-001/settings.json").read_text())["extras"]["speed"] == 0.5
+
+
+@pytest.mark.gpu
+def test_two_runs_take_turns_on_a_gpu(new_recipe, tmp_path):
+    runs = [train(new_recipe(KEYS, {"train.steps": 1, "train.precision": "bf16", "seed": n}))[0] for n in range(2)]
+    flags = ["--prompt", "a hen", "--prompt", "a fox", "--last-image", str(write_still(tmp_path / "last.png"))]
+    with exact_frames(compare) as written:
+        assert main(["sample", *map(str, runs), *flags]) == 0
+    assert len({frames.tobytes() for frames in written.values()}) == 5
 
 
 USUAL = ("wan22-a14b-t2v", "cosmos2-i2v", "skyreels-df")  # two experts; no LoRA mixin, and an image; a rollout

@@ -80,6 +80,7 @@ def test_epochs_and_hard_files_are_exact_across_a_resume(whole, new_recipe):
     assert write_report(recipe.output_dir).read_bytes() == live
 
 
+@pytest.mark.full
 def test_two_ranks_list_the_same_hard_files(whole, new_recipe):
     run_ranks(train_until, 2, recipe := new_recipe(), env=FSDP2)
     expected = [(path, pytest.approx(ratio, rel=1e-4), draws) for path, ratio, draws in hard_files(whole)]

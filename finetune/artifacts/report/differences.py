@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from finetune.artifacts.identity import Identity
 from finetune.artifacts.report.history import History
 from finetune.errors import UserError
 
@@ -37,7 +38,7 @@ def unlike_measures(runs: Sequence[History]) -> list[str]:
     scored = [run for run in runs if any(line.loss is not None for line in run.validations)]
     keys = differences(scored)
     causes = [name for name in _MEASURE if any(key == name or key.startswith(f"{name}.") for key in keys)]
-    identities = []
+    identities: list[Identity] = []
     for run in scored:
         try:
             identities += filter(None, [run.folder.identity()])

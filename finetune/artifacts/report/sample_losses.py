@@ -106,8 +106,9 @@ class FileScores:
         if not drawn.files:
             return
         recent = self._recent.setdefault(drawn.model, Draws(drawn.model, [], [], []))
-        for column, more in zip(recent[1:], drawn[1:], strict=True):
-            column.extend(more)
+        recent.levels.extend(drawn.levels)
+        recent.losses.extend(drawn.losses)
+        recent.files.extend(drawn.files)
         # A block is settled only once another follows it, so that the newest samples always have enough company.
         while len(recent.files) >= 2 * BLOCK:
             self._settled.score(recent, BLOCK)
