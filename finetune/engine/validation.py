@@ -87,8 +87,8 @@ class Validator:
         self._last = step
         loss = fmean(by_level.values()) if by_level else None
         line = {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
-        if by_level and (experts := [one for one in run.family.denoisers if one.label]):
-            line["by_expert"] = {one.label: fmean(by_level[f"{at:.3g}"] for at in _levels(one)) for one in experts}
+        if by_level and (experts := {one.label: _levels(one) for one in run.family.denoisers if one.label}):
+            line["by_expert"] = {name: fmean(by_level[f"{at:.3g}"] for at in experts[name]) for name in experts}
         if rollouts:
             line |= {"scores": mean_scores(rollouts, self._metrics, step), "rollouts": rollouts}
         return line
