@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from tests.support.tiny import VARIANTS
-from tests.support.variants import Variant
+from tests.support.variants import Variant, matrix
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +12,6 @@ def variants(tiny_model):
     return cache(lambda name: Variant(name, tiny_model(name)))
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=matrix(VARIANTS.keys() - {"wan21-vace-inpaint", "wan22-a14b-flf2v"}))
 def variant(request, variants):
     return variants(request.param)

@@ -20,7 +20,11 @@ from tests.support.ranks import FSDP2, run_ranks
 from tests.support.runs import WELL_CONDITIONED, assert_same_run, observe
 from tests.support.variants import CPU, Variant
 
-MODES = ["wan21-vace", "wan21-vace-inpaint", "wan21-vace-edit"]
+CONTROL, INPAINTING, ALL_INPUTS = "wan21-vace", "wan21-vace-inpaint", "wan21-vace-edit"
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 class Seen(Exception):
@@ -48,7 +52,7 @@ def cache_of(recipe):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", MODES[1:])
+@pytest.mark.parametrize("name", [INPAINTING, full(ALL_INPUTS)])
 def test_training_and_sampling_make_the_same_of_the_same_files(name, on_gpu, variants, tmp_path):
     recipe, data = variants(name).training_recipe(tmp_path), tmp_path / "data"
     if "reference" in recipe.data.inputs:
@@ -62,7 +66,7 @@ def test_training_and_sampling_make_the_same_of_the_same_files(name, on_gpu, var
     assert_close(sampled, trained, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", MODES)
+@pytest.mark.parametrize("name", [full(CONTROL), full(INPAINTING), ALL_INPUTS])
 def test_the_model_cards_code_gives_the_pipeline_the_inputs_of_training(name, variants, tmp_path):
     variant = variants(name)
     recipe, family = resolve(variant.training_recipe(tmp_path))
@@ -77,7 +81,7 @@ def test_the_model_cards_code_gives_the_pipeline_the_inputs_of_training(name, va
 
 
 def test_inpainting_never_sees_what_it_is_to_generate(variants):
-    variant = variants("wan21-vace-inpaint")
+    variant = variants(INPAINTING)
     mask = torch.full_like(variant.pixels, -1.0)
     mask[0, :, 8:24, 16:40] = 1  # red counts as white does
     inside = (mask[0] > 0).expand_as(mask)
@@ -90,7 +94,7 @@ def test_inpainting_never_sees_what_it_is_to_generate(variants):
 
 
 def test_a_reference_is_denoised_at_the_videos_level_and_counts_as_one_frame_under_any_loss_mask(variants, tmp_path):
-    recipe = variants("wan21-vace-edit").training_recipe(tmp_path)
+    recipe = variants(ALL_INPUTS).training_recipe(tmp_path)
     write_still(tmp_path / "data/sample.mask.png", 32, 48)
     trainer, outputs = Trainer(recipe), []
     trainer.model.register_forward_hook(lambda _, args, output: outputs.append(output[0].detach()))
@@ -107,7 +111,7 @@ def test_a_reference_is_denoised_at_the_videos_level_and_counts_as_one_frame_und
 
 
 def test_a_changed_input_is_encoded_again_with_only_what_reads_it(variants, tmp_path):
-    recipe = variants("wan21-vace-edit").training_recipe(tmp_path)
+    recipe = variants(ALL_INPUTS).training_recipe(tmp_path)
     cache = cache_of(recipe)
     for file, write, expected in (
         ("sample.control.mp4", write_clip, {"control"}),
@@ -124,7 +128,7 @@ def test_a_changed_input_is_encoded_again_with_only_what_reads_it(variants, tmp_
 
 
 def test_a_mask_that_cannot_be_decoded_skips_its_sample_until_it_is_mended(variants, tmp_path):
-    recipe = variants("wan21-vace-edit").training_recipe(tmp_path)
+    recipe = variants(ALL_INPUTS).training_recipe(tmp_path)
     mask = tmp_path / "data/sample.edit_mask.mp4"
     whole = mask.read_bytes()
     start, end = whole.index(b"mdat") + 4, whole.index(b"moov") - 4
@@ -136,8 +140,9 @@ def test_a_mask_that_cannot_be_decoded_skips_its_sample_until_it_is_mended(varia
     assert len(cache_of(recipe).survey.samples) == 1
 
 
+@pytest.mark.full
 def test_the_modes_share_a_cache_without_taking_each_others_entries(variants, tmp_path):
-    recipe = variants("wan21-vace-edit").training_recipe(tmp_path, {"data.max_skipped": 1})  # the undeclared inputs
+    recipe = variants(ALL_INPUTS).training_recipe(tmp_path, {"data.max_skipped": 1})  # the undeclared inputs
     cache_of(recipe)
     for name in ("control", "edit_mask"):
         alone = recipe.model_copy(update={"data": recipe.data.model_copy(update={"inputs": {name: "aligned"}})})
@@ -155,12 +160,12 @@ def test_the_modes_share_a_cache_without_taking_each_others_entries(variants, tm
 )
 def test_what_vace_cannot_do_is_refused(keys, message, variants, tmp_path):
     with pytest.raises(UserError, match=re.escape(message)):
-        Trainer(variants("wan21-vace").training_recipe(tmp_path, keys))
+        Trainer(variants(CONTROL).training_recipe(tmp_path, keys))
 
 
 def test_pipeline_parallelism_is_refused_with_the_reason(variants):
     with pytest.raises(UserError, match="hints of its control blocks"):
-        resolve(variants("wan21-vace").recipe.with_overrides({"parallel.pipeline": 2}))
+        resolve(variants(CONTROL).recipe.with_overrides({"parallel.pipeline": 2}))
 
 
 @pytest.mark.parametrize(
@@ -168,21 +173,21 @@ def test_pipeline_parallelism_is_refused_with_the_reason(variants):
     [
         {"train.tuning": False},
         pytest.param({"memory.stream_blocks": True, "train.activation_checkpointing": "full"}, marks=pytest.mark.gpu),
-        pytest.param({"memory.stream_blocks": True}, marks=pytest.mark.full),
-        pytest.param({"memory.offload_activations": True}, marks=pytest.mark.full),
-        pytest.param({"train.activation_checkpointing": "attention"}, marks=pytest.mark.full),
+        full({"memory.stream_blocks": True}),
+        full({"memory.offload_activations": True}),
+        full({"train.activation_checkpointing": "attention"}),
     ],
     ids=str,
 )
 def test_options_of_speed_and_memory_leave_the_gradients_as_they_are(keys, variants, tmp_path):
     targets = {"lora.targets": ["attn1.to_[qkv]", "attn2.to_v", "to_out.0", "ffn.net.2", "vace_blocks.*.proj_*"]}
-    recipe = variants("wan21-vace-edit").training_recipe(tmp_path, targets)
+    recipe = variants(ALL_INPUTS).training_recipe(tmp_path, targets)
     assert_same_run([observe(recipe.with_overrides(keys | {"output_dir": tmp_path / "b"}), 2)], observe(recipe, 2))
 
 
 @pytest.mark.full
 def test_both_kinds_of_block_compile_whole(variants, tmp_path, monkeypatch):
-    recipe, graphs = variants("wan21-vace-edit").training_recipe(tmp_path, WELL_CONDITIONED), []
+    recipe, graphs = variants(ALL_INPUTS).training_recipe(tmp_path, WELL_CONDITIONED), []
 
     def count(graph, inputs, options):
         graphs.append(graph)
@@ -198,7 +203,7 @@ def test_both_kinds_of_block_compile_whole(variants, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.full
 def test_context_ranks_share_an_odd_number_of_tokens(tiny_model, tmp_path):
-    variant = Variant("wan21-vace-edit", tiny_model("wan21-vace-edit"))
+    variant = Variant(ALL_INPUTS, tiny_model(ALL_INPUTS))
     variant.size = (9, 16, 48)  # with two references, five latent frames of three tokens
     recipe = variant.training_recipe(tmp_path, WELL_CONDITIONED | {"train.batches_per_step": 1})
     shared = recipe.with_overrides({"parallel.context": 2, "output_dir": tmp_path / "ranks"})
@@ -206,7 +211,7 @@ def test_context_ranks_share_an_odd_number_of_tokens(tiny_model, tmp_path):
 
 
 def test_blocks_are_listed_in_the_order_in_which_they_run(variants):
-    variant, order = variants("wan21-vace"), []
+    variant, order = variants(CONTROL), []
     model = variant.denoiser()
     for block in (*model.blocks, *model.vace_blocks):
         block.register_forward_pre_hook(lambda block, _: order.append(block))
