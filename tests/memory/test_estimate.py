@@ -98,6 +98,7 @@ def assert_near(measured, estimated):
         full(SMALL, "full", {}, "wan22-a14b-i2v", id="two experts"),
         full(MEDIUM, "full", {"memory.quantize": "int8"}, "wan21-t2v", id="int8"),
         full(VACE, "full", {}, "wan21-vace", id="vace"),
+        full(VACE | {"num_layers": 20, "vace_layers": [0, 5, 10, 15]}, "attention", {}, "wan21-vace", id="deep vace"),
         full(VACE, "none", FULL, "wan21-vace", id="vace, full finetune"),
         full(VACE, "full", FULL, "wan21-vace", id="vace, full finetune, recomputed"),
         full({"num_layers": 6}, "attention", {}, "ltx-t2v", id="ltx"),

@@ -121,6 +121,7 @@ class Tracer:
         return cast
 
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._output = None  # If the model has let go of it, freeing it must not count in this block's favour.
         self._entered = before = self._fakes.live
         self._output = forward(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(self._output) if isinstance(leaf, Tensor)]
