@@ -114,6 +114,7 @@ def fail_on_rank_one(recipe):
     return seen
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_every_rank_is_called_and_an_error_on_one_saves_on_all(new_recipe):
     recipe = new_recipe(QUICK, {"parallel.timeout_seconds": 120})

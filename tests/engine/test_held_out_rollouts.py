@@ -89,7 +89,7 @@ def test_a_rollout_is_what_generate_makes_from_the_clips_own_frame_actions_and_i
         assert "Held out, b.mkv: a &lt;b&gt;cube" in text
 
 
-@pytest.mark.parametrize(("higher", "best"), [(True, 2), (False, 1)])
+@pytest.mark.parametrize(("higher", "best"), [(True, 2), pytest.param(False, 1, marks=pytest.mark.full)])
 def test_a_metric_chooses_the_best_step_everywhere(new_recipe, caplog, higher, best):
     results = iter([9, 1, 7, "broken", 3, 4])
     keys = {"validation": {"rollouts": 1, "best": "mine", "higher_is_better": higher, "steps": 1}}
@@ -134,6 +134,7 @@ def test_a_model_that_takes_no_first_frame_is_refused(new_recipe, monkeypatch):
         Trainer(new_recipe(ROLLED))
 
 
+@pytest.mark.full
 def test_rollouts_leave_the_training_as_it_is(new_recipe):
     assert_same_run([observe(new_recipe(ROLLED), 1)], observe(new_recipe(ROLLED, {"validation.rollouts": 0}), 1), 0)
 
