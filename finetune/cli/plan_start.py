@@ -15,6 +15,7 @@ from finetune.families.base import Family
 from finetune.methods.registry import build_method, configure_method
 from finetune.optim.kinds import check_optimizer
 from finetune.parallel.layout import Layout
+from finetune.weights.lora import Adapters
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,19 @@ def _resuming(asked: Recipe, stored: StoredRun, layout: Layout) -> PlannedStart:
     recipe, family = stored.resolve(asked)
     recipe = resolve_hardware(recipe, stored.recipe, precision="auto", data_ranks=layout.data_ranks)
     warnings = [f"Changed since the last start: {change}" for change in stored.check(recipe)]
-    if recipe.lora and steps_in(RunFolder(recipe.output_dir).checkpoints):
+    resumes = bool(steps_in(RunFolder(recipe.output_dir).checkpoints))
+    _check_models(recipe, family, layout, resumes=resumes)
+    if recipe.lora and resumes:
         recipe = recipe.with_overrides({"lora.init_from": None})  # a resume does not read it
-    _check_models(recipe, family, layout)
     note = f"as the run in {recipe.output_dir} has it" if asked.train.batches_per_step == "auto" else None
     return PlannedStart(recipe, family, layout, note, stored.holdout, warnings)
 
 
-def _check_models(recipe: Recipe, family: Family, layout: Layout) -> None:
+def _check_models(recipe: Recipe, family: Family, layout: Layout, *, resumes: bool = False) -> None:
     """This builds the method, reads `lora.init_from`, and matches every pattern of layers or parameters."""
     method = build_method(recipe.method)
     configure_method(method, recipe, family)
-    for one in build_meta_roles(method.roles, family, recipe.lora, recipe.seed, {}):
+    resumed: dict[str, Adapters] = {one.name: {} for one in family.denoisers if resumes}
+    for one in build_meta_roles(method.roles, family, recipe, resumed):
         if one.role.trains:
             check_optimizer(one.optimizer(recipe.optimizer), layout, list(one.parameters()))

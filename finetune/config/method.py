@@ -14,7 +14,9 @@ class MethodSettings(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str = key(
-        "finetune", "`finetune`, or your own training method as `package.module:Class`. Its keys go beside `name`."
+        "finetune",
+        "`finetune`; `dmd` or `self_forcing`, for distillation; or your own training method as `package.module:Class`. "
+        "Its keys go beside `name`.",
     )
 
     @model_validator(mode="before")

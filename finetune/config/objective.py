@@ -122,6 +122,14 @@ class ObjectiveSettings(Section):
         "Block-causal attention, for an autoregressive model: a block of frames sees only itself and earlier ones.",
         unset="off",
     )
+    student_steps: int | None = key(
+        None,
+        "Distillation: the few steps in which the model samples, without guidance and with fresh noise after each. "
+        "Validation and exports follow it.",
+        unset="off; `4` for the methods `dmd` and `self_forcing`",
+        ge=1,
+        le=100,
+    )
     loss: str | None = key(None, "A custom loss function, as `package.module:name`.", unset="mean squared error (MSE)")
     noise_levels: str | None = key(
         None,

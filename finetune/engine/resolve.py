@@ -8,6 +8,7 @@ from finetune.config.recipe import Recipe, origin_of
 from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
+from finetune.methods.registry import METHODS, with_method_defaults
 from finetune.optim.kinds import default_lr, kind_of
 from finetune.parallel.layout import Layout
 from finetune.weights.source import local_path
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     """Fill the unset keys from the model's family, and refuse what it cannot train. Reads no weights."""
     family = load_family(recipe.model)
-    recipe = recipe.with_defaults(family.defaults())
+    recipe = with_method_defaults(recipe).with_defaults(family.defaults())
     if "optimizer.lr" in origin_of(recipe).values and kind_of(recipe.optimizer).estimates_rate:
         recipe = recipe.with_overrides({"optimizer.lr": None})  # the bundled recipe's rate is for AdamW
     lr = default_lr(recipe.optimizer, lora=recipe.lora is not None)
@@ -67,6 +68,8 @@ def _absolute_paths(recipe: Recipe) -> dict[str, str]:
     """So that `finetune export RUN_DIR` finds the model from any working directory. Hub ids stay as they are."""
     paths: dict[str, Any] = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
     paths |= {f"model.files.{name}": path for name, path in recipe.model.files.items()}
+    if recipe.method.name in METHODS:
+        paths |= {f"method.{role}": getattr(recipe.method, role, None) for role in ("teacher", "critic")}
     prompts = {f"validation.prompts.{index}": prompt for index, prompt in enumerate(recipe.validation.prompts)}
     for place, settings in {"validation": recipe.validation, **prompts}.items():
         paths |= {f"{place}.{name}": getattr(settings, name, None) for name in ("image", "last_image", "extend")}

@@ -4,21 +4,23 @@ The roles of a LoRA run are adapters on one frozen model. Otherwise each role ha
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from finetune.config.model import LoraSettings
+from finetune.config.recipe import Recipe
 from finetune.config.training import OptimizerSettings
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.methods.roles import Role, RoleModel
-from finetune.models.adapters import DEFAULT_ADAPTER, AdapterSwitch, add_further_adapter
+from finetune.methods.starts import Start, blaming, shares_base, starts_of
+from finetune.models.adapters import DEFAULT_ADAPTER, AdapterSwitch, add_further_adapter, further_values, read_lora
 from finetune.models.meta import MetaModel, build_meta_model
 from finetune.optim.state import TrainingState
 from finetune.parallel.runtime import Runtime
+from finetune.parallel.shards import local, own_part
 from finetune.parallel.storage import StoredTensors
 from finetune.weights.lora import Adapters
 
@@ -28,8 +30,10 @@ class MetaRole:
     """A role before any weights load."""
 
     role: Role
+    family: Family  # whose pretrained weights it loads
     denoisers: Sequence[MetaModel]
     adapter: str | None = DEFAULT_ADAPTER
+    values: Mapping[str, Tensor] = field(default_factory=dict)  # where its adapter starts unlike the first role's
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that are the role's own, and that a checkpoint must hold."""
@@ -44,29 +48,42 @@ class MetaRole:
 
 
 def build_meta_roles(
-    roles: Sequence[Role], family: Family, lora: LoraSettings | None, seed: int, starts: Mapping[str, Adapters]
+    roles: Sequence[Role], family: Family, recipe: Recipe, resumed: Mapping[str, Adapters]
 ) -> list[MetaRole]:
-    """`starts` has, by denoiser, a LoRA to begin with in place of `lora.init_from`."""
-
-    def denoisers() -> list[MetaModel]:
-        return [build_meta_model(one.name, family, lora, seed, starts.get(one.name)) for one in family.denoisers]
-
-    first = denoisers()
-    built = [MetaRole(roles[0], first)]
-    for role in roles[1:]:
-        # Added modules train beside the first role's adapter, and would change every role that shared them.
-        if lora is None or any(meta.added for meta in first):
-            built.append(MetaRole(role, denoisers()))
-            if not role.trains:
-                _freeze(built[-1].denoisers, whole=lora is None)
-        elif role.trains or lora.init_from:
-            built.append(MetaRole(role, first, f"role_{role.name}"))
-            for meta in first:
-                with init_empty_weights(include_buffers=False):
-                    add_further_adapter(meta.model, f"role_{role.name}", dropout=role.trains)
-        else:
-            built.append(MetaRole(role, first, None))
+    """`resumed` has, by denoiser, a LoRA to begin with in place of `lora.init_from`."""
+    built: list[MetaRole] = []
+    for role, start in zip(roles, starts_of(roles, recipe, family), strict=True):
+        with blaming(role.name, role.start):
+            if built and shares_base(start, recipe, family):
+                built.append(_further_adapter(role, start, built[0], recipe))
+            else:
+                built.append(_own_model(role, start, recipe, resumed if role.start is None else {}))
     return built
+
+
+def _own_model(role: Role, start: Start, recipe: Recipe, resumed: Mapping[str, Adapters]) -> MetaRole:
+    lora = None
+    if recipe.lora and (role.trains or role.start is None or start.lora):
+        lora = recipe.lora.model_copy(update={"init_from": start.lora})
+    names = [one.name for one in start.family.denoisers]
+    denoisers = [build_meta_model(name, start.family, lora, recipe.seed, resumed.get(name)) for name in names]
+    if not role.trains:
+        _freeze(denoisers, whole=lora is None)
+    return MetaRole(role, start.family, denoisers)
+
+
+def _further_adapter(role: Role, start: Start, first: MetaRole, recipe: Recipe) -> MetaRole:
+    if not (role.trains or start.lora):
+        return MetaRole(role, first.family, first.denoisers, None)
+    adapter, values = f"role_{role.name}", {}
+    for meta in first.denoisers:
+        with init_empty_weights(include_buffers=False):
+            add_further_adapter(meta.model, adapter, dropout=role.trains)
+        if recipe.lora and role.start is not None:
+            lora = read_lora(start.lora, first.family, meta.name) if start.lora else {}
+            own = further_values(meta.model, recipe.lora, lora, recipe.seed, meta.name)
+            values |= {f"{meta.name}/{name}": value for name, value in own.items()}
+    return MetaRole(role, first.family, first.denoisers, adapter, values)
 
 
 class Roles:
@@ -75,7 +92,7 @@ class Roles:
     def __init__(
         self,
         metas: Sequence[MetaRole],
-        prepare: Callable[[MetaModel], nn.Module],
+        prepare: Callable[[MetaModel, Family], nn.Module],
         optimizer: OptimizerSettings,
         ema: float | None,
         runtime: Runtime,
@@ -89,8 +106,11 @@ class Roles:
             name, first = one.role.name, one is metas[0]
             for meta in one.denoisers:
                 if meta.model not in prepared:
-                    prepared[meta.model] = prepare(meta), AdapterSwitch(meta.model)
+                    prepared[meta.model] = prepare(meta, one.family), AdapterSwitch(meta.model)
                 self.models.setdefault(meta.name, {})[name] = RoleModel(*prepared[meta.model], one.adapter)
+            for key, parameter in one.parameters().items():
+                if key in one.values and local(parameter).numel():
+                    local(parameter).copy_(one.values[key][own_part(parameter)])
             prefix = "" if first else f"roles/{name}/"
             if one.role.trains:
                 settings = self.optimizers[name] = one.optimizer(optimizer)

@@ -1,6 +1,7 @@
 """Starting a run. Everything that can be refused is refused before any weights load."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import fmean
@@ -8,10 +9,11 @@ from typing import Any
 
 from finetune.artifacts.base_model import SCHEDULER, check_base, used_components
 from finetune.artifacts.checkpoint import Checkpoints
-from finetune.artifacts.identity import Identity
+from finetune.artifacts.identity import Fingerprint, Identity
 from finetune.artifacts.rewind import rewind
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.recipe import Recipe
+from finetune.core.communicator import Communicator
 from finetune.core.memory import free_memory
 from finetune.core.seeding import deterministic_kernels
 from finetune.data import Cache, Survey, build_cache, survey
@@ -39,6 +41,7 @@ from finetune.methods.batches import BatchBuilder
 from finetune.methods.custom import Functions, levels_per_frame
 from finetune.methods.method import Method
 from finetune.methods.registry import configure_method, is_plain, name_of
+from finetune.methods.starts import blaming
 from finetune.models.checks import check_weight_options
 from finetune.models.compiling import compiles
 from finetune.models.fast_path import has_fast_path
@@ -86,8 +89,8 @@ def survey_data(
     )
 
 
-def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> Cache:
-    prompts = validation_prompts(recipe)
+def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, prompts: Sequence[str] = ()) -> Cache:
+    prompts = [*validation_prompts(recipe), *prompts]
     return build_cache(found, family, recipe.cache_dir, device=runtime.device, comm=runtime.comm, prompts=prompts)
 
 
@@ -131,7 +134,7 @@ def _assemble(
     changes += _note_functions(progress, method, functions, folder)
 
     # 2. Read the data's facts and build the models without weights. Refuse whatever cannot work.
-    metas = build_meta_roles(method.roles, family, portable.lora, portable.seed, point.adapters(portable.lora))
+    metas = build_meta_roles(method.roles, family, portable, point.adapters(portable.lora))
     found = survey_data(portable, family, runtime, stored, dataset)
     recipe, context = settle_context(portable, family, runtime.layout, found)
     if context:
@@ -144,9 +147,11 @@ def _assemble(
     compiled = compiles(about_as_long, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
     comm.each(partial(check_download, recipe, family))
     base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, comm)
+    base |= _check_other_bases(metas, point.identity.base, comm)
 
     # 3. Encode the data, and free the encoders.
-    cache = fill_cache(recipe, family, runtime, found)
+    cache = fill_cache(recipe, family, runtime, found, method.prompts)
+    method.texts = {prompt: family.restore_text(cache.text(prompt)) for prompt in method.prompts}
     found, batches_per_step = cache.survey, int(recipe.train.batches_per_step)
     sampler = build_sampler(recipe, family, found)
     if progress.follow(f"{found.fingerprint}/{batches_per_step}/{sampler.group}", sampler.batches_per_epoch):
@@ -160,9 +165,7 @@ def _assemble(
     batch_note = batch_origin(asked, earlier, runtime.layout)
     choices = Choices(policy, str(forwards), batch_note, context, attention)
     summary = summarize(recipe, family, runtime, method, metas[0], cache, sampler, choices)
-    prepare = partial(
-        prepare_model, family=family, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory
-    )
+    prepare = partial(prepare_model, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory)
     with explaining_loading(recipe, runtime.layout, runtime.device):
         roles = Roles(metas, prepare, recipe.optimizer, recipe.train.ema, runtime)
     if checkpoint := point.checkpoint:
@@ -212,8 +215,8 @@ def _note_functions(progress: Progress, method: Method, functions: Functions, fo
 
 
 def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRole], found: Survey) -> None:
-    layout, lora, denoisers = runtime.layout, recipe.lora is not None, metas[0].denoisers
-    for meta in denoisers:
+    layout, lora = runtime.layout, recipe.lora is not None
+    for meta in (meta for one in metas if one is metas[0] or one.family is not family for meta in one.denoisers):
         check_layout(layout, family, meta.model, lora=lora)
         check_added_modules(layout, family, meta.model, meta.added)
         wrapped_classes(recipe.parallel.wrap, family, meta.model)
@@ -222,6 +225,21 @@ def _check(recipe: Recipe, family: Family, runtime: Runtime, metas: list[MetaRol
         if one.role.trains:
             check_optimizer(one.optimizer(recipe.optimizer), layout, list(one.parameters()))
     check_validation(recipe, family, runtime, found)
+
+
+def _check_other_bases(
+    metas: list[MetaRole], known: Mapping[str, Fingerprint], comm: Communicator
+) -> dict[str, Fingerprint]:
+    """No checkpoint holds the pretrained weights of a role that starts as another pipeline."""
+    found = {}
+    for one in metas:
+        if one.family is not metas[0].family:
+            keys = {meta.name: f"{one.role.name}/{meta.name}" for meta in one.denoisers}
+            earlier = {name: known[key] for name, key in keys.items() if key in known}
+            with blaming(one.role.name, one.role.start):
+                now = check_base(one.family, keys, earlier, _ANOTHER_MODEL, comm)
+            found |= {key: now[name] for name, key in keys.items()}
+    return found
 
 
 def _mean_work(family: Family, meta: MetaModel, found: Survey) -> float:

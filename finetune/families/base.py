@@ -24,8 +24,9 @@ from finetune.core.objective import Process
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
-from finetune.families.parts.schedule import scheduler_shift, shift_settings, shifted_scheduler
+from finetune.families.parts.schedule import Student, scheduler_shift, shift_settings, shifted_scheduler
 from finetune.families.tiling import can_tile, enable_tiling
+from finetune.objectives import training_shift
 from finetune.weights.source import ModelSource
 from finetune.weights.tensors import Weights
 
@@ -103,6 +104,7 @@ class Family(ABC):
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
     causal: CausalSettings | None = None  # the recipe's `objective.causal`
+    student: Student | None = None  # with the recipe's `objective.student_steps`
     takes_last_image = False  # whether the stock pipeline takes a last frame
     needs_last_image = False  # whether it cannot run without one
     # The `data.inputs` that the stock pipeline takes, and its argument for each: a list of PIL images.
@@ -373,6 +375,8 @@ class Family(ABC):
         With `text=False` the text encoders are left out, and only `generate` can drive it.
         """
         parts: dict[str, Any] = dict(denoisers)
+        if self.student:
+            parts["scheduler"] = self.student.stock_scheduler()
         dtype = next((getattr(model, "dtype", torch.float32) for model in denoisers.values()), torch.float32)
         wanted = inspect.signature(self.pipeline_class).parameters
         for name in self.source.components:
@@ -388,6 +392,10 @@ class Family(ABC):
     @property
     def takes_sampling_shift(self) -> bool:
         return shift_settings(self.source.config("scheduler"), 1.0) is not None
+
+    def student_scheduler(self, steps: int, shift: float) -> dict[str, Any] | None:
+        """The `Student.scheduler` for this pipeline. None if the model cannot be distilled."""
+        return None
 
     def check_inputs(self, inputs: Collection[str]) -> None:
         """Raise a UserError if no video can be generated from these inputs together."""
@@ -457,6 +465,13 @@ def configure_family(family: Family, recipe: Recipe) -> None:
             f"This {family.name} model cannot be made causal. Remove `objective.causal`, or use a Wan model that "
             "has one denoiser and takes no image channels."
         )
+    if steps := recipe.objective.student_steps:
+        shift = training_shift(recipe.objective, family.process, tokens=0)
+        if (scheduler := family.student_scheduler(steps, shift)) is None:
+            raise UserError(
+                f"This {family.name} model cannot be distilled to a few steps. Use a Wan model that has one denoiser."
+            )
+        family.student = Student(steps, shift, scheduler)
     family.configure(recipe)
     if recipe.memory.tile_vae and not can_tile(vae := family.source.component_class("vae")):
         raise UserError(

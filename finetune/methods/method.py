@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from finetune.config.recipe import Recipe
-from finetune.core.batch import VIDEO, Batch, StreamSpec
+from finetune.core.batch import VIDEO, Batch, StreamSpec, Tensors
 from finetune.core.objective import Objective
+from finetune.families.base import Family
 from finetune.methods.custom import LossFunction, custom_errors
 from finetune.methods.roles import Models, Role
 from finetune.methods.work_item import Rng, WorkItem
@@ -31,8 +33,14 @@ class Method:
 
     roles: Sequence[Role] = (Role("student"),)  # the first is the one that is validated and exported
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that it reads
+    prompts: Sequence[str] = ()  # text that it needs encoded, such as a negative prompt
+    needs_clips = True  # False if a caption and a size are all that it reads of a sample
+    defaults: ClassVar[Mapping[str, Any]] = {}  # recipe values that suit a bundled method
 
-    # Both are set before `configure` is called.
+    texts: Mapping[str, Tensors]  # each of `prompts` as one sample's conditions, on the CPU; set before the first step
+
+    # These are set before `configure` is called.
+    family: Family
     objective: Objective  # the model's own way of noising
     custom_loss: LossFunction | None = None  # `objective.loss`
 

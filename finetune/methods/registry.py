@@ -14,13 +14,15 @@ from finetune.core.plugins import import_named
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.methods.custom import LossFunction
+from finetune.methods.dmd import DMD
 from finetune.methods.method import Method
 from finetune.methods.roles import Role
+from finetune.methods.self_forcing import SelfForcing
 from finetune.objectives import build_objective
 
 log = logging.getLogger(__name__)
 
-METHODS: dict[str, type[Method]] = {"finetune": Method}
+METHODS: dict[str, type[Method]] = {"finetune": Method, "dmd": DMD, "self_forcing": SelfForcing}
 
 
 def build_method(settings: MethodSettings, given: Method | type[Method] | None = None) -> Method:
@@ -40,6 +42,21 @@ def build_method(settings: MethodSettings, given: Method | type[Method] | None =
     return _construct(kind, keys)
 
 
+def with_method_defaults(recipe: Recipe) -> Recipe:
+    """What suits a bundled method, and a student's own way of sampling."""
+    recipe = recipe.with_defaults(METHODS.get(recipe.method.name, Method).defaults)
+    if (steps := recipe.objective.student_steps) is None:
+        return recipe
+    recipe = recipe.with_defaults({"validation": {"steps": steps, "guidance": 1.0}})
+    if recipe.validation.steps != steps or recipe.validation.guidance != 1:
+        log.warning(
+            "The student learns to sample in %d steps without guidance, but its videos will take %d at guidance %g. "
+            "To see it as it is, set `validation.steps` and `validation.guidance` to null.",
+            *(steps, recipe.validation.steps, recipe.validation.guidance),
+        )
+    return recipe
+
+
 def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss: LossFunction | None = None) -> None:
     """Show a method the resolved recipe, and refuse what no method can do."""
     if custom_loss is not None and type(method).loss is not Method.loss:
@@ -50,6 +67,7 @@ def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss
             "each micro-batch. Remove the key: FSDP2 shards the model too."
         )
     method.objective, method.custom_loss = build_objective(recipe.objective, family.process), custom_loss
+    method.family = family
     method.configure(recipe)
     _check_roles(method, family)
     _check_preserve(method, recipe)
@@ -101,6 +119,8 @@ def _check_roles(method: Method, family: Family) -> None:
         raise UserError(f"{subject} are {names}. Give each a name of its own, of letters, digits and underscores.")
     if not roles[0].trains:
         raise UserError(f"{subject} begin with a frozen one. The first is what the run exports, so it must train.")
+    if roles[0].start is not None:
+        raise UserError(f"{subject} give the first a `start`. It starts as `model.path` and `lora.init_from` say.")
     if sum(role.trains for role in roles) > 1 and len(family.denoisers) > 1:
         raise UserError(
             f"{subject} take turns, and so do this model's two experts, so a role might never meet an expert. "

@@ -16,11 +16,12 @@ from finetune.models.forwards import Forwards, TensorWatch
 
 @dataclass(frozen=True)
 class Role:
-    """Every role starts as the run's starting model: the pretrained weights, with `lora.init_from` if there is one."""
+    """A role starts as the run's starting model: the pretrained weights, with `lora.init_from` if there is one."""
 
     name: str
     trains: bool = True  # with weights and an optimizer of its own. Otherwise it stays as it starts.
     lr: float | None = None  # in place of `optimizer.lr`
+    start: str | None = None  # in place of that model: a pipeline, or a LoRA for the pretrained weights
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,19 @@ def add_further_adapter(model: Any, name: str, *, dropout: bool) -> None:
         parameter.requires_grad_(True)
 
 
+def further_values(model: nn.Module, settings: LoraSettings, start: Adapters, *seed: Any) -> dict[str, Tensor]:
+    """First values, by stored name, for a further adapter that starts as another LoRA than the first does."""
+    layers: dict[str, Any] = {name: one for name, one in model.named_modules() if isinstance(one, LoraLayer)}
+    if outside := sorted(start.keys() - layers.keys()):
+        raise UserError(f"It adapts {outside[0]}, which this run does not. Widen `lora.targets` or `lora.blocks`.")
+    if (rank := max((len(down) for down, _ in start.values()), default=0)) > settings.rank:
+        raise UserError(f"It has a layer of rank {rank}. Set `lora.rank` to at least that.")
+    first = {
+        name: _first_values(one, settings, start.get(name), generator(*seed, name)) for name, one in layers.items()
+    }
+    return adapter_tensors(first)
+
+
 def unfreeze(model: nn.Module, patterns: list[str] | None, unused: Collection[str]) -> None:
     """Train the parameters that match, or that lie inside a module that does. None means all."""
     names = [name for name, _ in (*model.named_modules(), *model.named_parameters()) if name]

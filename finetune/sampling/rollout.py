@@ -24,6 +24,7 @@ from finetune.families.parts.schedule import shifted_scheduler
 from finetune.methods.batches import condition_stream
 from finetune.methods.causal import Predict, roll_out
 from finetune.methods.custom import settings_vary_by_frame
+from finetune.methods.few_steps import denoised, last_input, student_levels
 from finetune.methods.roles import unpack_streams
 from finetune.models.meta import DTYPES
 from finetune.objectives import build_objective, training_shift
@@ -102,6 +103,8 @@ class Rollout:
         if not wanted:
             bar.update(self._request.steps)
             return context.clean
+        if self._family.student:
+            return self._denoise_as_student(bar, context, predictors)
 
         def filled(latents: Tensor, sample: Tensor) -> Tensor:
             latents = latents.clone()
@@ -113,12 +116,29 @@ class Rollout:
             self._expert = self._expert_at(level)
             levels = context.levels.masked_fill(~context.given, level)
             batch = replace(context, noisy=filled(context.noisy, sample), levels=levels)
-            prediction, *negative = (predict(batch)[:, :, wanted] for predict in predictors)
-            if negative:
-                prediction = torch.lerp(negative[0], prediction, self._guidance)
+            prediction = self._guided(predictors, batch)[:, :, wanted]
             sample = scheduler.step(prediction, timestep, sample, return_dict=False)[0]
             bar.update()
         return filled(context.clean, sample)
+
+    def _denoise_as_student(self, bar: Any, context: Batch, predictors: Sequence[Predict]) -> Tensor:
+        def predict(batch: Batch) -> Tensor:
+            prediction = self._guided(predictors, batch)
+            bar.update()
+            return prediction
+
+        def fresh_noise(step: int) -> Tensor:
+            draw = generator(self._request.seed, context.start, step, "student")
+            return torch.randn(context.noise.shape, generator=draw).to(context.noise)
+
+        assert self._family.student is not None
+        levels = student_levels(self._request.steps, self._request.shift or self._family.student.shift)
+        last = last_input(context, levels, predict, fresh_noise, self._objective)
+        return denoised(last, predict(last))
+
+    def _guided(self, predictors: Sequence[Predict], batch: Batch) -> Tensor:
+        prediction, *negative = (predict(batch) for predict in predictors)
+        return torch.lerp(negative[0], prediction, self._guidance) if negative else prediction
 
     def _batch(self, latents: Tensor, chunk: Chunk) -> Batch:
         """On the CPU. What is still unknown, the target and the clean latents of the frames to be made, is zero."""

@@ -133,7 +133,9 @@ def needs_rollout(request: SampleRequest, objective: ObjectiveSettings, family: 
     """Whether the video is beyond the stock pipeline."""
     further_frames = request.known or (request.last_image is not None and not family.takes_last_image)
     further_inputs = request.inputs.keys() - family.pipeline_inputs.keys()
-    return bool(objective.chunks or objective.causal or further_frames or further_inputs or request.extras)
+    # A student's stock pipeline draws its fresh noise from the global generator, and not from the video's seed.
+    own_sampler = objective.chunks or objective.causal or objective.student_steps
+    return bool(own_sampler or further_frames or further_inputs or request.extras)
 
 
 def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Name) -> None:

@@ -32,6 +32,18 @@ def write_pipeline(folder: Path, family: Family, trained: TrainedTensors, lora: 
             adapters = adapters_of(trained[name], lora.scale)
             _write_denoiser(family, name, without_adapters(trained[name]), adapters, folder / name)
     write_index(family.source, folder)
+    write_student_scheduler(folder, family)
+
+
+def write_student_scheduler(folder: Path, family: Family) -> None:
+    """In a distilled model's export, the scheduler that samples it as it was trained. A pipeline's own is replaced."""
+    if family.student is None:
+        return
+    scheduler = family.student.stock_scheduler()
+    (folder / "scheduler").mkdir(exist_ok=True)
+    _write_config(json.loads(scheduler.to_json_string()), folder / "scheduler" / scheduler.config_name)
+    if (folder / INDEX).exists():
+        _write_config(family.source.index | {"scheduler": ["diffusers", type(scheduler).__name__]}, folder / INDEX)
 
 
 def write_model(

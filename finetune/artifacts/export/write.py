@@ -10,7 +10,7 @@ from finetune.artifacts.export.formats import check_format, lora_file_problem
 from finetune.artifacts.export.lora import LoraSpec, LoraWriter
 from finetune.artifacts.export.manifest import Format, Manifest
 from finetune.artifacts.export.named import NamedFiles, takes_named_files
-from finetune.artifacts.export.pipeline import write_pipeline
+from finetune.artifacts.export.pipeline import write_pipeline, write_student_scheduler
 from finetune.artifacts.model_card import write_card
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config.export import LoraDtype
@@ -90,6 +90,7 @@ def write_export(
         in_diffusers = True
         if spec and recipe.lora:
             in_diffusers = LoraWriter(family, recipe.lora.scale).write(new, trained, spec)
+            write_student_scheduler(new, family)
         else:
             write_pipeline(new, family, trained, recipe.lora)
         write_card(new, recipe, family, step=step, format=format, ema=ema, in_diffusers=in_diffusers)

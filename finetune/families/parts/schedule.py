@@ -2,7 +2,43 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
+
+from finetune.errors import UserError
+
+_LEAST_LEVEL = 0.001  # of a stock flow scheduler, before its shift
+
+
+@dataclass(frozen=True)
+class Student:
+    """How a distilled model samples."""
+
+    steps: int
+    shift: float
+    scheduler: Mapping[str, Any]  # the FlowMatchEulerDiscreteScheduler with which its stock pipeline does the same
+
+    def stock_scheduler(self) -> Any:
+        from diffusers import FlowMatchEulerDiscreteScheduler
+
+        return FlowMatchEulerDiscreteScheduler(**self.scheduler)
+
+
+def few_step_settings(steps: int, shift: float) -> dict[str, Any]:
+    """For a pipeline that leaves the spacing to its scheduler, so that it visits 1, 1 - 1/steps, ... after `shift`.
+
+    Left alone, the scheduler would spend its last step at a level near 0. `shift_terminal` stretches its levels to end
+    at ours, and one smaller shift makes all the others ours too.
+    """
+    if steps == 1:
+        return {"shift": shift, "stochastic_sampling": True}
+    bend = (1 - 1 / shift) * (1 - 1 / steps)
+    # The root of (1 - 1/s) * (1 - the least level after a shift by s) = bend, as a quadratic in s.
+    a, b, c = bend * _LEAST_LEVEL, (bend - 1) * (1 - _LEAST_LEVEL), 1 - _LEAST_LEVEL
+    if b * b < 4 * a * c:
+        raise UserError(f"No stock scheduler takes {steps} steps at a shift of {shift:g}. Lower `objective.shift`.")
+    smaller = 2 * c / (math.sqrt(b * b - 4 * a * c) - b)
+    return {"shift": smaller, "shift_terminal": shift / (steps + shift - 1), "stochastic_sampling": True}
 
 
 def scheduler_shift(config: Mapping[str, Any]) -> Callable[[int], float]:

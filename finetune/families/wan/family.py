@@ -16,6 +16,7 @@ from finetune.errors import UserError
 from finetune.families.base import Denoiser, Parts, SampleRequest, to_frames
 from finetune.families.parts import wan_vae
 from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
+from finetune.families.parts.schedule import few_step_settings
 from finetune.families.parts.umt5 import UMT5Text
 from finetune.families.wan import forward
 from finetune.families.wan.causal import make_causal
@@ -169,6 +170,9 @@ class Wan(UMT5Text):
             run=forward.run,
             leave=forward.leave,
         )
+
+    def student_scheduler(self, steps: int, shift: float) -> dict[str, Any] | None:
+        return None if self.denoisers[0].label else few_step_settings(steps, shift)
 
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         if self.flf2v and request.last_image is None:
