@@ -68,6 +68,10 @@ class Cache:
     def read(self, sample: Sample) -> CachedSample:
         import torch
 
+        if sample.is_prompt:
+            geometry = self.survey.geometry
+            blank = torch.zeros(geometry.channels, *geometry.latent_size(sample.bucket.size))
+            return CachedSample(mean=blank, std=blank, conditions={}, mask=None, inputs={}, extras={})
         stored = self._read(self.media_entry(sample), sample.path)
         mean, std, numbers = stored.pop("mean"), stored.pop("std"), stored.pop(SOURCE_FRAMES).numpy()
         attached = {
@@ -147,7 +151,7 @@ def estimate_size(survey: Survey, family: "Family") -> CacheSize:
     def latent_bytes(sizes: Iterable[Size]) -> int:
         return sum(prod(geometry.latent_size(size)) for size in sizes) * geometry.channels * 4  # in fp32
 
-    clips = {(sample.media.digest, sample.cut): sample.cut.size for sample in survey.distinct}
+    clips = {(sample.media.digest, sample.cut): sample.cut.size for sample in survey.distinct if not sample.is_prompt}
     inputs = {sample.attachment_key(one): one.cut.size for sample in survey.distinct for one in sample.inputs}
     # The posterior's mean and deviation; image-to-video keeps about one more latent as its condition.
     media = latent_bytes(clips.values()) * (3 if family.task == "i2v" else 2) + latent_bytes(inputs.values()) * 2

@@ -4,16 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from finetune.config.data import GREY_LEVELS, DataSettings, ListedSize, SourceSettings
+from finetune.config.data import GREY_LEVELS, MAX_SIDE, DataSettings, ListedSize, SourceSettings
 from finetune.core.geometry import Geometry, Size
 from finetune.data.attachments import align, attached_files
 from finetune.data.buckets import BatchSizes, choose_bucket, window_offsets
 from finetune.data.extras import RowShapes, check_extras
-from finetune.data.media.facts import Cut, Media, Probe, Timeline
+from finetune.data.file_index import key_of
+from finetune.data.media.facts import Cut, Location, Media, Probe, Timeline
 from finetune.data.media.reading import frames_in, letterbox_cut
 from finetune.data.media.timeline import stalls
 from finetune.data.probing import Finding, Findings, ProbeRequest
-from finetune.data.sample import Attachment, Bucket, Sample, SourceOptions
+from finetune.data.sample import PROMPT, Attachment, Bucket, Sample, SourceOptions
 from finetune.data.selection import IF_ALREADY_CUT, Span, cropped, span_of
 from finetune.data.sources.record import Record, Unusable, unreadable
 from finetune.errors import UserError
@@ -71,8 +72,10 @@ class Cutter:
 
     def cut(self, record: Record, findings: Findings, shapes: RowShapes) -> Item:
         """Raises Unusable with the reason, if the record is to be skipped."""
-        if record.problem or record.location is None:
+        if record.problem:
             raise Unusable(record.problem)
+        if record.location is None:
+            return self._prompt(record)
         found = findings[ProbeRequest(record.location)]
         if isinstance(found, str):
             raise Unusable(found)
@@ -101,6 +104,29 @@ class Cutter:
         notices = [*found.notices, *self._sample_notices(record, found, span, samples)]
         notices += [f"its {name}: {notice}" for name, file in attached.items() for notice in file.notices]
         return Item(tuple(samples), self._source.repeats, span.seconds, tuple(notices))
+
+    def _prompt(self, record: Record) -> Item:
+        """It takes the first of listed buckets, or else the longest automatic one in 16:9 or the shape asked for."""
+        captions, samples = self._captions(record), []
+        areas = self._source.areas or self._data.areas
+        listed = self._source.buckets or (self._data.buckets and not self._source.areas)
+        for index, buckets in enumerate(self._bucket_sets):
+            chosen = (
+                buckets[0] if listed else choose_bucket(buckets, (self._longest, *_shape(areas[index])), self._geometry)
+            )
+            frames, height, width = chosen.size
+            probe = Probe(width, height, frames, (frames - 1) / self._fps, frames / self._fps)
+            sample = Sample(
+                path=record.path,
+                captions=captions,
+                bucket=self._batch_sizes.settle(self._source, chosen),
+                media=Media(Location(""), "", PROMPT + key_of(captions), probe),
+                cut=Cut(0.0, 0.0, *chosen.size),
+                source=self._source.path,
+                options=self._options,
+            )
+            samples.append(sample)
+        return Item(tuple(samples), self._source.repeats, 0.0)
 
     def _choose_buckets(self, frames: int, height: int, width: int) -> list[Bucket]:
         """One at each resolution. Those that come to the same size count once."""
@@ -191,6 +217,12 @@ class Cutter:
             least = min(length for length in self._lengths if length > frames)
             return f"too short for {least} frames at {self._fps:g} fps, so trained at the longest length that it fills"
         return None
+
+
+def _shape(resolution: int | str) -> tuple[int, int]:
+    """The height and the width of a picture that fills any bucket of this resolution's shape."""
+    width, by, height = str(resolution).partition("x")
+    return (int(height) * MAX_SIDE, int(width) * MAX_SIDE) if by else (9 * MAX_SIDE, 16 * MAX_SIDE)
 
 
 def _shows_a_stall(cut: Cut, probe: Probe, timeline: Timeline) -> bool:

@@ -68,7 +68,7 @@ class _Builder:
 
     def add_clips(self) -> None:
         def wanted() -> dict[Path, Sample]:
-            return {self.cache.media_entry(sample): sample for sample in self.cache.survey.distinct}
+            return {self.cache.media_entry(one): one for one in self.cache.survey.distinct if not one.is_prompt}
 
         with self._missing("clips", wanted) as missing:
             self._share(_by_file(missing, lambda sample: sample), partial(encode_clips, self.pixels))

@@ -8,6 +8,7 @@ import xxhash
 
 from finetune.data.media.facts import Cut
 from finetune.data.notices import about_files
+from finetune.data.sample import PROMPT
 from finetune.data.table import Samples, Table, in_blocks
 from finetune.errors import counted
 
@@ -40,7 +41,7 @@ def split_samples(table: Table, count: int, seed: int, so_far: HeldSoFar) -> Spl
     kept = dict([(digest, path) for digest, path in before.items() if not digest.startswith(_GIVEN)][:count])
     chosen = np.zeros(len(table), bool)
     if count:
-        eligible = _has_role(table, "train") & ~doubles
+        eligible = _has_role(table, "train") & ~doubles & ~np.char.startswith(table.digest, PROMPT.encode())
         total = int(eligible.sum())
         first_rows = _choose(table, eligible, count, seed, kept, total if so_far == UNRECORDED else total // 2)
         chosen = eligible & np.isin(table.first_row, list(first_rows.values()))

@@ -34,7 +34,7 @@ def write_previews(
     frames, with their key and their rate.
     """
     found = Previews({}, {})
-    distinct = list({sample.pixel_key: sample for sample in samples}.values())
+    distinct = list({sample.pixel_key: sample for sample in samples if not sample.is_prompt}.values())
     numbers = {}
     with progress("Writing previews", len(distinct), Communicator()) as bar:
         for index, frames in decode([Request(sample.media, sample.cut) for sample in distinct], workers):

@@ -11,6 +11,7 @@ from finetune.data.sources.record import Extra
 
 # Raise it when a change to decoding changes pixels. Entries and remembered failures are then redone.
 PREPROCESSING_VERSION = 1
+PROMPT = "prompt:"  # begins the digest of a sample that is a caption and a size alone
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -59,6 +60,10 @@ class Sample:
     attachments: tuple[Attachment, ...] = ()  # the mask if it has one, then the inputs by name
     extras: tuple[Extra, ...] = ()
     options: SourceOptions = _USUAL_OPTIONS
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.media.digest.startswith(PROMPT)
 
     @property
     def pixel_key(self) -> str:

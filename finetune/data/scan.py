@@ -77,7 +77,10 @@ def scan(
         Cutter(source, data, geometry, bucket_sets(source, data, geometry, f"data.sources.{index}"), sizes, letterboxed)
         for index, source in enumerate(sources)
     ]
-    read = partial(read_source, data=data, dataset=dataset, cache_dir=folder, output_dir=recipe.output_dir)
+    prompts = recipe.objective.student_steps is not None
+    read = partial(
+        read_source, data=data, dataset=dataset, cache_dir=folder, output_dir=recipe.output_dir, prompts=prompts
+    )
     contents = comm.together(lambda: [read(source) for source in sources] if comm.rank == 0 else [])
     records = [record for content in contents for record in content.records]
     findings = probe_files(_files_of(records), folder, data.workers, comm)

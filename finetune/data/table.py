@@ -18,7 +18,7 @@ import xxhash
 from finetune.core.files import atomic_file
 from finetune.data.cutting import Item
 from finetune.data.plain_json import from_json, to_json
-from finetune.data.sample import Bucket, Sample, Skipped, SourceOptions
+from finetune.data.sample import PROMPT, Bucket, Sample, Skipped, SourceOptions
 
 if TYPE_CHECKING:
     import pyarrow
@@ -182,6 +182,11 @@ class Samples(Sequence[Sample]):
     @cached_property
     def options(self) -> Counter[SourceOptions]:
         return _counted(self.table.facts.options, self.table.options[self.rows])
+
+    @cached_property
+    def prompts(self) -> "Samples":
+        """Those that are a caption alone."""
+        return Samples(self.table, self.rows[np.char.startswith(self.table.digest, PROMPT.encode())[self.rows]])
 
     @cached_property
     def fingerprint(self) -> str:

@@ -9,6 +9,7 @@ from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
 from finetune.methods.registry import METHODS, with_method_defaults
+from finetune.objectives import training_shift
 from finetune.optim.kinds import default_lr, kind_of
 from finetune.parallel.layout import Layout
 from finetune.weights.source import local_path
@@ -24,6 +25,8 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
         recipe = recipe.with_overrides({"optimizer.lr": None})  # the bundled recipe's rate is for AdamW
     lr = default_lr(recipe.optimizer, lora=recipe.lora is not None)
     defaults: dict[str, Any] = {"model": {"task": family.task}, "optimizer": {"lr": lr}}
+    if recipe.objective.student_steps:  # An exported student's scheduler stores another, so the recipe must tell.
+        defaults["objective"] = {"shift": training_shift(recipe.objective, family.process, tokens=0)}
     if recipe.lora:
         defaults["lora"] = {"alpha": recipe.lora.rank, "targets": list(family.lora_targets)}
     recipe = recipe.with_defaults(defaults).with_overrides(_absolute_paths(recipe))

@@ -40,7 +40,7 @@ def replace_save_methods(run: Run) -> None:
     """On the run's denoisers and its Accelerator, and on pipelines that hold those denoisers."""
     _extend_pipelines()
     for name, model in run.models.items():
-        RUN_DENOISERS[unwrapped(model)] = RunDenoiser(name, tuple(run.models), run.family.source)
+        RUN_DENOISERS[unwrapped(model)] = RunDenoiser(name, tuple(run.models), run.family.source, run.family.student)
         _replace_on_model(model)
     accelerator = run.runtime.accelerator
     accelerator.save_model = partial(_save_model, accelerator)

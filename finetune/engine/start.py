@@ -40,7 +40,7 @@ from finetune.memory.out_of_memory import explaining_loading
 from finetune.methods.batches import BatchBuilder
 from finetune.methods.custom import Functions, levels_per_frame
 from finetune.methods.method import Method
-from finetune.methods.registry import configure_method, is_plain, name_of
+from finetune.methods.registry import check_samples, configure_method, is_bundled, is_plain, name_of
 from finetune.methods.starts import blaming
 from finetune.models.checks import check_weight_options
 from finetune.models.compiling import compiles
@@ -136,6 +136,7 @@ def _assemble(
     # 2. Read the data's facts and build the models without weights. Refuse whatever cannot work.
     metas = build_meta_roles(method.roles, family, portable, point.adapters(portable.lora))
     found = survey_data(portable, family, runtime, stored, dataset)
+    check_samples(method, portable, family, found)
     recipe, context = settle_context(portable, family, runtime.layout, found)
     if context:
         runtime.share_tokens(context.size)
@@ -160,7 +161,8 @@ def _assemble(
     recipe, portable = with_steps(recipe, steps), with_steps(portable, steps)
 
     # 4. Load the models.
-    policy = choose_checkpointing(recipe, family, runtime, found, cache, per_frame=per_frame, plain=is_plain(method))
+    bundled = is_bundled(method, recipe.method)
+    policy = choose_checkpointing(recipe, family, runtime, found, cache, per_frame=per_frame, plain=bundled)
     forwards = _forwards(recipe, family, runtime, found, compiled)
     batch_note = batch_origin(asked, earlier, runtime.layout)
     choices = Choices(policy, str(forwards), batch_note, context, attention)

@@ -23,6 +23,7 @@ class WindowChecks:
     """Looks into every sample if `thorough`, and otherwise into an even spread of them, as many as is quick."""
 
     def __init__(self, samples: Sequence[Sample], cache_dir: Path, workers: int | None, *, thorough: bool) -> None:
+        samples = [sample for sample in samples if not sample.is_prompt]
         self.checked = list(samples) if thorough else _affordable(samples)
         ends: dict[Media, float] = {}
         for sample in self.checked:

@@ -46,7 +46,7 @@ def choose_checkpointing(
     per_frame: bool | None = None,
     plain: bool = True,
 ) -> CheckpointingPolicy:
-    """All ranks call it, between freeing the encoders and loading the denoisers. `plain`: the method is `finetune`."""
+    """All ranks call it, between freeing the encoders and loading the denoisers. `plain`: the method is bundled."""
     gpu, given = runtime.device.type != "cpu", recipe.memory.device_gb
     mode = fixed_mode(recipe.train, recipe.memory, gpu=gpu)
     least = CheckpointingPolicy(MemoryPlan(mode or "full"))

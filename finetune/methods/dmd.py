@@ -4,7 +4,6 @@ The student makes videos in a few steps. The critic learns to denoise those vide
 ones. Where the two disagree is the gradient of the KL divergence between the student's videos and the teacher's.
 """
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,19 +16,18 @@ from torch import Tensor
 from finetune.config.recipe import Recipe
 from finetune.core.batch import VIDEO, Batch
 from finetune.errors import UserError
-from finetune.methods.causal import causal_batch, plain_batch
+from finetune.methods.causal import Predict, causal_batch, plain_batch
 from finetune.methods.few_steps import denoised, last_input, noised, student_levels
 from finetune.methods.method import Loss, Method
 from finetune.methods.roles import Models, Role
 from finetune.methods.work_item import Rng, WorkItem
 
-log = logging.getLogger(__name__)
-
 _LEAST_ERROR = 1e-6  # keeps the gradient finite where the teacher agrees with the student exactly
 
 
 class DMD(Method):
-    """
+    """Its arguments are the recipe's `method` keys.
+
     Args:
         guidance: the teacher's CFG scale, which the student then has built in. 1 is none.
         negative_prompt: what that guidance steers away from. By default, what the model's makers recommend.
@@ -81,11 +79,6 @@ class DMD(Method):
         if self.guidance > 1:
             usual = self.family.negative_prompt or ""
             self.prompts = (usual if self.negative_prompt is None else self.negative_prompt,)
-        if recipe.data.holdout or any(source.role == "holdout" for source in recipe.data.sources):
-            log.warning(
-                "The held-out loss says little about a distilled student: it rises as the student's videos sharpen. "
-                "Judge it by its videos."
-            )
 
     def turn(self, step: int) -> str:
         return "critic" if step % self.student_every else "student"
@@ -98,9 +91,8 @@ class DMD(Method):
         if self.family.causal:  # `objective.weighting` followed each block's own level
             weights = batch.mask * self.objective.weight(level)[:, :, None, None, None]
             weights = weights / (batch.mask.sum((1, 2, 3, 4), keepdim=True) * batch.clean.shape[1]).clamp(min=1e-12)
-        return replace(
-            item, batch=noised(batch, batch.clean, batch.noise, level, self.objective), weights={VIDEO: weights}
-        )
+        batch = noised(batch, batch.clean, batch.noise, level, self.objective)
+        return replace(item, batch=batch, weights={VIDEO: weights})
 
     def loss(self, item: WorkItem, models: Models, rng: Rng) -> Loss:
         # Sharded ranks need equal numbers of passes, so the whole update stops at one step.
@@ -124,11 +116,10 @@ class DMD(Method):
         """The student's video after a step at each of `levels`. On its turn, gradients flow through the last step."""
         if self.needs_clips:
             return self._last_step(noised(batch, batch.clean, batch.noise, levels[-1], self.objective), models)
-        return self._last_step(
-            self._last_input(batch, levels, partial(models.predict, "student", grad=False), rng), models
-        )
+        predict = partial(models.predict, "student", grad=False)
+        return self._last_step(self._last_input(batch, levels, predict, rng), models)
 
-    def _last_input(self, batch: Batch, levels: list[float], predict: Any, rng: Rng) -> Batch:
+    def _last_input(self, batch: Batch, levels: list[float], predict: Predict, rng: Rng) -> Batch:
         def fresh_noise(step: int) -> Tensor:
             return rng.randn_like(batch.noise, f"step {step} from frame {batch.start}")
 

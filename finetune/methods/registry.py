@@ -7,10 +7,12 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, ValidationError, validate_call
 
 from finetune.config.method import MethodSettings
+from finetune.config.objective import FURTHER_FRAMES
 from finetune.config.recipe import Recipe
 from finetune.config.yaml_text import typed
 from finetune.core.batch import StreamSpec
 from finetune.core.plugins import import_named
+from finetune.data import Survey
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.methods.custom import LossFunction
@@ -74,13 +76,40 @@ def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss
     _check_streams(method, family, recipe.data.inputs)
 
 
+def check_samples(method: Method, recipe: Recipe, family: Family, survey: Survey) -> None:
+    """Refuse samples that are a caption alone, where anything would read their video."""
+    if held := survey.holdout.prompts:
+        raise UserError(f"{held[0].source} holds prompts alone, which have no held-out loss. Remove its `role`.")
+    if survey.holdout and family.student:
+        log.warning(
+            "The held-out loss says little about a distilled student, which learns sharp videos and not a low squared "
+            "error. Do not choose a step by it."
+        )
+    if not (prompts := survey.samples.prompts):
+        return
+    readers = {
+        "`method.from_clips`" if isinstance(method, DMD) else name_of(method): method.needs_clips,
+        "image-to-video": family.task == "i2v",
+        **{f"`objective.{name}`": getattr(recipe.objective, name) for name in ("first_frame", *FURTHER_FRAMES)},
+        "`data.inputs`": recipe.data.inputs,
+        "`data.extras`": recipe.data.extras,
+    }
+    if reader := next((name for name, reads in readers.items() if reads), None):
+        raise UserError(f"{prompts[0].source} holds prompts alone, but {reader} needs clips. Name a source of clips.")
+
+
 def is_plain(method: Method) -> bool:
-    """Whether it is `finetune` itself. Of any other, nothing is known before it runs."""
+    """Whether it is `finetune` itself, which makes one forward pass."""
     return type(method) is Method
 
 
+def is_bundled(method: Method, settings: MethodSettings) -> bool:
+    """Whether the recipe alone tells what it computes, and so what memory it takes."""
+    return type(method) is METHODS.get(settings.name)
+
+
 def name_of(method: Method) -> str:
-    return "finetune" if is_plain(method) else type(method).__name__
+    return next((name for name, kind in METHODS.items() if type(method) is kind), type(method).__name__)
 
 
 def _named(name: str) -> object:

@@ -13,6 +13,7 @@ from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import configure_family
 from finetune.memory.out_of_memory import explaining
+from finetune.methods.registry import with_method_defaults
 from finetune.models.checks import check_library
 from finetune.models.prepare import with_other_experts
 from finetune.sampling.rollout import generate
@@ -26,7 +27,7 @@ _OUT_OF_MEMORY = "Generating ran out of memory. Lower `height` or `width`, or se
 class ExportedModel:
     def __init__(self, folder: Path, recipe: Recipe, *, whole: bool) -> None:
         self._family = family = load_family(recipe.model)
-        self._recipe = recipe = recipe.with_defaults(family.defaults())
+        self._recipe = recipe = with_method_defaults(recipe).with_defaults(family.defaults())
         configure_family(family, recipe)
         check_library(recipe.memory.quantize)
         self._device = device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -276,7 +276,7 @@ def test_a_methods_own_keys_reach_its_constructor_as_what_they_spell():
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
-        ("dpo", {}, "Choose finetune, or your own"),
+        ("dpo", {}, "Choose finetune, dmd, self_forcing, or your own"),
         ("math:pi", {}, "not a subclass of finetune.Method"),
         ("finetune", {"beta": 1}, "`method.beta` is unknown"),
         (f"{HERE}:Annotated", {}, "`method.beta`: missing"),

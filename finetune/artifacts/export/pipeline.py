@@ -14,6 +14,7 @@ from finetune.artifacts.export.check import ExportMismatch, check_model, digest
 from finetune.artifacts.export.shards import DIFFUSERS_STEM, WeightFiles, save_index, save_shards, save_tensors
 from finetune.config.model import LoraSettings
 from finetune.families.base import Family
+from finetune.families.parts.schedule import Student
 from finetune.models.skeleton import skeleton
 from finetune.weights.lora import Adapters
 from finetune.weights.lora.arithmetic import adapters_of, merge_adapter_, without_adapters
@@ -32,18 +33,19 @@ def write_pipeline(folder: Path, family: Family, trained: TrainedTensors, lora: 
             adapters = adapters_of(trained[name], lora.scale)
             _write_denoiser(family, name, without_adapters(trained[name]), adapters, folder / name)
     write_index(family.source, folder)
-    write_student_scheduler(folder, family)
+    write_student_scheduler(folder, family.student)
 
 
-def write_student_scheduler(folder: Path, family: Family) -> None:
+def write_student_scheduler(folder: Path, student: Student | None) -> None:
     """In a distilled model's export, the scheduler that samples it as it was trained. A pipeline's own is replaced."""
-    if family.student is None:
+    if student is None:
         return
-    scheduler = family.student.stock_scheduler()
+    scheduler = student.stock_scheduler()
     (folder / "scheduler").mkdir(exist_ok=True)
     _write_config(json.loads(scheduler.to_json_string()), folder / "scheduler" / scheduler.config_name)
     if (folder / INDEX).exists():
-        _write_config(family.source.index | {"scheduler": ["diffusers", type(scheduler).__name__]}, folder / INDEX)
+        index = json.loads((folder / INDEX).read_bytes())
+        _write_config(index | {"scheduler": ["diffusers", type(scheduler).__name__]}, folder / INDEX)
 
 
 def write_model(

@@ -13,10 +13,17 @@ from torch import nn
 
 from finetune.artifacts.export.destination import earlier_export, explaining_failure, new_export
 from finetune.artifacts.export.manifest import Manifest
-from finetune.artifacts.export.pipeline import copy_component, stored_config, write_index, write_model
+from finetune.artifacts.export.pipeline import (
+    copy_component,
+    stored_config,
+    write_index,
+    write_model,
+    write_student_scheduler,
+)
 from finetune.artifacts.export.shards import WeightFiles
 from finetune.core.communicator import Communicator
 from finetune.errors import UserError
+from finetune.families.parts.schedule import Student
 from finetune.models.merging import Formula, MergedWeights, unwrapped
 from finetune.parallel.gathering import MissingRanks, Read, all_ranks, is_shared, with_gathered, world
 from finetune.weights.lora.locate import ADDED_FILE
@@ -34,6 +41,7 @@ class RunDenoiser:
     component: str
     trained: tuple[str, ...]  # all the run's denoisers
     source: ModelSource
+    student: Student | None = None
 
 
 RUN_DENOISERS: WeakKeyDictionary[nn.Module, RunDenoiser] = WeakKeyDictionary()
@@ -208,6 +216,8 @@ def _write_components(models: Mapping[str, LiveModel], source: ModelSource, fold
         for name, live in models.items():
             live.write(new / name, read)
         write_index(source, new)
+        for known in filter(None, (RUN_DENOISERS.get(live.module) for live in models.values())):
+            write_student_scheduler(new, known.student)
     return trained
 
 

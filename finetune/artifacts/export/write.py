@@ -90,7 +90,7 @@ def write_export(
         in_diffusers = True
         if spec and recipe.lora:
             in_diffusers = LoraWriter(family, recipe.lora.scale).write(new, trained, spec)
-            write_student_scheduler(new, family)
+            write_student_scheduler(new, family.student)
         else:
             write_pipeline(new, family, trained, recipe.lora)
         write_card(new, recipe, family, step=step, format=format, ema=ema, in_diffusers=in_diffusers)

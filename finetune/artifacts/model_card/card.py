@@ -17,6 +17,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
 from finetune.errors import counted
 from finetune.families.base import Family
+from finetune.families.parts.schedule import Student
 from finetune.weights.lora.locate import LORA_FILE
 from finetune.weights.source import ModelSource
 
@@ -52,6 +53,8 @@ def write_card(
         sections += ["\n".join(f"- {link(Path(file).name, file)}: {code(text)}" for file, text in samples.items())]
     if recipe.objective.chunks:
         sections += ["## Chunks", _chunks_text(recipe.objective.chunks)]
+    if family.student:
+        sections += ["## Few steps", _student_text(family.student)]
     if format == "comfyui":
         sections += ["## Use in ComfyUI", _comfyui_text(family)]
     prompt = " ".join([*triggers[:1], "your prompt"])
@@ -116,6 +119,14 @@ def _chunks_text(chunks: ChunkSettings) -> str:
         f"This model was trained to generate chunk by chunk: {counted(chunks.frames, 'latent frame')} at a time, given "
         f"up to {chunks.context} before them. A stock pipeline denoises all frames at once, so ask it for one chunk "
         "only. `finetune sample RUN_DIR --prompt TEXT --frames N` rolls out a video of any length."
+    )
+
+
+def _student_text(student: Student) -> str:
+    return (
+        f"This model is distilled. It samples in {counted(student.steps, 'step')} without guidance (CFG 1), and its "
+        "prediction is noised afresh after each, as an LCM sampler does it. The steps are evenly spaced, and then "
+        f"shifted by {student.shift:g}. The folder `scheduler` has the settings that make diffusers do so."
     )
 
 

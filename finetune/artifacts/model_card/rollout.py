@@ -44,7 +44,6 @@ def _keys(recipe: Recipe, family: Family, whole: bool) -> dict[str, Any]:
         "model": model,
         "objective": recipe.objective.model_dump(mode="json", exclude={"loss", "noise_levels"}, exclude_defaults=True)
         | recipe.objective.model_dump(include={"causal"}),
-        "method": recipe.method.model_dump(mode="json", exclude_defaults=True),
         "data": recipe.data.model_dump(include={"fps", "extras", "inputs", "background"}, exclude_defaults=True),
         "validation": recipe.validation.model_dump(include=_SAMPLING, exclude_none=True),
     }

@@ -40,6 +40,9 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
         'device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)',
         f"pipe = {pipeline}.from_pretrained({pretrained}, dtype={dtype})",
     ]
+    if family.student and not whole:
+        imports[1] = f"from diffusers import FlowMatchEulerDiscreteScheduler, {pipeline}"
+        lines += ['pipe.scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(export, subfolder="scheduler")']
     if recipe.model.files and not whole:
         lines += ["# Training used other base weights, which the table above names. Load those for the same result."]
     if source.misnamed and not whole:
@@ -136,7 +139,9 @@ def _generate(recipe: Recipe, family: Family, prompt: str, size: Size, given: li
     takes = inspect.signature(family.pipeline_class.__call__).parameters
     sampling, (frames, height, width) = _sampling(recipe, family), size
     arguments = [f"prompt={quoted(prompt)}"]
-    if sampling.negative_prompt is not None and "negative_prompt" in takes:
+    if family.student:
+        arguments += [f"num_inference_steps={family.student.steps}", "guidance_scale=1.0"]
+    elif sampling.negative_prompt is not None and "negative_prompt" in takes:
         arguments.append(f"negative_prompt={quoted(sampling.negative_prompt)}")
     arguments += given
     asked = family.call_size((family.call_frames(frames), height, width))
@@ -144,4 +149,6 @@ def _generate(recipe: Recipe, family: Family, prompt: str, size: Size, given: li
     arguments += [f"{name}={value!r}" for name, value in family.call_settings().items()]
     result, field = ("frames", "frames") if "num_frames" in takes else ("image", "images")
     call = [f"{result} = pipe(", *(f"    {argument}," for argument in arguments), f").{field}[0]"]
+    if family.student:
+        return ["torch.manual_seed(0)  # the scheduler draws its noise from the global generator", *call]
     return _set_shift(family, sampling.shift) + call

@@ -13,7 +13,7 @@ from finetune.data.sources.rows import NoMediaColumn, NotATable
 from finetune.data.sources.shards import SHARD_ENDINGS, read_shard
 from finetune.data.sources.sidecars import Sidecars
 from finetune.data.sources.source import Source
-from finetune.data.sources.tables import read_lists, read_table
+from finetune.data.sources.tables import read_lists, read_prompts, read_table
 from finetune.data.sources.unread import THUMBNAIL, notice_unread_files, without_companions
 from finetune.errors import UserError
 
@@ -99,6 +99,8 @@ class FolderReader:
         if lists and name.lower() in _MEDIA_LISTS + _CAPTION_LISTS:
             pair = (path, lists[1]) if name.lower() in _MEDIA_LISTS else (lists[0], path)
             return read_lists(*pair, self._source)
+        if self._source.takes_prompts and suffix == ".txt" and (prompts := read_prompts(path, self._source)):
+            return prompts
         if _is_parquet(path):
             return cached_records([path], self._source, partial(read_parquet, path, self._source))
         try:

@@ -24,12 +24,16 @@ class Contents(NamedTuple):
 
 
 def read_source(
-    settings: SourceSettings, data: DataSettings, dataset: Any, cache_dir: Path, output_dir: Path
+    settings: SourceSettings, data: DataSettings, dataset: Any, cache_dir: Path, output_dir: Path, prompts: bool = False
 ) -> Contents:
-    """The records of a source, or of `dataset` in its place unless that is None. The run's two folders hold no data."""
+    """The records of a source, or of `dataset` in its place unless that is None. The run's two folders hold no data.
+
+    With `prompts`, a file or a dataset may list captions alone. In a folder, those are taken to be the clips' captions.
+    """
     place = _locate(settings) if dataset is None else dataset
     if isinstance(place, str) and dataset is None:
         source = Source(settings, data, place, cache_dir, output_dir)
+        source.takes_prompts = prompts and os.path.isfile(place)
         records = FolderReader(source).read(place)
         if settings.subset or (settings.split and not source.has_splits):
             name = "subset" if settings.subset else "split"
@@ -38,6 +42,7 @@ def read_source(
             )
     else:
         source = Source(settings.model_copy(update={"path": "."}), data, os.getcwd(), cache_dir, output_dir)
+        source.takes_prompts = prompts
         records = read_dataset(place, settings.path, os.getcwd(), source)
     uncaptioned = not any(record.captions for record in records) and data.default_caption_of(settings) is None
     for path, error in source.passed_over.items():

@@ -28,7 +28,7 @@ class FrameRange(NamedTuple):
 
 class Record(NamedTuple):
     path: str  # as users know it
-    location: Location | None = None
+    location: Location | None = None  # without one, and without a problem, it is a prompt alone
     captions: tuple[str, ...] = ()
     start: float | None = None
     end: float | None = None

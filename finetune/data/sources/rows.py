@@ -64,6 +64,7 @@ class RowReader:
     def read(self, rows: Iterable[Row], first_rows: Iterable[Mapping[str, Any]] = ()) -> list[Record]:
         """Where `rows` hold only the `wanted_columns`, `first_rows` are a few with all of them."""
         found: list[tuple[Record, str | None]] = []
+        prompts: list[Record] = []
         columns = {}
         for cells in first_rows:
             self._unread.see(cells)
@@ -76,9 +77,12 @@ class RowReader:
                 self._unread.see(row.cells)
                 cells = {plain(name): value for name, value in row.cells.items()}
                 record, start = self._record(row, cells)
-                if is_skipped(_first(cells, self._source.selectors["skip"])):
-                    record = record._replace(left_out=True)
-                found.append((record, start))
+                left_out = is_skipped(_first(cells, self._source.selectors["skip"]))
+                found.append((record._replace(left_out=True) if left_out else record, start))
+                if self._source.takes_prompts and record.location is None:
+                    prompts.append(self._prompt(row, cells)._replace(left_out=left_out))
+        if any(record.captions for record in prompts) and not self._names_media(columns):
+            return prompts
         self._source.captioned.update(r.location.file for r, _ in found if r.location and r.captions)
         used = {start for _, start in found}
         shared = next((start for start in self._source.disk.starts(self._base) if start in used), None)
@@ -86,6 +90,18 @@ class RowReader:
         self._check_columns(list(map(str, columns)), records)
         self._unread.report(self._origin, records)
         return records
+
+    def _names_media(self, columns: Iterable[Any]) -> bool:
+        named = self._source.settings.columns.media
+        return bool(named or self._unread.media or any(plain(name) in self._roles["media"] for name in columns))
+
+    def _prompt(self, row: Row, cells: Mapping[str, Any]) -> Record:
+        path = f"{self._origin}, {row.place}"
+        try:
+            captions = read_captions(_first(cells, self._roles["caption"]))
+        except Unusable as reason:
+            return Record(path, problem=str(reason))
+        return Record(path, captions=captions, problem=row.problem or (None if captions else "it has no prompt"))
 
     def _settle(self, record: Record, start: str | None, shared: str | None) -> Record:
         """What depends on the other rows: their paths share one start, and a file that they caption is a sample."""

@@ -41,6 +41,7 @@ class Source:
         self.unused: set[str] = set()  # files of which a notice says so already
         self.opened: set[str] = set()  # the text files that were read
         self.has_splits = False
+        self.takes_prompts = False  # whether captions without files are samples, as they are in distillation
         typed = os.path.normpath(settings.path)
         if os.path.isfile(root):
             self.root, typed = os.path.dirname(root), os.path.dirname(typed)

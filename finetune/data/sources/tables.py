@@ -61,6 +61,18 @@ def read_lists(media_list: str, caption_list: str, source: Source) -> list[Recor
     return RowReader(names[0], os.path.dirname(media_list), source).read(rows)
 
 
+def read_prompts(path: str, source: Source) -> list[Record]:
+    """A prompt on each line. None at all if the lines name media, since the file is then a manifest."""
+    lines = [(number, line) for number, line in _lines(path, source) if line]
+    if any(
+        re.search(rf'{_MEDIA_NAME}"?\s*(?:[{_SEPARATORS}]|$)', line, re.IGNORECASE)
+        for _, line in lines[:_HEADER_WITHIN]
+    ):
+        return []
+    rows = [Row(f"line {number}", dict.fromkeys(source.columns["caption"][:1], line)) for number, line in lines]
+    return RowReader(source.shown(path), os.path.dirname(path), source).read(rows)
+
+
 def _lines(path: str, source: Source) -> list[tuple[int, str]]:
     # Not `splitlines`, which also breaks at characters that a caption may hold.
     text = source.text(path).rstrip()
@@ -129,7 +141,8 @@ def find_header(text: str, origin: str, source: Source) -> tuple[str, int, list[
                 known = {role for role, names in roles.items() for cell in cells if plain(cell[:200]) in names}
                 # A title may be just the word "Video", so the fullest candidate wins, and then the first.
                 score = len(known), min(2, sum(map(bool, cells))), -index, len(cells)
-                if "media" in known and (best is None or score > best[0]):
+                suffices = "media" in known or (source.takes_prompts and "caption" in known)
+                if suffices and (best is None or score > best[0]):
                     best = score, (separator, index, cells)
     if best is None:
         raise NotATable(no_media_column(origin, next((line[:200] for line in lines if line.strip()), "none")))

@@ -9,15 +9,19 @@ from typing import NamedTuple
 
 from torch import nn
 
+from finetune.config.model import LoraSettings
+from finetune.config.objective import CausalSettings
 from finetune.config.recipe import Recipe
 from finetune.data import Bucket, Cache, Survey
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, undisturbed
 from finetune.memory.estimate.inputs import Inputs
 from finetune.memory.estimate.resident import narrow_layers, resident_bytes, stage_share
+from finetune.memory.estimate.roles import further_roles, further_starts
 from finetune.memory.estimate.tracing import Trace, Tracer
 from finetune.memory.policy import Shape
 from finetune.methods.custom import Functions, levels_per_frame
+from finetune.methods.registry import METHODS
 from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES, build_meta_model, set_dtypes
 from finetune.models.skeleton import skeleton
@@ -70,7 +74,7 @@ class Estimator:
         per_frame: bool | None = None,
     ) -> None:
         """`per_frame` is whether noise levels differ inside a sample. Without it, the recipe tells."""
-        if recipe.method.name != "finetune":
+        if recipe.method.name not in METHODS:
             raise NoEstimate(OWN_METHOD)
         self._recipe, self._family, self._layout, self._gpu = recipe, family, layout, gpu
         buckets = survey.samples.buckets
@@ -83,15 +87,18 @@ class Estimator:
         self._per_frame = per_frame
         self._traced, self._interpolated = cache(self._trace), cache(self._interpolate)
         with _attempt():
-            fakes, model = FakeTensors(), self._model()
+            fakes, model = FakeTensors(), self._model(family, recipe.lora)
             self._held = resident_bytes(model, family, recipe, layout)
+            self._others = further_roles(recipe, family, layout, model, self._model)
             self.blocks = len(family.blocks(model))
             self._stage = stage_share(self.blocks, layout)
-            self._inputs = Inputs(family, survey.samples[0], stored, fakes)
+            self._inputs = Inputs(family, survey.samples[0], stored, fakes, _traced_pass(recipe))
             # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
             offloads = bool(recipe.memory.offload_activations)
             self._tracer = Tracer(model, family, recipe.train, layout, fakes, offloads=offloads, gpu=gpu)
+        if self._others.widest_trained > 1:
+            raise NoEstimate("the critic is a larger model than the student")
 
     def footprint(self, bucket: Bucket, plan: MemoryPlan | str) -> Footprint:
         """A mode's name stands for that mode in every block, with all that can leave the device on the host."""
@@ -101,20 +108,37 @@ class Estimator:
         if plan.faster:
             trace = trace.ending_as(self._interpolated(self.shapes[bucket], plan.fastest), plan.faster)
         activations, offloaded = self._activations(trace, plan.resident_activations)
+        activations = self._with_passes_without_gradients(activations, trace, self.shapes[bucket])
         streamed, fetched = sum(held.streamed), held.fetched(recipe.memory.resident_blocks or plan.resident_weights)
         weights, state = experts * (held.trained + held.frozen - streamed), experts * held.state
         host = experts * (streamed + held.trained + held.state) + offloaded
         host += trace.batch * self._passes * 2
+        others = self._others
+        weights, state = weights + others.weights, state + others.state
+        host += others.streamed + others.trained + others.state
         if recipe.parallel.cpu_offload:
             host, weights, state = host + weights + state + held.trained, 0, 0
-        step = activations + held.visiting + fetched + self._gradients().standing
+        step = activations + max(held.visiting, others.visiting) + fetched + self._gradients().standing
         return Footprint(weights=weights, state=state, step=step, host=host)
 
-    def _model(self) -> nn.Module:
+    def _with_passes_without_gradients(self, activations: int, trace: Trace, shape: Shape) -> int:
+        """A wider teacher runs beside what the student keeps. A rollout's KV cache is gone before anything is kept."""
+        working, causal = trace.peak - sum(trace.kept), self._recipe.objective.causal
+        activations += round(working * (self._others.widest - 1))
+        if causal is None or self._recipe.method.name != "self_forcing":
+            return activations
+        earlier = (shape.frames - 1) // causal.frames * causal.frames
+        remembered = earlier if causal.context is None else min(earlier, causal.context)
+        a_frame = trace.carried / (shape.frames + earlier)  # in one layer, of its keys or of its values
+        return max(activations, round(2 * self.blocks * remembered * a_frame) + working)
+
+    def _model(self, family: Family, lora: LoraSettings | None, trains: bool = True) -> nn.Module:
         """The largest of the experts stands for each."""
-        recipe, family, names = self._recipe, self._family, [one.name for one in self._family.denoisers]
+        recipe, names = self._recipe, [one.name for one in family.denoisers]
         name = max(names, key=lambda name: _count(skeleton(family, name))) if len(names) > 1 else names[0]
-        model = build_meta_model(name, family, recipe.lora, recipe.seed, start={}).model
+        model = build_meta_model(name, family, lora, recipe.seed, start={}).model
+        if not (trains or lora):
+            model.requires_grad_(False)
         set_dtypes(model, DTYPES[recipe.train.precision])
         if self._layout.tensor > 1 and (split := family.tensor_split(model)):
             narrow_layers(model, split, self._layout.tensor)
@@ -124,7 +148,7 @@ class Estimator:
         layout, trained = self._layout, self._held.trained
         shards, on_device = layout.shards * layout.context, not self._recipe.parallel.cpu_offload
         if layout.processes > 1 and not layout.fsdp:
-            return _Gradients(standing=trained * len(self._family.denoisers))  # DDP's buckets
+            return _Gradients(standing=trained * len(self._family.denoisers) + self._others.trained)  # DDP's buckets
         if self._passes > 1 and layout.fsdp and self._recipe.lora:
             return _Gradients(standing=trained * (shards + on_device))  # A LoRA's stay whole until the last pass.
         if self._passes > 1 or layout.pipeline > 1:
@@ -184,8 +208,8 @@ def upper_bound(recipe: Recipe, family: Family, layout: Layout, survey: Survey) 
     geometry, total = family.geometry, 0
     shapes = {Shape.largest(bucket, geometry, recipe.objective.chunks) for bucket in survey.samples.buckets}
     with _attempt():
-        for denoiser in family.denoisers:
-            model = skeleton(family, denoiser.name)
+        families = [family, *(start.family for _, start in further_starts(recipe, family))]
+        for model in (skeleton(one, denoiser.name) for one in families for denoiser in one.denoisers):
             features = sum(sum(value.shape[:2]) for value in model.parameters() if value.ndim > 1)
             adapters = features * recipe.lora.rank if recipe.lora else 0
             lengths = [(one.batch, geometry.tokens(one.size) + family.text_length) for one in shapes]
@@ -193,6 +217,14 @@ def upper_bound(recipe: Recipe, family: Family, layout: Layout, survey: Survey) 
             one_pass = max(count * n * (32 * features + 4 * n * len(family.blocks(model))) for count, n in lengths)
             total += 32 * (_count(model) + adapters) + layout.group_size * one_pass
     return total
+
+
+def _traced_pass(recipe: Recipe) -> CausalSettings | None:
+    """Self-forcing takes its gradients by teacher forcing, whatever trained the stage before."""
+    causal = recipe.objective.causal
+    if causal and recipe.method.name == "self_forcing":
+        return causal.model_copy(update={"forcing": "teacher"})
+    return causal
 
 
 def _count(model: nn.Module) -> int:

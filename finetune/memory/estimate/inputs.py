@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.config.objective import CausalSettings
 from finetune.core.batch import VIDEO, Batch, Stream, Tensors
 from finetune.data import Cache, Sample
 from finetune.data.sample import Attachment
@@ -18,8 +19,11 @@ from finetune.methods.causal import causal_batch
 class Inputs:
     """The shapes of a family's conditions: from the cache, or without one from its encoders, run on fake tensors."""
 
-    def __init__(self, family: Family, sample: Sample, cache: Cache | None, fakes: FakeTensors) -> None:
+    def __init__(
+        self, family: Family, sample: Sample, cache: Cache | None, fakes: FakeTensors, causal: CausalSettings | None
+    ) -> None:
         self._family, self._sample, self._fakes = family, sample, fakes
+        self._causal = causal
         self._media: Tensors = {}  # a latent as `mean`, and the conditions that came with it
         if cache is not None:
             cached = cache.read(sample)
@@ -38,7 +42,7 @@ class Inputs:
             except KeyError:  # Even on fake tensors a VAE is slow, so it runs only if a condition is missed.
                 self._media = self._encode_media()
                 batch = self._batch(shape, per_frame)
-        if causal := self._family.causal:
+        if causal := self._causal:
             with self._fakes:
                 return causal_batch(batch, causal, self._family)
         return batch
