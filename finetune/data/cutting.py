@@ -107,6 +107,9 @@ class Cutter:
 
     def _prompt(self, record: Record) -> Item:
         """It takes the first of listed buckets, or else the longest automatic one in 16:9 or the shape asked for."""
+        if self._data.inputs or self._data.extras:
+            key = "`data.inputs`" if self._data.inputs else "`data.extras`"
+            raise UserError(f"{self._source.path} holds prompts alone, but {key} needs clips. Name a source of clips.")
         captions, samples = self._captions(record), []
         areas = self._source.areas or self._data.areas
         listed = self._source.buckets or (self._data.buckets and not self._source.areas)

@@ -53,10 +53,13 @@ class Prefetcher:
             pairs = zip(slot.samples, slot.positions, strict=True)
             drawn[slot] = [builder.draw(sample, update.step, at, update.denoiser, level) for sample, at in pairs]
         groups = []
-        for passes in own:
+        for passes, together in zip(own, zip(*shares, strict=True), strict=True):
             # A group's passes must have one shape, so its longest caption counts for all.
             text_tokens = longest_text(sample for one in passes for sample in drawn[one.slot])
             items = [self._item(update, one, drawn[one.slot], text_tokens, weighted=level is None) for one in passes]
+            if layout.fsdp:
+                longest = max(one.shape[1] for group in together for one in group)
+                items = [replace(item, longest=longest) for item in items]
             groups.append([self._through_method(item) for item in items] if level is None else items)
         if device.type not in ("cuda", "xpu"):
             return groups

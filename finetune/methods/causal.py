@@ -81,5 +81,10 @@ def roll_out(
                 predict(replace(finished, causal=replace(causal, commit=True)))
 
 
+def passes_per_block(steps: int, settings: CausalSettings) -> int:
+    """What one more block adds to `roll_out`, for each predictor: its steps, and a pass that fills the cache."""
+    return steps + (settings.context != 0)
+
+
 def _with_cache(predict: Predict, causal: Causal, block: Batch) -> Tensor:
     return predict(replace(block, causal=causal))

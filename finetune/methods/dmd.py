@@ -97,7 +97,7 @@ class DMD(Method):
     def loss(self, item: WorkItem, models: Models, rng: Rng) -> Loss:
         # Sharded ranks need equal numbers of passes, so the whole update stops at one step.
         steps = 1 + int(torch.randint(len(self.levels), (), generator=rng.per_step("exit step")))
-        video = self.generate(item.batch, self.levels[:steps], models, rng)
+        video = self.generate(item, self.levels[:steps], models, rng)
         batch = noised(item.batch, video.detach(), rng.randn_like(video, "scored"), item.batch.levels, self.objective)
         by_critic = models.predict("critic", batch)
         if models.turn == "critic":
@@ -112,8 +112,9 @@ class DMD(Method):
         # Its derivative by the video is `gradient`.
         return Loss(item.mean((video - video.detach() + gradient).square()) / 2)
 
-    def generate(self, batch: Batch, levels: list[float], models: Models, rng: Rng) -> Tensor:
+    def generate(self, item: WorkItem, levels: list[float], models: Models, rng: Rng) -> Tensor:
         """The student's video after a step at each of `levels`. On its turn, gradients flow through the last step."""
+        batch = item.batch
         if self.needs_clips:
             return self._last_step(noised(batch, batch.clean, batch.noise, levels[-1], self.objective), models)
         predict = partial(models.predict, "student", grad=False)

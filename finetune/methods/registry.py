@@ -91,8 +91,6 @@ def check_samples(method: Method, recipe: Recipe, family: Family, survey: Survey
         "`method.from_clips`" if isinstance(method, DMD) else name_of(method): method.needs_clips,
         "image-to-video": family.task == "i2v",
         **{f"`objective.{name}`": getattr(recipe.objective, name) for name in ("first_frame", *FURTHER_FRAMES)},
-        "`data.inputs`": recipe.data.inputs,
-        "`data.extras`": recipe.data.extras,
     }
     if reader := next((name for name, reads in readers.items() if reads), None):
         raise UserError(f"{prompts[0].source} holds prompts alone, but {reader} needs clips. Name a source of clips.")

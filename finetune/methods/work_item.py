@@ -48,6 +48,7 @@ class WorkItem:
     bucket: Bucket
     filler: bool = False  # it keeps a rank in step with the others, and its loss is thrown away
     text_tokens: int | None = None  # of the longest caption, where the family knows
+    longest: int = 0  # under FSDP2, the most latent frames among the items that the ranks run together with this one
     sample_weights: Tensor | None = None  # [B]: the sources' `weight`, which the engine multiplies the losses by
     preserved: Tensor | None = None  # [B] bool: of `role: preserve`. None, on all ranks, if the update holds none.
 

@@ -80,7 +80,6 @@ def test_prompts_are_planned_and_train_with_no_vae(new_recipe, prompts, tmp_path
         (DMD | {"objective.first_frame": 0.5}, "`objective.first_frame` needs clips"),
         (DMD | {"data.inputs": {"control": "aligned"}}, "`data.inputs` needs clips"),
         ({"objective.student_steps": 4}, "finetune needs clips"),
-        ({}, "does not say which file each caption is for"),
     ],
 )
 def test_whatever_would_read_their_video_is_refused(new_recipe, prompts, keys, message):

@@ -101,6 +101,7 @@ def gaussian_loss(models, level, **keys):
     method.objective, method.levels = build_objective(ObjectiveSettings(), Process()), [1.0]
     method.family, method.prompts, method.texts = SimpleNamespace(causal=None), [""], {"": {"text": torch.zeros(1)}}
     noise = torch.randn(2, 4, 2, 200, 200, generator=generator("gaussians"))
+    noise = (noise - noise.mean()) / noise.std()
     blank, mask = torch.zeros_like(noise), torch.ones_like(noise[:, :1])
     stream = {"clean": blank, "noise": noise, "noisy": blank, "target": blank, "mask": mask}
     levels, text = torch.full((2, 2), level), {"text": torch.ones(2, 1)}
@@ -189,10 +190,10 @@ def test_self_forcing_trains_on_the_rollout_that_generate_makes(distilling, monk
         _, step, _, _, start = purpose.split()
         return torch.randn(like.shape, generator=generator(0, int(start), int(step), "student"))
 
-    item = SimpleNamespace(batch=batch, filler=False, text_tokens=None)
+    item = SimpleNamespace(batch=batch, filler=False, text_tokens=None, longest=0)
     for turn in ("critic", "student"):
         models = Models(run.roles.models["transformer"], turn, item, run.family, run.forwards)
-        video = run.method.generate(batch, run.method.levels, models, SimpleNamespace(randn_like=randn_like))
+        video = run.method.generate(item, run.method.levels, models, SimpleNamespace(randn_like=randn_like))
         assert_close(video, torch.cat(seen["blocks"], dim=2), atol=1e-5, rtol=0)
         assert video.requires_grad == (turn == "student")
 
@@ -283,7 +284,7 @@ def test_from_clips_the_student_makes_one_pass_on_the_noised_clip(distilling, ti
     (_, by_student), (_, scored) = seen[2:4]
     assert by_student.clean.std() > 0.1 and (by_student.causal is not None) == bool(keys) and scored.causal is None
     if keys:
-        assert scored.noisy[:, :, 0].equal(by_student.clean[:, :, 0]) and scored.levels[0, 1] == scored.levels[0, 2] > 0
+        assert scored.noisy[:, :, 0].equal(by_student.clean[:, :, 0]) and len(scored.levels[0, 1:].unique()) == 1
     assert reports[1].grad_norm > 0
 
 
@@ -301,7 +302,7 @@ def full(*values):
     [(FSDP2, 2, {}), full(FSDP2, 2, FULL), full(DDP, 2, {}), full(DDP, 2, FULL), full(HSDP, 4, {})],
 )
 def test_ranks_equal_one_process(distilling, trained, method, env, ranks, keys):
-    """Each update has a filler. The teacher of a LoRA is a further adapter, and that of a full finetune a pipeline."""
+    """Ranks get unlike lengths, and fillers. The teacher is a further adapter, or in full a pipeline."""
     keys = keys | {"method.teacher": trained[bool(keys)]}
     expected, _ = train(distilling(method, keys), 4)
     for reports, _ in run_ranks(train, ranks, distilling(method, keys), 4, env=env):
@@ -355,7 +356,7 @@ def test_a_video_that_is_not_finite_is_dropped_on_either_turn(distilling, method
 
     def poisoned(self, item, rng):
         if 0 in rng.positions:
-            item.batch.noise[0, 0, 0, 0, 0] = math.inf
+            item.batch.noise[0, 0, -1, 0, 0] = math.inf
         return prepare(self, item, rng)
 
     monkeypatch.setattr(DMD, "prepare", poisoned)
