@@ -133,5 +133,5 @@ def test_a_run_on_a_gpu_writes_them(new_recipe):
 
 def test_the_bundled_lora_recipes_write_comfyui_files_where_comfyui_runs_the_model():
     for name in bundled_recipes():
-        in_comfyui = name.endswith("-lora") and not name.startswith("cosmos25")
+        in_comfyui = name.endswith("-lora") and not (name.startswith("cosmos25") or Recipe.load(name).objective.causal)
         assert Recipe.load(name).export.formats == (["comfyui"] if in_comfyui else []), name
