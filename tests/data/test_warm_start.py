@@ -115,6 +115,18 @@ def test_a_file_that_could_not_be_read_is_tried_again(tmp_path, monkeypatch):
     assert not look(tmp_path, frozen=True).skipped
 
 
+def test_a_caption_that_could_not_be_read_is_tried_again(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(5, "Input/output error")
+
+    stills(tmp_path / "clips")
+    write_still(tmp_path / "clips/bare.png", seed=9)
+    with monkeypatch.context() as patch:
+        patch.setattr("finetune.data.sources.source.open", fail, raising=False)
+        assert len(look(tmp_path, default_caption="").skipped) == 3
+    assert not look(tmp_path, default_caption="").skipped
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_deleting_the_failures_tries_them_again(tmp_path, frozen):
     stills(tmp_path / "clips")

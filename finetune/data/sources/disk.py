@@ -113,6 +113,10 @@ class Disk:
         if folder not in self.seen:
             self.seen[folder] = folder_stamp(folder)
 
+    def look_again(self, folder: str) -> None:
+        """A file in `folder` could not be read just now, so the next start must not go by this scan."""
+        self.seen[folder] = ""
+
     def subfolders(self, folder: str) -> list[str]:
         """Without the folders of this or any run, whose samples are not data, and without links that lead back up."""
         above = {os.path.realpath(path) for path in _ancestors(folder)} | self._excluded

@@ -101,6 +101,8 @@ class Sidecars:
         try:
             return self._source.text(sidecar, MAX_SIDECAR_BYTES)
         except UserError as error:
+            if isinstance(error.__context__, OSError):
+                self._source.disk.look_again(os.path.dirname(sidecar))
             raise Unusable(str(error)) from None
 
     def _find(self, path: str, suffixes: tuple[str, ...]) -> str | None:
