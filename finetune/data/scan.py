@@ -113,6 +113,7 @@ def _cut(cutters: Sequence[Cutter], contents: Sequence[Contents], findings: Find
     if lengths := free_lengths(sample for item in items for sample in item.samples):
         items = [replace(item, samples=tuple(with_lengths(s, lengths) for s in item.samples)) for item in items]
     had_trouble = any(isinstance(finding, Trouble) for finding in findings.values())
+    had_trouble |= not all(stamp for content in contents for stamp in content.folders.values())  # `Disk.look_again`
     found = Scan(items, skipped, notices, None if had_trouble else _folders(contents, cache_dir))
     return found.without(_remembered(items, FileIndex(cache_dir, FAILURES)))
 

@@ -123,8 +123,8 @@ def test_a_caption_that_could_not_be_read_is_tried_again(tmp_path, monkeypatch):
     write_still(tmp_path / "clips/bare.png", seed=9)
     with monkeypatch.context() as patch:
         patch.setattr("finetune.data.sources.source.open", fail, raising=False)
-        assert len(look(tmp_path, default_caption="").skipped) == 3
-    assert not look(tmp_path, default_caption="").skipped
+        assert len(look(tmp_path, default_caption="", frozen=True).skipped) == 3
+    assert not look(tmp_path, default_caption="", frozen=True).skipped
 
 
 @pytest.mark.parametrize("frozen", [False, True])
