@@ -42,7 +42,7 @@ def measure_lines(render: Render, probe: Probe) -> Lines:
 
 def find_bars(shots: Sequence[Sequence[Lines]]) -> list[Bars]:
     """The bars of each shot of one file, from the lines of some of its frames."""
-    means = [Lines(*(np.mean(axis, 0, np.float32) for axis in zip(*frames, strict=True))) for frames in shots]
+    means = [Lines(*(np.stack(axis).mean(0, np.float32) for axis in zip(*frames, strict=True))) for frames in shots]
     own = [Bars(*_pair(lines.rows), *_pair(lines.columns)) for lines in means]
     usual = max(set(filter(any, own)), key=lambda bars: (own.count(bars), bars), default=Bars())
     # A dark shot shows no edge. It gets the file's usual bars if it is black there.

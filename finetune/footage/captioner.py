@@ -13,6 +13,12 @@ from finetune.core.hub_errors import explaining_hub
 from finetune.errors import UserError
 
 _MAX_TOKENS = 160
+# A prompt says what is to be seen, and not that a video shows it.
+_LEAD_IN = re.compile(
+    r"(?:the|this) (?:video|image|picture) (?:shows|captures|depicts|features) (?=\w)"
+    r"|in (?:the|this) (?:video|image|picture),(?: we (?:can )?see)? (?=\w)",
+    re.IGNORECASE,
+)
 _SENTENCES = re.compile(r".*(?:[.!?](?= |$)|\u3002)")
 
 
@@ -49,9 +55,9 @@ class Captioner:
         except Exception as error:  # models and their processors share no base class of errors
             raise CaptionError(_first_line(error)) from error
         answer = tokens[0, inputs["input_ids"].shape[1] :]
-        caption = " ".join(self._processor.decode(answer, skip_special_tokens=True).split())
-        if len(answer) >= _MAX_TOKENS:
-            caption = whole_sentences(caption)
+        caption = tidied(
+            self._processor.decode(answer, skip_special_tokens=True), was_cut_off=len(answer) >= _MAX_TOKENS
+        )
         if not caption:
             raise CaptionError("the model said nothing")
         return caption
@@ -79,9 +85,12 @@ class Captioner:
         )
 
 
-def whole_sentences(text: str) -> str:
-    """Without a last sentence that was cut off, unless that is all there is."""
-    whole = _SENTENCES.match(text)
+def tidied(answer: str, *, was_cut_off: bool) -> str:
+    """On one line, without a lead-in, and without an unfinished sentence unless that is all there is."""
+    text = " ".join(answer.split())
+    if lead_in := _LEAD_IN.match(text):
+        text = text[lead_in.end()].upper() + text[lead_in.end() + 1 :]
+    whole = _SENTENCES.match(text) if was_cut_off else None
     return whole[0] if whole else text
 
 

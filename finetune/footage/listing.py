@@ -48,8 +48,8 @@ def list_files(paths: Sequence[Path], work: Workspace) -> Records:
 def update_table(records: Records, work: Workspace) -> None:
     """Give the new files their rows, follow those that moved, and take over captions that were written since."""
     table = Table(work.folder)
-    warn_about(_pairs(table.notices))
     footage = _footage([*records, *(entry.clip.file for entry in table.entries)], work)
+    warn_about(_pairs(table.notices))
     digests = {file: one.media.digest for file, one in footage.items()}
 
     table = Table(work.folder)  # with what the user has changed meanwhile

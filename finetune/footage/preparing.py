@@ -14,7 +14,7 @@ from finetune.footage.sheet.page import Sheet, fit
 from finetune.footage.table import NAME, Clip, Table
 from finetune.footage.workspace import Workspace, warn_about
 
-_SAVE_EVERY_SECONDS = 5
+_SAVE_EVERY_SECONDS = 20
 _CAPTION_SIDE, _CAPTION_FRAMES = 640, 8
 
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from finetune.errors import UserError, writing_to
 
 NAME = "metadata.csv"
 _COLUMNS = ("file_name", "start", "end", "crop", "caption", "skip", "flags")
+_BAD_CROP = "its `crop` is not used, since it is not x:y:width:height"
 
 
 class Clip(NamedTuple):
@@ -48,6 +50,7 @@ class Table:
         self._source = Source(SourceSettings(path=str(folder)), DataSettings(), self._base, folder, folder)
         self._title, self._separator, self._header = "", ",", list(_COLUMNS)
         self._rows: list[list[str]] = []
+        self._resolved = cache(self._resolve)
         self._has_changed = not self.path.exists()
         if self.path.exists():
             self._read()
@@ -59,6 +62,15 @@ class Table:
     @property
     def notices(self) -> Mapping[str, list[str]]:
         return self._source.notices
+
+    def file_cell(self, file: str) -> str:
+        """Relative where that is safe, so that the footage and the table can move together."""
+        with suppress(ValueError):  # on another drive
+            relative = os.path.relpath(file, self._base)
+            if os.path.realpath(os.path.join(self._base, relative)) == os.path.realpath(file):
+                # A spreadsheet would take `=a.mp4` for a formula.
+                return ("" if relative[0].isalnum() or relative[0] == "." else "./") + relative.replace(os.sep, "/")
+        return file
 
     def can_name(self, file: str) -> bool:
         return is_utf8(Path(file)) and self._resolved(self.file_cell(file)) == file
@@ -127,15 +139,19 @@ class Table:
     def _entry(self, row: list[str]) -> Entry:
         file = self._resolved(self._get(row, "file_name"))
         flags = tuple(filter(None, self._get(row, "flags").split("; ")))
+        crop = None
+        try:
+            crop = read_crop(self._get(row, "crop"))
+        except ValueError:  # such a row still trains
+            flags += (_BAD_CROP,)
+            self._source.notice(_BAD_CROP, file)
         entry = Entry(Clip(file), (), is_skipped(self._get(row, "skip")), flags)
         try:
             entry = entry._replace(captions=read_captions(unguard(self._get(row, "caption"))))
             start, end = (read_seconds(self._get(row, column), column) for column in ("start", "end"))
-            return entry._replace(clip=Clip(file, start, end, read_crop(self._get(row, "crop"))))
+            return entry._replace(clip=Clip(file, start, end, crop))
         except Unusable as reason:
             return entry._replace(problem=str(reason))
-        except ValueError:
-            return entry._replace(problem=f"its `crop`, {self._get(row, 'crop')[:40]}, is not x:y:width:height")
 
     def _places(self, column: str) -> list[int]:
         """A column may have been given another of the names that training knows."""
@@ -153,17 +169,8 @@ class Table:
         row[self._places(column)[0]] = text
         self._has_changed = True
 
-    def _resolved(self, cell: str) -> str:
+    def _resolve(self, cell: str) -> str:
         return self._source.disk.resolve(cell.strip().strip('"'), self._base)[0]
-
-    def file_cell(self, file: str) -> str:
-        """Relative where that is safe, so that the footage and the table can move together."""
-        with suppress(ValueError):  # on another drive
-            relative = os.path.relpath(file, self._base)
-            if os.path.realpath(os.path.join(self._base, relative)) == os.path.realpath(file):
-                # A spreadsheet would take `=a.mp4` for a formula.
-                return ("" if relative[0].isalnum() or relative[0] == "." else "./") + relative.replace(os.sep, "/")
-        return file
 
 
 def _seconds_cell(seconds: float) -> str:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from finetune.errors import UserError
-from finetune.footage.captioner import Captioner, CaptionError, whole_sentences
+from finetune.footage.captioner import Captioner, CaptionError, tidied
 from tests.support.footage import scene
 from tests.support.hub import stand_in_hub
 
@@ -79,6 +79,16 @@ def test_the_missing_extra_is_named(monkeypatch):
         Captioner("any", "")
 
 
-def test_a_caption_that_was_cut_off_ends_at_a_sentence():
-    assert whole_sentences("A fox runs. It is 3.5 m from the") == "A fox runs."
-    assert whole_sentences("A fox runs through") == "A fox runs through"
+@pytest.mark.parametrize(
+    ("answer", "was_cut_off", "caption"),
+    [
+        ("A fox runs. It is 3.5 m from the", True, "A fox runs."),
+        ("A fox runs through", True, "A fox runs through"),
+        (" A fox.\n\nSnow", False, "A fox. Snow"),
+        ("The video shows a fox in Oslo.", False, "A fox in Oslo."),
+        ("In this image, we see two foxes.", False, "Two foxes."),
+        ("The picture hangs on a wall.", False, "The picture hangs on a wall."),
+    ],
+)
+def test_an_answer_is_tidied(answer, was_cut_off, caption):
+    assert tidied(answer, was_cut_off=was_cut_off) == caption

@@ -84,9 +84,11 @@ def _summary(entries: Sequence[Entry], work: Workspace) -> list[str]:
     cropped = sum(entry.clip.crop is not None for entry in entries)
     skipped = sum(entry.is_skipped for entry in entries)
     uncaptioned = sum(not entry.captions and not entry.is_skipped for entry in entries)
-    pictures = counted(len(clips) - len(shots), "picture")
+    pictures = len(clips) - len(shots)
+    found = [f"{counted(len(shots), 'shot')} from {counted(len(videos), 'video')}"] if shots else []
+    found += [counted(pictures, "picture")] if pictures or not shots else []
     lines = [
-        f"{counted(len(shots), 'shot')} from {counted(len(videos), 'video')}, and {pictures}.",
+        f"{', and '.join(found)}.",
         cropped and f"Cropped: {counted(cropped, 'row')}.",
         between >= 0.1 and f"In no row: {between:,.1f} s of video, such as fades, dissolves and black frames.",
         flags and f"Flagged: {', '.join(f'{count:,} {flag}' for flag, count in flags.most_common(6))}.",

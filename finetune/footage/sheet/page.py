@@ -70,7 +70,7 @@ class Sheet:
         file = self._media / f"{key}.{'mp4' if len(frames) > 1 else 'jpg'}"
         with writing_to(self._media, _REMEDY):
             if len(frames) > 1:
-                write_video(file, np.stack(pictures), fps, draft=True)
+                write_video(file, np.array(pictures), fps, draft=True)
             else:
                 with atomic_file(file) as partial:
                     pictures[0].save(partial, quality=90)
