@@ -16,7 +16,7 @@ _MAX_TOKENS = 160
 # A prompt says what is to be seen, and not that a video shows it.
 _LEAD_IN = re.compile(
     r"(?:the|this) (?:video|image|picture) (?:shows|captures|depicts|features) (?=\w)"
-    r"|in (?:the|this) (?:video|image|picture),(?: we (?:can )?see)? (?=\w)",
+    r"|in (?:the|this) (?:video|image|picture),(?: we (?:can )?see| there (?:is|are))? (?=\w)",
     re.IGNORECASE,
 )
 _SENTENCES = re.compile(r".*(?:[.!?](?= |$)|\u3002)")

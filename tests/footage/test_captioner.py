@@ -1,6 +1,7 @@
 """The captioner, on a tiny random model of the default's architecture."""
 
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,9 +28,10 @@ def tiny_qwen(tmp_path_factory):
 
     folder, tokenizer = tmp_path_factory.mktemp("qwen"), byte_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": MARKS})
-    pixels = {"patch_size": 16, "size": {"shortest_edge": 1024, "longest_edge": 1 << 20}}
-    parts = hf.Qwen2VLImageProcessor(**pixels), tokenizer, hf.Qwen3VLVideoProcessor(**pixels)
-    hf.Qwen3VLProcessor(*parts, chat_template=TEMPLATE).save_pretrained(folder)
+    if find_spec("torchvision"):
+        pixels = {"patch_size": 16, "size": {"shortest_edge": 1024, "longest_edge": 1 << 20}}
+        parts = hf.Qwen2VLImageProcessor(**pixels), tokenizer, hf.Qwen3VLVideoProcessor(**pixels)
+        hf.Qwen3VLProcessor(*parts, chat_template=TEMPLATE).save_pretrained(folder)
     names = ["image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"]
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "deepstack_visual_indexes": [0]}
     config = hf.Qwen3VLConfig(
@@ -43,8 +45,7 @@ def tiny_qwen(tmp_path_factory):
 
 
 @needs_torchvision
-@pytest.mark.parametrize("device", ["any", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_model_sees_a_shot_as_a_video_with_its_times_and_a_picture_as_a_picture(tiny_qwen, device, monkeypatch):
+def test_the_model_sees_a_shot_as_a_video_with_its_times_and_a_picture_as_a_picture(tiny_qwen, monkeypatch):
     monkeypatch.setattr("finetune.footage.captioner._MAX_TOKENS", 12)
     captioner, calls = Captioner(tiny_qwen, "Tell of this {kind}."), []
     captioner._model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
@@ -59,10 +60,30 @@ def test_the_model_sees_a_shot_as_a_video_with_its_times_and_a_picture_as_a_pict
     assert question == "<1.0 seconds><5.0 seconds>Tell of this video."
     assert asked(scene(0, 4), 0.5)[0] == caption != asked(scene(1, 4), 0.5)[0]
     assert asked(scene(0, 1), 0)[1] == "Tell of this picture."
-    if device == "cuda":
-        assert (calls[0]["input_ids"].device.type, captioner._model.dtype) == ("cuda", torch.bfloat16)
     with pytest.raises(CaptionError, match="aspect ratio"):
         captioner.describe(scene(0, 1, height=2, width=640), 0)
+
+
+@pytest.mark.gpu
+def test_the_model_runs_on_the_gpu_in_its_own_dtype(tiny_qwen, monkeypatch):
+    """A stand-in for the processor gives one picture of four patches, so that torchvision is not needed."""
+    from transformers import AutoConfig, BatchFeature
+
+    config = AutoConfig.from_pretrained(tiny_qwen)
+    ids = torch.tensor([[config.vision_start_token_id, config.image_token_id, config.vision_end_token_id, 9]])
+    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).long()}
+    inputs |= {"pixel_values": torch.ones(4, 3 * 2 * 16 * 16), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    processor = SimpleNamespace(
+        chat_template=TEMPLATE,
+        image_processor=None,
+        apply_chat_template=lambda *_, **__: BatchFeature(inputs),
+        decode=lambda tokens, **_: f"{len(tokens)} tokens from {tokens.device.type}",
+    )
+    monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", lambda name: processor)
+    monkeypatch.setattr("finetune.footage.captioner.find_spec", lambda name: True)
+    monkeypatch.setattr("finetune.footage.captioner._MAX_TOKENS", 3)
+    captioner = Captioner(tiny_qwen, "")
+    assert captioner.describe(scene(0, 1), 0) == "3 tokens from cuda" and captioner._model.dtype == torch.bfloat16
 
 
 @needs_torchvision

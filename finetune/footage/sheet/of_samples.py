@@ -13,7 +13,7 @@ def write_sheet(sheet: Sheet, survey: Survey, notes: Callable[[Sample], Sequence
     held_out = {sample.fingerprint for sample in survey.holdout}
     cards = [_card(sample, sheet, notes(sample), sample.fingerprint in held_out) for sample in survey.distinct]
     summary = [
-        f"{counted(len(cards), 'sample')}, each with the frames and the crop that the model gets, but smaller.",
+        f"{counted(len(cards), 'sample')}, each with the frames and the crop that the model gets, at a lower quality.",
         *([f"{counted(len(survey.skipped), 'file')} skipped."] if survey.skipped else []),
     ]
     cards += [Card(path, warnings=[f"skipped: {reason}"], is_left_out=True) for path, reason in survey.skipped]
