@@ -6,7 +6,6 @@ from typing import Self
 from finetune.config.recipe import Recipe
 from finetune.core.geometry import Size
 from finetune.families.base import Family
-from finetune.families.wan.vace import CONTROL, WanVACE
 
 _LOAD_IMAGE = "from diffusers.utils import load_image"
 _READ_CLIP = '''\
@@ -43,8 +42,8 @@ class InputCode:
         return code
 
     def _add_inputs(self, recipe: Recipe, family: Family, size: Size) -> None:
-        inpaints = isinstance(family, WanVACE) and family.inpaints_clip
-        stems = {name: name for name in recipe.data.inputs} | ({CONTROL: "source"} if inpaints else {})
+        inpaints = getattr(family, "inpaints_clip", False)  # of VACE, whose module would load diffusers
+        stems = {name: name for name in recipe.data.inputs} | ({"control": "source"} if inpaints else {})
         values: dict[str, list[str]] = {}
         for name, argument in family.pipeline_inputs.items():
             if name in stems:
