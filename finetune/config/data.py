@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
@@ -336,7 +336,8 @@ class DataSettings(Shapes):
     @property
     def balances_batches(self) -> bool:
         """Whether `batch_size: auto` holds for any source."""
-        return any(map(self.has_auto_batches, self.sources or [self]))
+        sources: Sequence[Shapes] = self.sources
+        return any(map(self.has_auto_batches, sources or [self]))
 
     def has_auto_batches(self, source: Shapes) -> bool:
         return not source.buckets and (source.batch_size or self.batch_size) == "auto"

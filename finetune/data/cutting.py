@@ -210,6 +210,8 @@ class Cutter:
 
     def _why_shorter(self, frames: int, own_fps: float, span: Span) -> str | None:
         """For a clip that trains at `frames`, and not at the longest length that was asked for."""
+        if frames > 1 and frames in self._lengths:
+            return None  # a list of lengths asks for just this
         available, own = frames_in(span.seconds, self._fps), frames_in(span.seconds, own_fps)
         if lost := [length for length in self._lengths if available < length <= own]:
             return (

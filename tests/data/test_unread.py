@@ -301,3 +301,12 @@ def test_an_hdr_heif_photo_is_tone_mapped(tmp_path):
     grey.save(tmp_path / "a.hif", transfer_characteristics=16, color_primaries=9, matrix_coefficients=9, quality=90)
     assert probe(tmp_path / "a.hif").hdr == "PQ"
     assert np.abs(shown(tmp_path / "a.hif") - 255 * (26 / 203) ** (1 / 2.4)).max() <= 3
+
+
+def test_footage_beside_a_table_has_short_paths_and_needs_no_word_for_a_listed_length(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_clip(tmp_path / "footage/a.mp4", 17, fps=24)
+    write(tmp_path / "dataset/metadata.csv", "file_name,caption\n../footage/a.mp4,a fox\n")
+    found = look(tmp_path, ["dataset"], resolution=32, frames=[1, 9, 17])
+    assert [(Path(sample.path), sample.bucket.frames) for sample in found.samples] == [(Path("footage/a.mp4"), 9)]
+    assert not found.warnings

@@ -51,6 +51,8 @@ class Source:
         """A path as users would type it. Bytes of a name that are not text are spelt out, so that it can be printed."""
         if path == self.root or path.startswith(self._prefix):
             path = os.path.join(self._typed, path[len(self._prefix) :]).rstrip(os.sep) or "."
+        elif not os.path.isabs(self._typed) and path.startswith(here := os.path.join(os.getcwd(), "")):
+            path = path[len(here) :]  # such as the footage beside a prepared table
         return path if path.isascii() else path.encode(errors="backslashreplace").decode()
 
     def notice(self, what: str, path: str) -> None:
