@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections import Counter
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from finetune.core.memory import free_memory
 from finetune.data import Survey
 from finetune.errors import UserError
 from finetune.families.base import Family
+from finetune.families.cost import attention_heads
 from finetune.memory.policy import Shape
 from finetune.models.attention import TORCHS_CHOICE, AttentionShape, Trial, check_backend, self_attention_layers
 from finetune.models.meta import DTYPES
@@ -92,30 +93,31 @@ def fastest(ranks: list[dict[str, Timing]]) -> AttentionChoice:
 
 
 def _choose(recipe: Recipe, family: Family, runtime: Runtime, model: nn.Module, found: Survey) -> AttentionChoice:
-    layers, device = self_attention_layers(model), runtime.device
+    device, layout = runtime.device, runtime.layout
     if recipe.train.deterministic:
         return AttentionChoice(None, "nothing is timed under `train.deterministic`")
     if device.type == "cpu":
         return AttentionChoice(None, "a CPU has no other kernel")
-    if not layers:
+    if not self_attention_layers(model):
         return AttentionChoice(None, f"{family.name} always uses torch's attention")
-    shapes = _shapes(recipe, family, layers[0], runtime.layout.context * runtime.layout.tensor, found)
+    if (heads := attention_heads(family)) is None:
+        return AttentionChoice(None, f"the config of {family.name} does not give the size of its attention heads")
+    shapes = _shapes(recipe, family, found, heads[0] // (layout.context * layout.tensor), heads[1])
     dtype, masked = DTYPES[recipe.train.precision], family.masks_self_attention
     timings = runtime.comm.each(lambda: time_kernels(shapes, device, dtype, masked=masked))
     free_memory(device)
     return fastest(timings)
 
 
-def _shapes(recipe: Recipe, family: Family, layer: Any, sharing: int, found: Survey) -> list[AttentionShape]:
+def _shapes(recipe: Recipe, family: Family, found: Survey, heads: int, head_size: int) -> list[AttentionShape]:
     """The pass on which attention spends most of an epoch, and the shortest, which some kernels refuse."""
     work: Counter[tuple[int, int]] = Counter()
     for bucket, count in found.samples.buckets.items():
         shape = Shape.largest(bucket, family.geometry, recipe.objective.chunks)
-        tokens = family.geometry.tokens(shape.size)
+        tokens = family.geometry.tokens(shape.size) + family.joint_text
         work[shape.batch, tokens] += count * tokens**2
     (batch, tokens), _ = work.most_common(1)[0]
-    head_size = layer.to_q.out_features // layer.heads
     enough = int(_MOST_FLOP / (14 * batch * tokens**2 * head_size))
-    heads = max(1, min(layer.heads // sharing, enough))
+    heads = max(1, min(heads, enough))
     shortest = min(tokens for _, tokens in work)
     return [AttentionShape(batch, tokens, heads, head_size), AttentionShape(1, shortest, heads, head_size)]

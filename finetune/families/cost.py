@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from math import prod
 
 from finetune.config.recipe import Recipe
 from finetune.core.geometry import Geometry, Size
@@ -39,12 +40,18 @@ class Cost:
         return self.width * (6 * layers + 14 * scores)
 
 
+def attention_heads(family: Family) -> tuple[int, int] | None:
+    """Their number and their size. None for a model whose config does not give them as diffusers' transformers do."""
+    config = family.source.config(family.denoisers[0].name)
+    heads, size = config.get("num_attention_heads"), config.get("attention_head_dim")
+    return (heads, size) if isinstance(heads, int) and isinstance(size, int) else None
+
+
 def cost_of(family: Family, recipe: Recipe) -> Cost | None:
-    """None for a model whose config does not give its width as diffusers' transformers do."""
-    config, chunks = family.source.config(family.denoisers[0].name), recipe.objective.chunks
-    width = (config.get("num_attention_heads") or 0) * (config.get("attention_head_dim") or 0)
-    if not width:
+    """None where the `attention_heads` are unknown."""
+    if (heads := attention_heads(family)) is None:
         return None
+    config, chunks, width = family.source.config(family.denoisers[0].name), recipe.objective.chunks, prod(heads)
     return Cost(
         geometry=family.geometry,
         width=width,

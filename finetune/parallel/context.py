@@ -20,6 +20,11 @@ from finetune.core.splits import ContextSplit, Streams
 from finetune.errors import UserError
 from finetune.parallel import workarounds
 
+_UNDESCRIBED = (
+    "The model's tokens are not as its family's `context_split` says, so they cannot be padded. Describe its `streams` "
+    "and `attention`, or use sizes whose tokens `parallel.context` divides."
+)
+
 
 def split_tokens(model: nn.Module, split: ContextSplit, group: dist.ProcessGroup) -> None:
     """The model's arguments and result stay whole. In between, this rank works on its share of the tokens."""
@@ -57,8 +62,13 @@ class _Sharing:
 
     def __init__(self, split: ContextSplit, group: dist.ProcessGroup) -> None:
         self._split, self._group, self._ranks, self._rank = split, group, group.size(), group.rank()
+        inputs = [
+            (path, name) for path, entries in split.plan.items() if isinstance(entries, Mapping) for name in entries
+        ]
+        self._pads = any(self._stream_at(path, name) for path, name in inputs)
         self._lengths: dict[str, int] = {}  # of the streams, without padding
-        self._sequences: dict[Streams, _Sequence] = {}
+        joined = {streams for pair in split.attention.values() for streams in pair}
+        self._sequences = dict.fromkeys(joined, _Sequence(None, torch.empty(0)))
 
     def splitting(
         self, module: nn.Module, path: str, entries: Mapping[Any, Any], forward: Any, /, *args: Any, **kwargs: Any
@@ -75,7 +85,8 @@ class _Sharing:
 
     def gathering(self, module: nn.Module, path: str, entries: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         entries = entries if isinstance(entries, list | tuple) else [entries]
-        stream = next((name for name, one in self._split.streams.items() if one.leaves == path), None)
+        streams = self._split.streams
+        stream = next((name for name, one in streams.items() if one.leaves == path), next(iter(streams)))
 
         def whole(index: int, share: Tensor) -> Tensor:
             if entries[index] is None:
@@ -85,7 +96,7 @@ class _Sharing:
             if gathered.requires_grad:
                 # Other passes may run before this one's backward pass, in which its blocks are computed again.
                 gathered.register_hook(partial(self._return_to, dict(self._sequences)))
-            return gathered.narrow(dim, 0, self._lengths[stream or next(iter(self._split.streams))])
+            return gathered.narrow(dim, 0, self._lengths.get(stream, gathered.shape[dim]))
 
         return _each_result(forward(*args, **kwargs), whole)
 
@@ -110,10 +121,7 @@ class _Sharing:
     def _all_tokens(self, tensor: Tensor, sequence: _Sequence) -> Tensor:
         """[B,share,heads,d] as [B,tokens,heads / ranks,d]."""
         if sequence.places is not None and tensor.shape[1] != len(sequence.share):
-            raise UserError(
-                "An attention layer has other tokens than its family's `context_split` says, so the padding cannot be "
-                "found. Describe its `streams` and `attention`, or use sizes whose tokens `parallel.context` divides."
-            )
+            raise UserError(_UNDESCRIBED)
         received = _Exchange.apply(tensor.unflatten(2, (self._ranks, -1)).movedim(2, 0), self._group)
         return _unpadded(received.movedim(0, 1).flatten(1, 2), sequence, dim=1)
 
@@ -123,18 +131,23 @@ class _Sharing:
         if entry is None or not isinstance(value, Tensor) or entry.expected_dims not in (None, value.ndim):
             return value  # such as a timestep for each sample, where the plan expects one for each token
         dim, length = entry.split_dim % value.ndim, value.shape[entry.split_dim]
-        streams = self._split.streams
-        if entering := [stream for stream, one in streams.items() if one.enters in (name, f"{path}.{name}")]:
-            self._enter(entering[0], length, value.device)
+        if stream := self._stream_at(path, name):
+            self._enter(stream, length, value.device)
         elif length == 1:
             return value  # It is broadcast over the tokens.
+        elif length % self._ranks and not self._pads:
+            raise UserError(_UNDESCRIBED)
         share = ceil(length / self._ranks)
         padded = F.pad(value, (0, 0) * (value.ndim - 1 - dim) + (0, share * self._ranks - length))
         return padded.narrow(dim, self._rank * share, share).clone(memory_format=torch.contiguous_format)
 
+    def _stream_at(self, path: str, name: str | int) -> str | None:
+        streams = self._split.streams.items()
+        return next((stream for stream, one in streams if one.enters in (name, f"{path}.{name}")), None)
+
     def _enter(self, stream: str, length: int, device: torch.device) -> None:
         self._lengths[stream] = length
-        for streams in {streams for pair in self._split.attention.values() for streams in pair if stream in streams}:
+        for streams in [streams for streams in self._sequences if stream in streams]:
             lengths = [self._lengths[name] for name in streams if name in self._lengths]
             in_order = len(lengths) == 1 and length % self._ranks == 0
             places = None if in_order else token_places(lengths, self._ranks, device)

@@ -326,12 +326,13 @@ def test_a_corrected_bundled_recipe_changes_no_run_under_way_but_the_user_can(bu
     train("train.steps=1", "optimizer.lr=0.5", recipe="wan")
     train(recipe="bundled-run/recipe.yaml")  # in which every key is set
     corrected = {"objective": {"timesteps": "uniform"}, "lora": {"rank": 8}, "model": {"path": "elsewhere"}}
-    bundle("wan", corrected | {"train": {"steps": 2, "tuning": False}})
+    bundle("wan", corrected | {"train": {"steps": 2, "tuning": False, "attention_backend": "auto"}})
 
     kept = train(recipe="wan")
     assert (kept.objective.shift, kept.objective.timesteps, kept.lora.rank) == (12, "logit_normal", 2)
     assert (kept.train.steps, kept.optimizer.lr) == (2, 0.01), "the overrides that were dropped are gone"
     assert not kept.train.tuning, "what changes only the speed follows"
+    assert Recipe.load("bundled-run/recipe.yaml").train.attention_backend == "auto"
     assert "This run keeps `objective.shift` at 12.0, though the default is now null" in caplog.text
 
     chosen = train("objective.timesteps=uniform", "data.buckets=[{frames: 1, height: 32, width: 32}]", recipe="wan")

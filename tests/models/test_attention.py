@@ -8,8 +8,9 @@ from diffusers.models import attention_dispatch
 
 from finetune import Trainer, UserError
 from finetune.engine.attention import KERNELS, Timing, fastest, time_kernels
-from finetune.models import attention
+from finetune.models import attention, compiling
 from finetune.models.attention import AttentionShape, Trial
+from tests.support.compilers import compile_with
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, rank, run_ranks
 from tests.support.runs import WELL_CONDITIONED, assert_same_run, observe
@@ -224,3 +225,25 @@ def test_self_attention_gets_no_mask_that_can_be_avoided(
     found = observe(new_recipe(keys, kernel, variant=variant), 1, lambda *_: masks.clear())
     assert masks == {masked}
     assert_same_run([found], expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("variant", "keys", "most"),
+    [("skyreels-df", {"objective.frames_per_timestep": 2}, 2), ("hunyuan-video", {}, 4)],
+)
+def test_unmasked_passes_compile_to_few_graphs(new_recipe, tmp_path, variant, keys, most, monkeypatch):
+    """Hunyuan's two kinds of block compile once more when a caption's length first changes, and then never again."""
+    widths = (32, 48, 80) if variant == "skyreels-df" else (32,)
+    for index in range(3):
+        write_clip(tmp_path / f"{index}.mp4", 17, 32, widths[index % len(widths)], 24, index, "waves " * (index + 1))
+    buckets = [{"frames": 17, "height": 32, "width": width} for width in widths]
+    keys = keys | {"data.sources": [str(tmp_path)], "data.buckets": buckets, "data.caption_dropout": 0}
+    keys["lora.targets"] = ["attn1.to_q" if variant == "skyreels-df" else "*transformer_blocks.*.attn.to_q"]
+    expected, graphs = observe(new_recipe(keys, {"train.tuning": False}, variant=variant), 1), []
+    monkeypatch.setattr(compiling, "compiler_fault", lambda device: None)
+    monkeypatch.setattr(torch, "compile", compile_with(lambda graph, _: graphs.append(None) or graph.forward))
+    compiled = {"train.compile": True, "train.activation_checkpointing": "full"}
+    found = observe(new_recipe(keys, compiled, {"train.attention_backend": "_native_flash"}, variant=variant), 1)
+    assert_same_run([found], expected)
+    assert 0 < len(graphs) <= most

@@ -3,14 +3,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 
 from finetune import Trainer, UserError
 from finetune.config.training import TrainSettings
 from finetune.core.communicator import Communicator
 from finetune.models import compiling
 from finetune.models.compiling import compiles
+from tests.support.compilers import as_traced, compile_with
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, rank, run_ranks
 from tests.support.runs import MIXED_BUCKETS, assert_same_run, observe
@@ -71,16 +70,6 @@ def test_the_probe_really_compiles(tmp_path, monkeypatch):
 
 def no_headers(graph, inputs):
     raise RuntimeError("C++ compile error\n\nmain.cpp:3:10: fatal error: Python.h: No such file or directory")
-
-
-def as_traced(graph, inputs):
-    return make_boxed_func(graph.forward)
-
-
-def compile_with(forward, backward=None, whole=torch.compile):
-    """In place of `torch.compile`: it traces as ever, and these two stand for the generating of code."""
-    backend = aot_autograd(fw_compiler=forward, bw_compiler=backward) if backward else forward
-    return lambda function, options, **rest: whole(function, backend=backend, **rest)
 
 
 @pytest.fixture

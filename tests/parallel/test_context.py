@@ -65,8 +65,11 @@ class WithSound(nn.Module):
         self.video_out, self.audio_out = nn.Linear(WIDTH, 2), nn.Linear(WIDTH, 2)
 
     def forward(self, video, audio, text, gain):
-        video, audio = checkpoint(self.block, video * gain, audio, text, use_reentrant=False)
+        video, audio = self.recomputed(video * gain, audio, text)
         return self.video_out(video), self.audio_out(audio)
+
+    def recomputed(self, *streams):
+        return checkpoint(self.block, *streams, use_reentrant=False)
 
     def block(self, video, audio, text):
         joined = torch.cat([text, video], dim=1)
@@ -84,22 +87,33 @@ def results(model, lengths):
     return [output.detach() for output in outputs], [parameter.grad for parameter in model.parameters()]
 
 
-def compare_with_one_process():
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
-    whole = WithSound().double()
-    shared, misdescribed = deepcopy(whole), deepcopy(whole)
-    split_tokens(shared, SPLIT, dist.group.WORLD)
-    # Of the video, the sound, the text and the gain. The first two passes have the same shares and other padding.
-    lengths = [(7, 5, 4, 7), (8, 4, 6, 1), (1, 1, 2, 1), (6, 3, 9, 6)]
+def assert_like(shared, whole, lengths):
     outputs, gradients = results(shared, lengths)
     for gradient in gradients:
         dist.all_reduce(gradient)
     torch.testing.assert_close((outputs, gradients), results(whole, lengths))
 
+
+def compare_with_one_process():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    whole = WithSound().double()
+    shared, misdescribed, undescribed = (deepcopy(whole) for _ in range(3))
+    split_tokens(shared, SPLIT, dist.group.WORLD)
+    # Of the video, the sound, the text and the gain. The first two passes have the same shares and other padding.
+    lengths = [(7, 5, 4, 7), (8, 4, 6, 1), (1, 1, 2, 1), (6, 3, 9, 6)]
+    assert_like(shared, whole, lengths)
+
     split_tokens(misdescribed, replace(SPLIT, attention={"*": (("video",), ("video",))}), dist.group.WORLD)
     with pytest.raises(UserError, match="Describe its `streams` and `attention`"):
         results(misdescribed, lengths)
+
+    # A plan whose tokens enter under another name than `hidden_states` still serves lengths that need no padding.
+    split_tokens(undescribed, ContextSplit(plan=SPLIT.plan, heads=HEADS), dist.group.WORLD)
+    whole.zero_grad()
+    assert_like(undescribed, whole, [(6, 3, 9, 6)])
+    with pytest.raises(UserError, match="Describe its `streams` and `attention`"):
+        results(undescribed, lengths)
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ METHODS = {
     "conditioned": WELL_CONDITIONED,
     "dropout": LORA | {"lora.dropout": 0.3},
 }
-METHODS |= {f"odd-{name}": METHODS[name] | ODD for name in ("lora", "per-frame", "conditioned")}
+METHODS |= {f"odd-{name}": METHODS[name] | ODD for name in ("lora", "per-frame")}
 BOTH = ("lora", "full")
 RECOMPUTE = {"train.activation_checkpointing": "attention"}
 
@@ -63,7 +63,6 @@ CASES = {
     "context-of-4": (4, FSDP2, {"parallel.context": 2, "parallel.tensor": 2}, ("full", "odd-per-frame"), 3),
     "tensor-pipeline": (4, FSDP2, TENSOR | PIPELINE, ("full",), 3),
     "context-recompute": (2, FSDP2, CONTEXT | RECOMPUTE, (*BOTH, "odd-lora"), 3),
-    "context-compiled": (2, FSDP2, CONTEXT | RECOMPUTE | {"train.compile": True}, ("odd-conditioned",), 2),
     "tensor-recompute": (2, FSDP2, TENSOR | RECOMPUTE, ("full",), 3),
     "pipeline-recompute": (4, FSDP2, PIPELINE | RECOMPUTE | {"parallel.cpu_offload": True}, BOTH, 3),
     "fsdp-compiled": (2, FSDP2, {"train.compile": True, "train.activation_checkpointing": "full"}, ("conditioned",), 2),
