@@ -1,5 +1,8 @@
 """The example family learns, and the modules that a family adds are sharded, checkpointed and exported."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from diffusers import WanPipeline
@@ -8,9 +11,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
-from examples import learn_actions
+from examples import learn_actions, walks
 from examples.action_family import ActionEncoder, ActionTransformer, ActionWan
-from finetune import Trainer, UserError
+from finetune import Recipe, Trainer, UserError, fit
 from finetune.families.wan.family import Wan
 from tests.support.media import write_clip
 from tests.support.ranks import DDP, FSDP2, config, run_ranks
@@ -157,3 +160,17 @@ def without_a_stage(recipe):
 def test_a_module_that_no_pipeline_stage_calls_is_refused(action_recipe):
     messages = run_ranks(without_a_stage, 2, action_recipe({"parallel.pipeline": 2}), env=FSDP2)
     assert all("belongs to no pipeline stage" in message for message in messages)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_the_causal_miniature_follows_changing_actions_for_three_times_its_length(tmp_path):
+    root = Path(__file__).parents[1]
+    walks.write_walks(tmp_path / "clips")
+    places = {"model.path": root / "finetune/demo/miniature", "data.sources": [tmp_path / "clips"]}
+    places["data.cache_dir"] = tmp_path / "cache"
+    for stage, start in (("teacher", None), ("causal", tmp_path / "teacher/export")):
+        keys = places | {"output_dir": tmp_path / stage, "lora.init_from": start}
+        fit(Recipe.load(root / f"examples/world/{stage}.yaml", keys))
+    assert walks.score(tmp_path / "causal")[0] > 0.8
+    assert walks.score(tmp_path / "causal", 4, extras={"actions": np.zeros((29, 2))})[0] == 0
