@@ -33,8 +33,8 @@ class LastScan:
         places = [os.getcwd(), os.path.abspath(self._cache_dir), inside and str(output), *map(str, sources)]
         settings = recipe.data.model_dump(mode="json", exclude=_NOT_SCANNED)
         model = [repr(geometry), sorted(letterboxed), recipe.data.balances_batches and repr(cost)]
-        model.append(recipe.objective.student_steps is not None)  # whether prompts alone are samples
-        name = key_of(TABLE_VERSION, code_digest(), settings, model, places)
+        takes_prompts = recipe.objective.student_steps is not None
+        name = key_of(TABLE_VERSION, code_digest(), settings, model, takes_prompts, places)
         self._file = index_folder(self._cache_dir, SCANS) / f"{name}.json"
         self._failures = ""
 

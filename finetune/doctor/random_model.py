@@ -89,7 +89,7 @@ class _MadeUp(Family):
 def with_random_model(recipe: Recipe, family: Family, sample: Sample) -> Recipe:
     """The recipe with a subclass of its family, for clips of the size of `sample` with captions of the full length."""
     latent = Shape(1, *family.geometry.latent_size(sample.bucket.size))
-    batch = Inputs(family, sample, None, FakeTensors()).batch(latent, per_frame=False)
+    batch = Inputs(family, sample, None, FakeTensors(), causal=None).batch(latent, per_frame=False)
     members: dict[str, Any] = {
         "name": family.name,
         "conditions": {name: torch.ones_like(value[0]) for name, value in batch.conditions.items()},

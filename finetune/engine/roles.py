@@ -75,7 +75,8 @@ def _own_model(role: Role, start: Start, recipe: Recipe, resumed: Mapping[str, A
 def _further_adapter(role: Role, start: Start, first: MetaRole, recipe: Recipe) -> MetaRole:
     if not (role.trains or start.lora):
         return MetaRole(role, first.family, first.denoisers, None)
-    adapter, values = f"role_{role.name}", {}
+    adapter = f"role_{role.name}"
+    values: dict[str, Tensor] = {}
     for meta in first.denoisers:
         with init_empty_weights(include_buffers=False):
             add_further_adapter(meta.model, adapter, dropout=role.trains)

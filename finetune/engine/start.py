@@ -233,7 +233,7 @@ def _check_other_bases(
     metas: list[MetaRole], known: Mapping[str, Fingerprint], comm: Communicator
 ) -> dict[str, Fingerprint]:
     """No checkpoint holds the pretrained weights of a role that starts as another pipeline."""
-    found = {}
+    found: dict[str, Fingerprint] = {}
     for one in metas:
         if one.family is not metas[0].family:
             keys = {meta.name: f"{one.role.name}/{meta.name}" for meta in one.denoisers}
