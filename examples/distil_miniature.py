@@ -16,7 +16,7 @@ from finetune.demo.showing import GUIDANCE, STEPS, stock_pipeline
 
 SCENES = scenes(*KNOWN_SHAPES)
 SEEDS = range(1000, 1000 + 2 * len(SCENES))  # two for each prompt
-MIN_SOLID = 0.6
+MIN_SOLID = 0.7  # a drawn clip has about 0.8
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def recipe(folder: Path) -> Recipe:
         {
             "output_dir": folder / "run",
             "model": {"path": MINIATURE},
-            "method": {"name": "dmd", "guidance": GUIDANCE, "negative_prompt": "", "student_every": 3},
+            "method": {"name": "dmd", "guidance": GUIDANCE, "negative_prompt": "", "student_every": 3, "critic_lr": 3e-3},
             "objective": {"student_steps": 1},
             "lora": {
                 "rank": 16,
@@ -41,7 +41,7 @@ def recipe(folder: Path) -> Recipe:
             },
             "data": {"sources": [folder / "prompts.txt"], "buckets": [bucket], "fps": FPS},
             "optimizer": {"lr": 1e-3, "betas": [0.0, 0.99], "schedule": "linear"},
-            "train": {"steps": 600, "precision": "fp32"},
+            "train": {"steps": 900, "precision": "fp32"},
         }
     )
 

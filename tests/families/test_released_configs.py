@@ -107,6 +107,8 @@ def plan(home, capsys):
         recipe = Recipe.load(name)
         model, clips = with_tokenizers(home, recipe.model.path), clips_with(home, *recipe.data.inputs)
         places = [f"model.path={model}", f"output_dir={home / 'run'}", f"data.sources={clips}"]
+        if recipe.lora and recipe.lora.init_from:  # an earlier stage's export
+            places += ["lora.init_from=null", f"method.teacher={model}"]
         options = ["--json"] if memory else ["--json", "--no-memory"]
         capsys.readouterr()
         assert main(["plan", "--recipe", name, *options, *places, "data.workers=0", *overrides]) == 0
@@ -153,6 +155,15 @@ def test_a_bundled_recipe_is_planned_at_sizes_and_levels_that_suit_its_model(nam
 def test_a_bundled_lora_gets_a_memory_estimate(name, plan):
     memory = plan(name, memory=True)["memory"]
     assert "unavailable" not in memory and all(bucket["modes"]["full"]["device"] > 1e9 for bucket in memory["buckets"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stage", ["causal", "dmd", "self-forcing"])
+def test_each_stage_of_a_world_model_fits_eight_cards_of_80_gb(stage, plan):
+    found = plan(f"wan21-t2v-1.3b-{stage}-lora", "memory.device_gb=71", "--processes=8", memory=True)
+    print([(one["bucket"], one["modes"]["full"]["device"], one["plan"]) for one in found["memory"]["buckets"]][-1])
+    assert [81, 480, 832] in [bucket["bucket"] for bucket in found["memory"]["buckets"]]
+    assert all(bucket["plan"]["device"] <= 71e9 for bucket in found["memory"]["buckets"])
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ LARGE = {"num_layers": 5, "num_attention_heads": 6, "attention_head_dim": 64, "f
 DEEP = MEDIUM | {"num_layers": 16}
 VACE = SMALL | {"num_layers": 12, "vace_layers": [0, 2, 4, 6, 8, 10]}
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 1}, "train.batches_per_step": 2}
+DMD = {"method": {"name": "dmd", "student_every": 2}, "objective.student_steps": 2}
 CHECKPOINTING = "train.activation_checkpointing"
 
 
@@ -68,8 +69,9 @@ def measured_and_estimated(recipe, plan=None):
     run.forwards.residents.release()
     with tensor_memory(run.runtime.device) as usage:
         trainer.step()
-    held = [tensor for model in run.models.values() for tensor in (*model.parameters(), *model.buffers())]
-    held += [tensor for name, tensor in run.state.tensors().items() if not name.startswith("weights/")]
+    models = {role.module for roles in run.roles.models.values() for role in roles.values()}
+    held = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    held += [tensor for name, tensor in run.roles.tensors().items() if "weights/" not in name]
     gpu = run.runtime.device.type != "cpu"
     estimator = Estimator(run.recipe, run.family, run.runtime.layout, run.cache.survey, gpu=gpu)
     estimate = estimator.footprint(run.cache.survey.samples[0].bucket, plan)
@@ -97,6 +99,8 @@ def assert_near(measured, estimated):
         full(SMALL, "none", {"lora.targets": ["blocks.[345].attn1.to_q"]}, "wan21-t2v", id="late blocks"),
         full(SMALL, "full", {}, "wan22-a14b-i2v", id="two experts"),
         full(MEDIUM, "full", {"memory.quantize": "int8"}, "wan21-t2v", id="int8"),
+        full(MEDIUM, "full", DMD, "wan21-t2v", id="dmd"),
+        full(MEDIUM, "attention", DMD | FULL, "wan21-t2v", id="dmd, full finetune"),
         full(VACE, "full", {}, "wan21-vace", id="vace"),
         full(VACE | {"num_layers": 20, "vace_layers": [0, 5, 10, 15]}, "attention", {}, "wan21-vace", id="deep vace"),
         full(VACE, "none", FULL, "wan21-vace", id="vace, full finetune"),
@@ -107,6 +111,14 @@ def assert_near(measured, estimated):
 )
 def test_the_estimate_is_near_a_real_steps_peak(sized_recipe, config, mode, overrides, variant):
     assert_near(*measured_and_estimated(sized_recipe(config, overrides | {CHECKPOINTING: mode}, variant)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["full", "none"])
+def test_the_estimate_is_near_a_step_of_self_forcing(sized_recipe, mode):
+    recipe = sized_recipe(DEEP, {"objective.causal.frames": 1, "objective.student_steps": 1, CHECKPOINTING: mode})
+    method = {"name": "self_forcing", "student_every": 2, "teacher": recipe.model.path}
+    assert_near(*measured_and_estimated(recipe.with_overrides({"method": method})))
 
 
 OFFLOAD = {"memory.offload_activations": True}

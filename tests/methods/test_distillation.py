@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from examples import distil_miniature
 from finetune import Trainer, UserError, load_export
 from finetune.config.objective import ObjectiveSettings
 from finetune.core.batch import Batch
@@ -137,6 +138,13 @@ def test_on_gaussians_the_critics_loss_is_least_for_the_students_own_distributio
     mean, std, level = torch.tensor(-0.5), torch.tensor(1.6), 0.4
     least = std**2 / (((1 - level) * std) ** 2 + level**2)
     assert_close(gaussian_loss(Gaussians("critic", mean, std), level), least, rtol=0.01, atol=0)
+
+
+@pytest.mark.full
+def test_the_miniatures_student_is_as_good_in_one_step_and_still_varies(tmp_path):
+    teacher, hurried, student = distil_miniature.main(tmp_path).values()
+    assert hurried.score < teacher.score - 0.3 and student.score >= teacher.score - 0.1
+    assert student.spread > teacher.spread / 3
 
 
 # The sampler and the export
