@@ -33,7 +33,13 @@ def recipe(folder: Path) -> Recipe:
         {
             "output_dir": folder / "run",
             "model": {"path": MINIATURE},
-            "method": {"name": "dmd", "guidance": GUIDANCE, "negative_prompt": "", "student_every": 3, "critic_lr": 3e-3},
+            "method": {
+                "name": "dmd",
+                "guidance": GUIDANCE,
+                "negative_prompt": "",
+                "student_every": 3,
+                "critic_lr": 3e-3,
+            },
             "objective": {"student_steps": 1},
             "lora": {
                 "rank": 16,

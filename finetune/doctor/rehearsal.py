@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,9 @@ from finetune.memory.checkpointing import choose_checkpointing
 from finetune.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies
 from finetune.memory.policy import CheckpointingPolicy
+from finetune.methods.method import Method
+from finetune.methods.registry import METHODS
+from finetune.methods.starts import names_a_lora
 from finetune.models.checks import check_weight_options
 from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES
@@ -47,6 +51,7 @@ from finetune.sampling.specs import frame_rate
 REMEDY = "Do as the message says, or change the recipe. `finetune plan` checks one without running it."
 
 _TIMED_STEPS = 3
+_TURNS = 20  # steps, over which the shares of a method's roles are counted
 _TIMED_SECONDS = 30  # no further step is begun after this long
 _LONGEST_CPU_STEP = 300  # seconds
 # Running out of a GPU's memory is harmless, and compiling saves some, so a near miss is tried. The host's kills.
@@ -103,6 +108,12 @@ def _detached(recipe: Recipe, folder: Path) -> Recipe:
     changes |= {"checkpoint.every": None, "checkpoint.every_minutes": None}
     if recipe.lora:
         changes["lora.init_from"] = None
+    if METHODS.get(recipe.method.name, Method) is not Method:
+        # Only a role that starts as another pipeline costs anything else than one that starts as the model.
+        for role in ("teacher", "critic"):
+            start = getattr(recipe.method, role, None)
+            if names_a_lora(start) if start else role == "teacher":
+                changes[f"method.{role}"] = recipe.model.path
     model = recipe.model.model_copy(update={"files": {}})
     return recipe.model_copy(update={"model": model}).with_overrides(changes)
 
@@ -128,13 +139,13 @@ def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _
         runtime.share_tokens(context.size)
     lend_tokenizers(family)
     # Fixed here, so that the estimate and the measurement are of one plan.
-    plan = choose_checkpointing(recipe, family, runtime, found, plain=recipe.method.name == "finetune").usual
+    plan = choose_checkpointing(recipe, family, runtime, found, plain=recipe.method.name in METHODS).usual
     recipe = recipe.with_overrides({"train.activation_checkpointing": plan.mode})
     estimate = comm.first(lambda: _estimate(recipe, family, runtime, found, plan))
     if refusals := [one for one in comm.each(lambda: _refusal(recipe, family, runtime, found, estimate)) if one]:
         raise Failed(*refusals[0])
     # A run saves at its last step, which must therefore not be reached.
-    steps = max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers)))
+    steps = max(recipe.train.steps, 2 * (_TIMED_STEPS + len(family.denoisers) + _TURNS))
     on_cpu = runtime.device.type == "cpu"
     return _Setup(
         recipe=with_random_model(recipe.with_overrides(blank | {"train.steps": steps}), family, found.samples[0]),
@@ -245,17 +256,23 @@ def _least_cpu_seconds(recipe: Recipe, family: Family, runtime: Runtime, bucket:
 
 
 def _time_steps(trial: Trial) -> tuple[float, float]:
-    """The first step's seconds, and a usual one's. Each denoiser's first step compiles and warms up."""
-    first: dict[str, float] = {}
-    timed: list[float] = []
-    while len(timed) < _TIMED_STEPS and sum(timed) < _TIMED_SECONDS:
+    """The first step's seconds, and a usual one's. Each denoiser's and each role's first step compiles and warms up."""
+    turns = Counter(map(trial.run.method.turn, range(1, _TURNS + 1)))
+    first: dict[tuple[str, str], float] = {}
+    timed: dict[str, list[float]] = {}
+    for _ in range(2 * _TURNS):
         report = trial.step()
         if report.dropped:
             raise Failed("The loss of the random model is not finite.", "Set `train.precision: bf16`, or fp32.")
-        if report.denoiser in first:
-            timed.append(report.seconds)
-        first.setdefault(report.denoiser, report.seconds)
-    return next(iter(first.values())), median(timed)
+        role = report.role or trial.run.roles.first
+        if (report.denoiser, role) in first:
+            timed.setdefault(role, []).append(report.seconds)
+        first.setdefault((report.denoiser, role), report.seconds)
+        seconds = [one for of_role in timed.values() for one in of_role]
+        if timed.keys() >= turns.keys() and (len(seconds) >= _TIMED_STEPS or sum(seconds) >= _TIMED_SECONDS):
+            break
+    usual = fmean([median(of_role) for of_role in timed.values()], [turns[role] for role in timed])
+    return next(iter(first.values())), usual
 
 
 @contextmanager

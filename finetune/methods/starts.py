@@ -57,11 +57,17 @@ def blaming(role: str, start: str | None) -> Iterator[None]:
         raise UserError(f"The {role} cannot start as {start}. {reason}") from None
 
 
+def names_a_lora(reference: str) -> bool:
+    """A Hub id is taken for a pipeline."""
+    path = local_path(reference, "method")
+    return path.exists() and not (path / INDEX).exists()
+
+
 def _start(reference: str, recipe: Recipe, family: Family) -> Start:
     path = local_path(reference, "method")
     if reference == recipe.model.path or path.resolve() == Path(recipe.model.path).resolve():
         return Start(family, None)
-    if path.exists() and not (path / INDEX).exists():
+    if names_a_lora(reference):
         if recipe.lora is None:
             raise UserError(
                 "It is no pipeline, and a full finetune takes no LoRA. Merge it, with `finetune export RUN_DIR "
