@@ -108,6 +108,16 @@ def test_a_step_that_would_take_a_cpu_too_long_is_not_begun(new_recipe, configs,
         measure(new_recipe({"model.path": configs()}))
 
 
+@pytest.mark.full
+def test_a_distillation_times_both_roles_and_reads_no_earlier_stage(new_recipe, configs, measure, monkeypatch):
+    roles, step = [], Trial.step
+    monkeypatch.setattr(Trial, "step", lambda trial: roles.append((report := step(trial)).role) or report)
+    keys = {"method": {"name": "self_forcing", "student_every": 3}, "objective.causal.frames": 2}
+    keys |= {"model.path": configs(num_layers=1), "lora.init_from": "gone", "train.batches_per_step": 1}
+    _, figures = measure(new_recipe(keys))
+    assert roles == ["critic", "critic", "student"] * 2 and figures["estimated_bytes"] > 0
+
+
 def loss_with_extras(prediction, batch):
     assert batch.extras["actions"].shape == (1, 5, 3) and batch.extras["speed"].shape == (1,)
     return (prediction - batch.target).square()

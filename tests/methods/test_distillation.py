@@ -158,7 +158,7 @@ def test_the_stock_scheduler_visits_the_students_levels(steps, shift):
     assert student_levels(4, 5) == pytest.approx([1, 0.9375, 5 / 6, 0.625])
 
 
-@pytest.mark.parametrize("format", ["diffusers", "merged"])
+@pytest.mark.parametrize("format", ["diffusers", pytest.param("merged", marks=pytest.mark.full)])
 def test_the_cards_stock_pipeline_makes_the_video_that_generate_makes(distilling, format, monkeypatch):
     trainer = Trainer(distilling("dmd", ONE_BUCKET))
     randomize_adapters(trainer)
