@@ -26,7 +26,7 @@ class Start:
 
 def starts_of(roles: Sequence[Role], recipe: Recipe, family: Family) -> list[Start]:
     """One for each role. Reads configs, and no weights."""
-    found: dict[str | None, Start] = {None: Start(family, recipe.lora and recipe.lora.init_from)}
+    found: dict[str | None, Start] = {None: Start(family, recipe.lora.init_from if recipe.lora else None)}
     for role in roles:
         if role.start is not None and role.start not in found:
             with blaming(" and the ".join(one.name for one in roles if one.start == role.start), role.start):
