@@ -81,7 +81,7 @@ def test_a_model_that_outlived_its_run_is_freed_before_the_next_one_loads(new_re
     block = weakref.ref(pipeline.transformer.blocks[0])
     del pipeline
     load, alive = start.prepare_model, []
-    monkeypatch.setattr(start, "prepare_model", lambda meta, **k: alive.append(block() is not None) or load(meta, **k))
+    monkeypatch.setattr(start, "prepare_model", lambda *a, **k: alive.append(block() is not None) or load(*a, **k))
     Trainer(new_recipe())
     assert alive == [False]
 

@@ -75,7 +75,7 @@ def test_nothing_is_traced_for_a_small_model_or_a_given_mode(new_recipe, monkeyp
 
 
 def test_a_model_that_cannot_be_estimated_is_recomputed_with_a_warning(new_recipe, monkeypatch, messages):
-    monkeypatch.setattr(Estimator, "_model", lambda self: 1 / 0)
+    monkeypatch.setattr(Estimator, "_model", lambda *_: 1 / 0)
     assert set(block_calls(new_recipe({"memory.device_gb": 0.05})).values()) == {2}
     assert "Memory cannot be estimated" in messages.text and "ZeroDivisionError" in messages.text
 

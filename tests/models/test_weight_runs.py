@@ -85,7 +85,7 @@ def test_two_experts_train_as_their_rounded_copies_do(new_recipe, tiny_model, tm
         for own in (rounded, BOTH | {"memory.offload_activations": True})
     )
     assert len({report.denoiser for report in found.reports}) == 2
-    assert traffic.most == 3  # the idle expert keeps its first block
+    assert traffic.most == 2  # the idle expert keeps none
     for ours, theirs in zip(found.gradients, expected.gradients, strict=True):
         assert_equal_tensors(ours, theirs)
 
@@ -101,7 +101,7 @@ def test_compiled_blocks_train_alike_over_mixed_buckets(new_recipe, monkeypatch,
     monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
     assert_same_run([observe(new_recipe(keys, moved, variant=EXPERTS), 3)], expected)
     assert len({report.denoiser for report in expected.reports}) == 2
-    assert traffic.most == 3
+    assert traffic.most == 2
 
 
 def test_every_way_to_sample_stores_an_untrained_expert_alike(new_recipe, tiny_model, tmp_path, monkeypatch):

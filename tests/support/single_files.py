@@ -40,7 +40,7 @@ def wan_denoiser(tensors):
         ("_embedder.linear_2", "_embedding.2"),
         ("scale_shift_table", "modulation"),
         ("vace_blocks.0.proj_in", "vace_blocks.0.before_proj"),
-        *((f"vace_blocks.{index}.proj_out", f"vace_blocks.{index}.after_proj") for index in range(2)),
+        *((f"vace_blocks.{index}.proj_out", f"vace_blocks.{index}.after_proj") for index in range(3)),
         ("proj_out", "head.head"),
         ("attn1", "self_attn"),
         ("attn2", "cross_attn"),

@@ -121,5 +121,5 @@ def test_the_page_s_recipe_trains_and_exports(tiny_model, clips, tmp_path, monke
     assert main([*train, *tiny, f"model.files.vae={named['transformer']}"]) == 2
     assert "looks like a Wan denoiser" in capsys.readouterr().err
     assert main([*train, *tiny]) == main(export) == 0
-    lora = load_file(Path(export[-1], "pytorch_lora_weights.safetensors"))
+    lora = load_file(export[-1])
     assert lora["diffusion_model.blocks.0.self_attn.q.lora_B.weight"].any()
