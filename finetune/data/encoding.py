@@ -57,8 +57,8 @@ class PixelEncoder:
         """uint8 [F,H,W,3] as fp32 [3,F,H,W] in [-1, 1] on the device. They travel there as bytes."""
         import torch
 
-        on_device = torch.from_numpy(pixels).to(self._device)
-        return on_device.permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
+        on_device = torch.from_numpy(pixels).to(self._device).permute(3, 0, 1, 2)
+        return on_device.to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
 
     def encode(self, pixels: np.ndarray, subject: str, sample: Sample) -> "Tensors":
         encode = self.load()
