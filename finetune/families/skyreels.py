@@ -15,6 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Size
 from finetune.core.tuning import FastPath
+from finetune.errors import UserError
 from finetune.families.base import Parts, SampleRequest, to_frames
 from finetune.families.parts import wan_block, wan_vae
 from finetune.families.parts.umt5 import UMT5Text
@@ -51,6 +52,12 @@ class SkyReels(UMT5Text):
         chunks = recipe.objective.chunks
         self.fps = recipe.data.fps or self.fps
         self.block = recipe.objective.frames_per_timestep or (chunks.frames if chunks else self.block)
+        for key in ("last_frame", "keyframes"):
+            if self.block > 1 and getattr(recipe.objective, key):
+                raise UserError(
+                    f"Attention is causal in blocks of {self.block} latent frames here, so earlier frames would never "
+                    f"see a later one. Remove `objective.{key}`, or set `objective.frames_per_timestep: 1`."
+                )
         if chunks and (chunks.context % self.block or chunks.frames % self.block):
             log.warning(
                 "Attention is causal in blocks of %d latent frames, and these chunks start inside a block. Rollouts "

@@ -53,6 +53,11 @@ def test_a_model_that_cannot_take_such_frames_says_so(key, new_recipe):
         new_recipe({"objective": {key: 0.5, "chunks": {"frames": 1, "context": 1}}})
 
 
+def test_a_later_frame_is_refused_where_causal_attention_would_hide_it(new_recipe):
+    with pytest.raises(UserError, match=r"never see a later one.*Remove `objective\.last_frame`"):
+        resolve(new_recipe({"objective": {"last_frame": 0.5, "frames_per_timestep": 2}}, variant="skyreels-df"))
+
+
 def long_variant(name, tiny_model, keys):
     variant = Variant(name, tiny_model(name), keys)
     variant.size = (4 * variant.family.geometry.time + 1, *variant.size[1:])
@@ -64,7 +69,10 @@ def long_variant(name, tiny_model, keys):
     ["wan21-t2v", *(pytest.param(n, marks=pytest.mark.full) for n in ("ltx-t2v", "skyreels-df", "cosmos25-t2v"))],
 )
 def test_given_frames_are_clean_and_unscored_and_a_rollout_fills_the_rest(name, tiny_model, tmp_path, monkeypatch):
-    variant = long_variant(name, tiny_model, ANYWHERE | {"objective.first_frame": 0})
+    plain = {"objective.weighting": "uniform"}
+    if name == "skyreels-df":
+        plain["objective.frames_per_timestep"] = 1
+    variant = long_variant(name, tiny_model, ANYWHERE | {"objective.first_frame": 0} | plain)
     trainer = Trainer(variant.training_recipe(tmp_path))
     run = trainer._live.run
     (item,) = run.prefetcher.work(run.prefetcher.plan(1, 0, 0))[0]
