@@ -307,6 +307,11 @@ class DataSettings(Shapes):
         "`a.control.mp4`. They reach the model as `batch.streams`. `aligned` is cut with the clip, and `free` by "
         "itself.",
     )
+    audio: bool | None = key(
+        None,
+        "Whether sound is trained too. `false` trains the picture alone.",
+        unset="if the model has sound",
+    )
     holdout: int = key(
         0, "The number of files that are kept out of training, as a validation set for the held-out loss.", ge=0
     )

@@ -66,6 +66,8 @@ class Batch(Stream):
     conditions: Tensors = field(default_factory=dict)  # the family's own, each [B,...]
     extras: Tensors = field(default_factory=dict)  # the user's columns: [B] or [B,pixel frames,...]
     streams: dict[str, Stream] = field(default_factory=dict)  # `data.inputs`. A condition has level 0 and mask 0.
+    # With the stream `audio`: which samples have no sound. Their part of it has mask 0, and the video must not hear it.
+    silent: tuple[bool, ...] = ()
     start: int = 0  # the place of its first latent frame in the clip: above 0 in a later chunk
     causal: Causal | None = None  # with `objective.causal`: which frames see which
     # A batch's first latent frame has one row in `extras`. Where it is not its clip's first, these are its others.

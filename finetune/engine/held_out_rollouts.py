@@ -21,7 +21,8 @@ from finetune.data.decoding import Request, decode
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import Generate, cached_text, write_inputs
 from finetune.errors import UserError, counted
-from finetune.families.base import Family, SampleRequest
+from finetune.families.base import Family
+from finetune.families.requests import SampleRequest
 from finetune.sampling.scores import Metric, one_number, psnr
 from finetune.sampling.specs import VideoSpec, check_sampler, frame_rate, video_spec
 

@@ -17,7 +17,7 @@ from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.errors import UserError
-from finetune.families.base import SampleRequest
+from finetune.families.requests import SampleRequest
 from finetune.parallel.lockstep import Lockstep, PeerLeft
 from finetune.sampling.rollout import generate
 from finetune.sampling.specs import VideoSpec, frame_rate, pictures_of

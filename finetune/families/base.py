@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.objective import CausalSettings
 from finetune.config.recipe import Recipe
+from finetune.core.audio import AudioGeometry
 from finetune.core.batch import Batch, StreamSpec, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.core.objective import Process
@@ -25,6 +26,7 @@ from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
 from finetune.families.parts.schedule import Student, scheduler_shift, shift_settings, shifted_scheduler
+from finetune.families.requests import Generated, SampleRequest, to_frames
 from finetune.families.tiling import can_tile, enable_tiling
 from finetune.objectives import training_shift
 from finetune.weights.source import ModelSource
@@ -54,27 +56,6 @@ class EncoderIdentity:
     settings: Mapping[str, Any]  # JSON values
 
 
-@dataclass(frozen=True, kw_only=True)
-class SampleRequest:
-    """One video to generate, from text that is already encoded."""
-
-    text: Tensors  # as `Family.restore_text` returns it
-    negative: Tensors
-    frames: int
-    height: int
-    width: int
-    steps: int
-    guidance: float | None = None  # None: the pipeline's default
-    shift: float | None = None  # of the sampler's noise levels; None: the checkpoint's
-    seed: int = 0
-    image: Any = None  # a PIL image, for image-to-video
-    last_image: Any = None  # a PIL image of the last frame
-    # Pixels are uint8 [F,H,W,3] at the video's size and rate.
-    known: Mapping[int, Tensor] = field(default_factory=dict)  # further given frames, by the number of their first
-    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # of `data.inputs`
-    extras: Tensors = field(default_factory=dict)  # of `data.extras`: [] or [frames,...]
-
-
 @dataclass(frozen=True)
 class Encoder:
     """A loaded encoder. It is called with one clip or caption, and `many` takes a batch where the family can."""
@@ -98,6 +79,9 @@ class Family(ABC):
     name: str
     pipelines: ClassVar[Mapping[str, str]]  # for each task, "t2v" or "i2v", the name of the stock pipeline class
     geometry: Geometry
+    audio: AudioGeometry | None = None  # None: the model has no sound
+    trains_audio = False  # the recipe's `data.audio`: whether batches hold the stream `audio`
+    audio_components: tuple[str, ...] = ("audio_vae",)
     denoisers: tuple[Denoiser, ...] = (Denoiser(),)  # those that this run trains
     lora_targets: tuple[str, ...]  # globs of module names
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
@@ -229,6 +213,10 @@ class Family(ABC):
         encoded, (frames, _, _) = encode(own), self.geometry.latent_size((length, height, width))
         return {part: encoded[part][:, :frames] for part in ("mean", "std")}
 
+    def encode_audio(self, parts: Parts, waveform: Tensor, latents: int) -> Tensor:
+        """A waveform [1,channels,samples] in [-1, 1] as exactly `latents` normalised latents, [1,C,T,M,1]."""
+        raise NotImplementedError(f"{type(self).__name__} has sound, and so needs an `encode_audio` method.")
+
     def media_settings(self) -> dict[str, Any]:
         """What `encode_media` depends on, besides the components' files."""
         return {"task": self.task, "tiling": self.tile_vae}
@@ -242,6 +230,19 @@ class Family(ABC):
 
     def text_identity(self) -> EncoderIdentity:
         return self._identity(self.text_components, self.text_settings())
+
+    def audio_identity(self) -> EncoderIdentity:
+        return self._identity(self.audio_components, {})
+
+    def audio_encoder(self, device: torch.device) -> Callable[[Tensor, int], Tensor]:
+        """Load the encoders of sound. The function is `encode_audio` with no batch dimension, and ends on the CPU."""
+        parts = self.load_parts(self.audio_components, device)
+
+        def encode(waveform: Tensor, latents: int) -> Tensor:
+            with _encoding(device):
+                return self.encode_audio(parts, waveform[None].to(device), latents)[0].cpu().contiguous()
+
+        return encode
 
     def media_encoder(self, device: torch.device) -> Callable[[Tensor], Tensors]:
         """Load the encoders of pixels. Dropping the returned function frees them.
@@ -448,6 +449,10 @@ class Family(ABC):
             pipeline.scheduler = stored
         return to_frames(video if video.ndim == 4 else video[None])
 
+    def generate_with_audio(self, pipeline: Any, request: SampleRequest) -> Generated:
+        """What sampling calls. A family with sound replaces it, and has `generate` return its frames."""
+        return Generated(self.generate(pipeline, request))
+
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
         """Normalised latents [1,C,F,H,W] as uint8 frames [F,H,W,3] on the CPU. A rollout needs it."""
         raise NotImplementedError(f"{type(self).__name__} needs a `decode` method to be rolled out.")
@@ -459,6 +464,9 @@ class Family(ABC):
 
 def configure_family(family: Family, recipe: Recipe) -> None:
     """Show a family its recipe. What holds for all families is done here, since `configure` is theirs to replace."""
+    if recipe.data.audio and family.audio is None:
+        raise UserError(f"`data.audio`: this {family.name} model has no sound. Remove the key, or use LTX-2 or H3.")
+    family.trains_audio = family.audio is not None and recipe.data.audio is not False
     family.causal = recipe.objective.causal
     if family.causal and (type(family).make_causal is Family.make_causal or not family.takes_frame_levels):
         raise UserError(
@@ -494,11 +502,6 @@ def vouches_for(family: Family, method: str) -> bool:
     """An outside subclass may pack other arguments or add modules, so it must define such a method for itself."""
     kind = type(family)
     return kind.__module__.startswith("finetune.families.") or method in vars(kind)
-
-
-def to_frames(video: Tensor) -> Tensor:
-    """[F,3,H,W] in [0, 1] as uint8 [F,H,W,3] on the CPU."""
-    return (video.float().clamp(0, 1) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu()
 
 
 @contextmanager

@@ -19,10 +19,11 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry, Native
 from finetune.core.objective import Process
 from finetune.errors import UserError
-from finetune.families.base import Family, Parts, SampleRequest, to_frames
+from finetune.families.base import Family, Parts
 from finetune.families.parts import wan_vae
 from finetune.families.parts.encoders import padded_tokens
 from finetune.families.parts.frame_levels import require_first_frame
+from finetune.families.requests import SampleRequest, to_frames
 from finetune.weights.source import ModelSource
 
 # A pipeline that is given embeddings checks no prompt. The caption's tokens go with them, so that we can.

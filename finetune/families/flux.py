@@ -12,8 +12,9 @@ from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry
 from finetune.core.splits import ContextSplit, TokenStream
-from finetune.families.base import Family, Parts, SampleRequest
+from finetune.families.base import Family, Parts
 from finetune.families.parts import encoders
+from finetune.families.requests import SampleRequest
 from finetune.weights.source import ModelSource
 
 _PATCH = 2  # The pipeline cuts the patches, so the transformer's config does not know their size.

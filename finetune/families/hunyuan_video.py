@@ -16,9 +16,10 @@ from finetune.config.model import ModelSettings
 from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Geometry
 from finetune.core.tuning import Arguments, FastPath, Redundancy
-from finetune.families.base import Family, Parts, SampleRequest
+from finetune.families.base import Family, Parts
 from finetune.families.parts import encoders
 from finetune.families.parts.shortcuts import trimmed
+from finetune.families.requests import SampleRequest
 from finetune.weights.source import ModelSource
 
 _DOUBLE_BLOCKS = (

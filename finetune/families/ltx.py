@@ -16,11 +16,12 @@ from finetune.core.geometry import Geometry
 from finetune.core.splits import ContextSplit
 from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.errors import UserError
-from finetune.families.base import Family, Parts, SampleRequest, to_frames
+from finetune.families.base import Family, Parts
 from finetune.families.parts.encoders import split_rows
 from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
 from finetune.families.parts.schedule import scheduler_shift
 from finetune.families.parts.shortcuts import add_gated, fewer_timesteps, scale_and_shift, trimmed
+from finetune.families.requests import SampleRequest, to_frames
 from finetune.weights.source import ModelSource
 
 # The shift of the first releases. Later ones space their steps in the pipeline, and store no shift at all.

@@ -16,9 +16,10 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.geometry import Size
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
-from finetune.families.base import Parts, SampleRequest, to_frames
+from finetune.families.base import Parts
 from finetune.families.parts import wan_block, wan_vae
 from finetune.families.parts.umt5 import UMT5Text
+from finetune.families.requests import SampleRequest, to_frames
 from finetune.weights.source import ModelSource
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,8 @@ from finetune.core.bars import show_sampling
 from finetune.core.files import write_text
 from finetune.core.memory import free_memory
 from finetune.errors import UserError, writing_to
-from finetune.families.base import Family, SampleRequest
+from finetune.families.base import Family
+from finetune.families.requests import SampleRequest
 from finetune.memory.out_of_memory import explaining_sampling
 from finetune.models.checks import check_library
 from finetune.models.prepare import with_other_experts

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from finetune.core.batch import Tensors
-from finetune.families.base import Family, SampleRequest
+from finetune.families.base import Family
+from finetune.families.requests import SampleRequest
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from finetune.config.objective import ObjectiveSettings
 from finetune.core.batch import VIDEO, Batch, Tensors
 from finetune.core.seeding import generator
 from finetune.errors import UserError
-from finetune.families.base import Family, SampleRequest
+from finetune.families.base import Family
 from finetune.families.parts.schedule import shifted_scheduler
+from finetune.families.requests import SampleRequest
 from finetune.methods.batches import condition_stream
 from finetune.methods.causal import Predict, roll_out
 from finetune.methods.custom import settings_vary_by_frame

@@ -17,7 +17,8 @@ from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
 from finetune.core.geometry import Size
 from finetune.errors import UserError
-from finetune.families.base import Family, SampleRequest
+from finetune.families.base import Family
+from finetune.families.requests import SampleRequest
 from finetune.sampling.given import Given, read_ending, read_extra, read_input, read_reference, read_still
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,12 @@ from finetune.core.batch import Batch, Tensors
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
-from finetune.families.base import Denoiser, Parts, SampleRequest, to_frames
+from finetune.families.base import Denoiser, Parts
 from finetune.families.parts import wan_vae
 from finetune.families.parts.frame_levels import flow_timesteps, require_first_frame
 from finetune.families.parts.schedule import few_step_settings
 from finetune.families.parts.umt5 import UMT5Text
+from finetune.families.requests import SampleRequest, to_frames
 from finetune.families.wan import forward
 from finetune.families.wan.causal import make_causal
 from finetune.weights.source import ModelSource

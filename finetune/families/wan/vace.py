@@ -16,8 +16,9 @@ from finetune.core.batch import VIDEO, Batch, StreamSpec, Tensors
 from finetune.core.splits import ContextSplit
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
-from finetune.families.base import Parts, SampleRequest
+from finetune.families.base import Parts
 from finetune.families.parts import wan_vae
+from finetune.families.requests import SampleRequest
 from finetune.families.wan import forward
 from finetune.families.wan.family import Wan
 from finetune.weights.source import ModelSource
