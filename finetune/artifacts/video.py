@@ -1,10 +1,11 @@
-"""Video files that browsers and players show in their true colours."""
+"""Video files that browsers and players show in their true colours, with their sound in time."""
 
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
+from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from numpy.typing import ArrayLike
 from PIL import Image
@@ -17,18 +18,31 @@ _TAGS = "colormatrix=bt709:colorprim=bt709:transfer=iec61966-2-1:fullrange=off"
 _OPTIONS = {"crf": "16", "x264-params": f"{_TAGS}:cpu-independent=1"}
 _DRAFT = {"crf": "24", "preset": "veryfast", "x264-params": _TAGS}
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+_LAYOUTS = {1: "mono", 2: "stereo"}
+_AAC_RATES = (16000, 22050, 24000, 32000, 44100, 48000)  # those that all browsers play; others become the last
+_BIT_RATE = 96_000  # of each channel
 
 
-def write_video(path: Path | str, frames: ArrayLike, fps: float, *, draft: bool = False) -> None:
+def write_video(
+    path: Path | str,
+    frames: ArrayLike,
+    fps: float,
+    *,
+    audio: ArrayLike | None = None,
+    sample_rate: int | None = None,
+    draft: bool = False,
+) -> None:
     """Write uint8 sRGB `frames` [F,H,W,3], an array or a CPU tensor, as an H.264 MP4.
 
     Browsers need even sides, so an odd side gets its last row or column twice. A `draft` is coarser, and quicker.
+    `audio` is [channels,samples] in [-1, 1], from the first frame on. It is cut or padded to end with the last.
     """
     pixels = np.asarray(frames)
     if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3 or not pixels.size:
         raise ValueError(f"Frames must be uint8 [F,H,W,3] and not empty, not {pixels.dtype} {list(pixels.shape)}.")
     if not 0.01 <= fps <= 1000:
         raise ValueError(f"The frame rate must be from 0.01 to 1000, not {fps}.")
+    sound = None if audio is None else _sound(audio, sample_rate, len(pixels) / fps)
     padding = ((0, pixels.shape[1] % 2), (0, pixels.shape[2] % 2), (0, 0))
     with (
         atomic_file(Path(path)) as partial,
@@ -38,6 +52,8 @@ def write_video(path: Path | str, frames: ArrayLike, fps: float, *, draft: bool 
         stream = container.add_stream("libx264", rate=rate, options=dict(_DRAFT if draft else _OPTIONS))
         stream.height, stream.width = pixels.shape[1] + padding[0][1], pixels.shape[2] + padding[1][1]
         stream.pix_fmt = "yuv420p"
+        if sound is not None:
+            _write_sound(container, sound)
         for picture in pixels:
             frame = av.VideoFrame.from_ndarray(np.pad(picture, padding, mode="edge"), format="rgb24")
             frame = frame.reformat(
@@ -48,6 +64,28 @@ def write_video(path: Path | str, frames: ArrayLike, fps: float, *, draft: bool 
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+
+
+def _sound(audio: ArrayLike, sample_rate: int | None, seconds: float) -> av.AudioFrame:
+    waveform = np.asarray(audio)
+    if waveform.dtype.kind != "f" or waveform.ndim != 2 or len(waveform) not in _LAYOUTS:
+        raise ValueError(f"Audio must be floats, [1 or 2,samples], not {waveform.dtype} {list(waveform.shape)}.")
+    if not sample_rate or sample_rate < 1:
+        raise ValueError(f"Audio needs its `sample_rate` in Hz, not {sample_rate}.")
+    fitted = np.zeros((len(waveform), max(1, round(seconds * sample_rate))), np.float32)
+    # A model that has diverged makes NaN, which the encoder refuses. Its picture is still worth seeing.
+    fitted[:, : waveform.shape[1]] = np.nan_to_num(waveform[:, : fitted.shape[1]]).clip(-1, 1)
+    sound = av.AudioFrame.from_ndarray(fitted, format="fltp", layout=_LAYOUTS[len(fitted)])
+    sound.sample_rate, sound.time_base, sound.pts = sample_rate, Fraction(1, sample_rate), 0
+    return sound
+
+
+def _write_sound(container: OutputContainer, sound: av.AudioFrame) -> None:
+    """AAC starts with a frame of padding. The muxer's edit list skips it, as long as the sound starts at time 0."""
+    rate = sound.sample_rate if sound.sample_rate in _AAC_RATES else _AAC_RATES[-1]
+    stream = container.add_stream("aac", rate=rate, layout=sound.layout)
+    stream.bit_rate = _BIT_RATE * sound.layout.nb_channels
+    container.mux([*stream.encode(sound), *stream.encode()])
 
 
 def write_picture(path: Path, frames: np.ndarray, fps: float) -> None:

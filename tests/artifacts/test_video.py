@@ -5,6 +5,7 @@ import torch
 
 from finetune.artifacts.video import write_video
 from finetune.demo.shapes import Scene
+from tests.support.videos import read_sound
 
 COLOURS = np.array([(230, 30, 30), (30, 200, 60), (40, 60, 220), (0, 0, 0), (255, 255, 255)], np.uint8)
 
@@ -73,3 +74,46 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 def test_other_arrays_are_refused(tmp_path, frames):
     with pytest.raises(ValueError, match=r"uint8 \[F,H,W,3\]"):
         write_video(tmp_path / "a.mp4", frames, 8)
+
+
+@pytest.mark.parametrize(
+    ("fps", "rate", "stored"), [(24, 48000, 48000), (30000 / 1001, 24000, 24000), (8, 5000, 48000)]
+)
+def test_a_click_is_heard_with_its_flash_and_on_its_side(tmp_path, fps, rate, stored):
+    frames, audio = np.zeros((25, 16, 16, 3), np.uint8), torch.zeros(2, round(25 / fps * rate))
+    frames[17], audio[1, round(17 / fps * rate)] = 255, 1.0
+    write_video(tmp_path / "a.mp4", frames, fps, audio=audio, sample_rate=rate)
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        flash = max(container.decode(video=0), key=lambda frame: frame.to_ndarray().mean()).time
+        assert container.streams.audio[0].codec_context.profile == "LC"
+    (left, right), heard_rate = read_sound(tmp_path / "a.mp4")
+    assert heard_rate == stored
+    assert right.argmax() / stored == pytest.approx(flash, abs=1 / rate)
+    assert np.abs(left).max() < 0.05 * right.max()
+
+
+@pytest.mark.parametrize("seconds", [0, 0.3, 3])
+def test_the_sound_lasts_as_long_as_the_picture(tmp_path, seconds):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(16000 * seconds)) / 16000)
+    write_video(tmp_path / "a.mp4", flat_frames(16, 16), 5, audio=tone[None], sample_rate=16000)
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert [float(one.duration * one.time_base) for one in container.streams] == pytest.approx([1, 1], abs=1e-3)
+    (heard,), _ = read_sound(tmp_path / "a.mp4")
+    assert np.abs(heard[:16000] - np.pad(tone, (0, 16000))[:16000]).mean() < 0.01
+
+
+def test_sound_that_is_not_finite_does_not_cost_the_picture(tmp_path):
+    audio = np.tile([np.nan, np.inf, -np.inf, 7.0], (1, 4000))
+    write_video(tmp_path / "a.mp4", flat_frames(16, 16), 5, audio=audio, sample_rate=16000)
+    assert len(read(tmp_path / "a.mp4")) == 5
+    assert np.isfinite(read_sound(tmp_path / "a.mp4")[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("audio", "rate"),
+    [(np.zeros((800, 2)), 8000), (np.zeros(800), 8000), (np.zeros((1, 800), np.int16), 8000), (np.zeros((1, 8)), None)],
+)
+def test_other_sound_is_refused(tmp_path, audio, rate):
+    with pytest.raises(ValueError, match="Audio"):
+        write_video(tmp_path / "a.mp4", flat_frames(16, 16), 8, audio=audio, sample_rate=rate)
+    assert not any(tmp_path.iterdir())

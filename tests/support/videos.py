@@ -16,6 +16,16 @@ def read_video(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]), rate
 
 
+def read_sound(path):
+    """fp32 [channels,samples] from time 0 on, and the sample rate. Both are None for a file without sound."""
+    with av.open(str(path)) as container:
+        if not container.streams.audio:
+            return None, None
+        frames = list(container.decode(audio=0))
+        assert frames[0].time == 0
+        return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].sample_rate
+
+
 def validations(output_dir):
     path = Path(output_dir, "validation.jsonl")
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
@@ -26,9 +36,9 @@ def exact_frames(module):
     """The frames that `module` writes, by path, as they were before the codec rounded them."""
     written, write = {}, module.write_video
 
-    def record(path, frames, fps):
+    def record(path, frames, fps, **sound):
         written[Path(path)] = np.array(frames, copy=True) if isinstance(frames, np.ndarray) else frames.numpy()
-        write(path, frames, fps)
+        write(path, frames, fps, **sound)
 
     with patch.object(module, "write_video", record):
         yield written
