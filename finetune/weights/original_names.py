@@ -1,4 +1,4 @@
-"""The names that tensors have in their authors' releases and in ComfyUI. A family needs no entry here.
+"""The names that denoisers' tensors have in their authors' releases and in ComfyUI. A family needs no entry here.
 
 Each table leads from diffusers' names to a file's, so one table serves single files, LoRA import and LoRA export.
 """
@@ -6,9 +6,9 @@ Each table leads from diffusers' names to a file's, so one table serves single f
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -37,7 +37,7 @@ class Naming:
 
     rules: tuple[Rule, ...] = ()  # applied in order
     stacked: tuple[str, ...] = ()  # layers that get one name are stacked in this order of their last parts
-    swapped: tuple[str, ...] = ()  # layers whose two halves are stored in the other order
+    swapped: tuple[str, ...] = ()  # globs of the layers whose two halves are stored in the other order
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.rules:
@@ -57,7 +57,8 @@ class Naming:
         for name, shape in shapes.items():
             rows = shape[0] if shape else 1
             halves = [Rows(name, rows // 2, rows), Rows(name, 0, rows // 2)]
-            pieces = halves if name.rpartition(".")[0] in self.swapped else [Rows(name, 0, rows)]
+            is_swapped = any(fnmatchcase(name.rpartition(".")[0], layer) for layer in self.swapped)
+            pieces = halves if is_swapped else [Rows(name, 0, rows)]
             stored.setdefault(self.rename(name), []).extend(pieces)
         for pieces in stored.values():
             if pieces[0].name != pieces[-1].name:
@@ -119,6 +120,45 @@ _LTX = Naming(
 )
 
 LTX = DenoiserNames(files=(_LTX,), comfyui_lora=_LTX)
+
+_LTX2 = _LTX.then(
+    (r"^audio_proj_in\.", "audio_patchify_proj."),
+    (r"^audio_time_embed\.", "audio_adaln_single."),
+    (r"^((?:audio_)?prompt_adaln)\.", r"\1_single."),
+    (r"^av_cross_attn_(\w+_scale_shift)\.", r"av_ca_\1_adaln_single."),
+    (r"^av_cross_attn_(?:video|audio)_(\w+_gate)\.", r"av_ca_\1_adaln_single."),
+    (r"\.(video|audio)_a2v_cross_attn_scale_shift_table$", r".scale_shift_table_a2v_ca_\1"),
+)
+
+LTX2 = DenoiserNames(files=(_LTX2,), comfyui_lora=_LTX2)
+
+
+# The names in MiniMax's own release, which ComfyUI keeps. Single files stack all of q, then k, then v. The release's
+# shards have the same names and shapes, but hold q, k and v head by head.
+_H3 = Naming(
+    (
+        (r"^transformer_blocks\.", "blocks."),
+        (r"^token_refiner\.refiner_blocks\.", "token_refiner.blocks."),
+        (r"^time_embedder\.linear_1\.", "time_embedder.proj_in."),
+        (r"^time_embedder\.linear_2\.", "time_embedder.proj_out."),
+        (r"^proj_in\.", "video_patch_proj."),
+        (r"^audio_proj_in\.", "audio_patch_proj."),
+        (r"^context_embedder\.", "condition_proj."),
+        (r"^norm_out\.norm\.", "final_layer.norm."),
+        (r"^norm_out\.linear\.", "final_layer.adaln_proj.linear."),
+        (r"^proj_out\.", "final_layer.video_out."),
+        (r"^audio_proj_out\.", "final_layer.audio_out."),
+        (r"\.attn\.to_[qkv]\.", ".attn.qkv_proj."),
+        (r"\.attn\.norm_([qk])\.", r".attn.\1_norm."),
+        (r"\.attn\.to_out\.0\.", ".attn.out_proj."),
+        (r"\.ff\.net\.0\.proj\.", ".mlp.fc1."),
+        (r"\.ff\.net\.2\.", ".mlp.fc2."),
+    ),
+    stacked=("to_q", "to_k", "to_v"),
+    swapped=("*.ff.net.0.proj",),  # gate then value, where diffusers has value then gate
+)
+
+H3 = DenoiserNames(files=(_H3,), comfyui_lora=_H3)
 
 
 _DOUBLE = r"^(double_blocks\.\d+)\."
@@ -282,6 +322,8 @@ _BY_CLASS: dict[str, DenoiserNames | Callable[[Any], DenoiserNames]] = {
     "WanVACETransformer3DModel": WAN,
     "SkyReelsV2Transformer3DModel": SKYREELS,
     "LTXVideoTransformer3DModel": LTX,
+    "LTX2VideoTransformer3DModel": LTX2,
+    "MiniMaxH3Transformer3DModel": H3,
     "HunyuanVideoTransformer3DModel": HUNYUAN_VIDEO,
     "HunyuanVideo15Transformer3DModel": HUNYUAN_VIDEO_15,
     "FluxTransformer2DModel": FLUX,
@@ -295,101 +337,3 @@ def original_names(denoiser: nn.Module) -> DenoiserNames:
     known = (_BY_CLASS[base.__name__] for base in type(denoiser).__mro__ if base.__name__ in _BY_CLASS)
     names = next(known, DenoiserNames(files=(), comfyui_lora=None))
     return names(denoiser.config) if callable(names) else names
-
-
-_RESIDUAL = {"norm1": "residual.0", "conv1": "residual.2", "norm2": "residual.3", "conv2": "residual.6"}
-
-
-def namings(model: Any, stored: Shapes) -> tuple[Naming, ...]:
-    """Those to try for any component, on a file with these tensors. The first is the library's own."""
-    encoder = _ENCODERS.get(type(model).__name__)
-    return (Naming(), *(encoder(model.config, stored) if encoder else original_names(model).files))
-
-
-def _wan_vae(config: Any, stored: Shapes) -> tuple[Naming, ...]:
-    """diffusers' converter knows only Wan 2.1's VAE, whose layers are one list. Wan 2.2 has a list for each stage."""
-    resnets = config.num_res_blocks
-
-    def decoder_layer(match: re.Match[str]) -> str:
-        stage, layer = int(match[1]), int(match[2] or resnets + 1)
-        return (
-            f"upsamples.{stage}.upsamples.{layer}."
-            if config.is_residual
-            else f"upsamples.{stage * (resnets + 2) + layer}."
-        )
-
-    rules = (
-        (r"(resnets\.\d+|down_blocks\.\d+)\.(norm[12]|conv[12])\.", lambda match: f"{match[1]}.{_RESIDUAL[match[2]]}."),
-        (r"\.conv_shortcut\.", ".shortcut."),
-        (r"down_blocks\.(\d+)\.resnets\.", r"downsamples.\1.downsamples."),
-        (r"down_blocks\.(\d+)\.downsampler\.", rf"downsamples.\1.downsamples.{resnets}."),
-        (r"down_blocks\.", "downsamples."),
-        (r"up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)\.", decoder_layer),
-        (r"mid_block\.resnets\.(\d)\.", lambda match: f"middle.{2 * int(match[1])}."),
-        (r"mid_block\.attentions\.0\.", "middle.1."),
-        (r"\.conv_in\.", ".conv1."),
-        (r"\.norm_out\.", ".head.0."),
-        (r"\.conv_out\.", ".head.2."),
-        (r"^quant_conv\.", "conv1."),
-        (r"^post_quant_conv\.", "conv2."),
-    )
-    return (Naming(rules),)
-
-
-def _ltx_vae(config: Any, stored: Shapes) -> tuple[Naming, ...]:
-    """Its layers were rearranged twice. diffusers' converter tells the versions apart, and needs only shapes."""
-    from diffusers.loaders.single_file_utils import convert_ltx_vae_checkpoint_to_diffusers
-
-    names = {name.removeprefix("vae."): name for name in stored if re.match(r"(vae\.)?(encoder|decoder|per_)", name)}
-    if "encoder.conv_out.conv.weight" not in names or not any(".res_blocks." in name for name in names):
-        return ()
-    tensors = {name: torch.empty(stored[whole], device="meta") for name, whole in names.items()}
-    origins = {id(tensor): name for name, tensor in tensors.items()}
-    converted = convert_ltx_vae_checkpoint_to_diffusers({f"vae.{name}": tensor for name, tensor in tensors.items()})
-    table = {name: origins[id(tensor)] for name, tensor in converted.items()}
-    return (Naming(((r".+", lambda match: table.get(match[0], f"<{match[0]}>")),)),)
-
-
-def _hunyuan_vae(config: Any, stored: Shapes) -> tuple[Naming, ...]:
-    """The released file has diffusers' names. ComfyUI saves it under Stable Diffusion's."""
-    last = len(config.block_out_channels) - 1
-    rules = (
-        (r"\.conv_shortcut\.", ".nin_shortcut."),
-        (r"\.conv_norm_out\.", ".norm_out."),
-        (r"mid_block\.attentions\.0\.", "mid.attn_1."),
-        (r"mid_block\.resnets\.(\d)\.", lambda match: f"mid.block_{int(match[1]) + 1}."),
-        (r"\.down_blocks\.", ".down."),
-        (r"\.up_blocks\.(\d+)\.", lambda match: f".up.{last - int(match[1])}."),
-        (r"\.resnets\.", ".block."),
-        (r"\.(down|up)samplers\.0\.", r".\1sample."),
-        (r"\.group_norm\.", ".norm."),
-        (r"\.to_([qkv])\.", r".\1."),
-        (r"\.to_out\.0\.", ".proj_out."),
-    )
-    return (Naming(rules),)
-
-
-def _t5(config: Any, stored: Shapes) -> tuple[Naming, ...]:
-    """ComfyUI uses transformers' names, with the embedding under either of its two. Wan's release has its own."""
-    wan = (
-        (r"^shared\.", "token_embedding."),
-        (r"^encoder\.final_layer_norm\.", "norm."),
-        (r"^encoder\.block\.", "blocks."),
-        (r"layer\.0\.layer_norm\.", "norm1."),
-        (r"layer\.1\.layer_norm\.", "norm2."),
-        (r"layer\.0\.SelfAttention\.relative_attention_bias\.", "pos_embedding.embedding."),
-        (r"layer\.0\.SelfAttention\.", "attn."),
-        (r"layer\.1\.DenseReluDense\.wi_0\.", "ffn.gate.0."),
-        (r"layer\.1\.DenseReluDense\.wi_1\.", "ffn.fc1."),
-        (r"layer\.1\.DenseReluDense\.wo\.", "ffn.fc2."),
-    )
-    return Naming(((r"^shared\.", "encoder.embed_tokens."),)), Naming(wan)
-
-
-_ENCODERS: dict[str, Callable[[Any, Shapes], tuple[Naming, ...]]] = {
-    "AutoencoderKLWan": _wan_vae,
-    "AutoencoderKLLTXVideo": _ltx_vae,
-    "AutoencoderKLHunyuanVideo": _hunyuan_vae,
-    "T5EncoderModel": _t5,
-    "UMT5EncoderModel": _t5,
-}

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from finetune.config.model import ModelSettings
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.weights.original_names import namings
 from finetune.weights.single_file import SingleFileSource
+from finetune.weights.single_file.names import namings
 from finetune.weights.source import ModelSource
 from finetune.weights.tensors import SafetensorsWeights
 from tests.support import single_files

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError
-from finetune.weights.original_names import Shapes, TensorMap, namings
+from finetune.weights.original_names import Shapes, TensorMap
+from finetune.weights.single_file.names import namings
 from finetune.weights.single_file.scaled_fp8 import BOOKKEEPING, check_quantisation
 from finetune.weights.tensors import Header
 
