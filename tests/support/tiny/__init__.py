@@ -34,6 +34,7 @@ VARIANTS = {
     "cosmos25-t2v": "cosmos:predict25",
     "cosmos25-i2v": "cosmos:predict25_i2v",
     "flux": "flux:dev",
+    "h3": "h3:t2v",
 }
 # One variant for each family class. `make test` trains these, and `make test-full` all.
 ONE_OF_EACH_CLASS = (
