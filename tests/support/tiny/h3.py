@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import torch
 from diffusers import (
     AutoencoderKLMiniMaxH3,
     AutoencoderKLMiniMaxH3Audio,
@@ -130,11 +129,12 @@ class Saved:
         index = json.loads(MiniMaxH3ModularPipeline().to_json_string()) | {"reference_image_short_edge": REFERENCE_EDGE}
         for name, component in self.components.items():
             component.save_pretrained(folder / name)
-        self.components["tokenizer"].save_pretrained(folder / "processor")
+        processor = folder / "processor"
+        self.components["tokenizer"].save_pretrained(processor)
         shared = PATCHES | {"size": {"shortest_edge": 32**2, "longest_edge": 4096**2}}
         shared["processor_class"] = "Qwen3VLProcessor"
-        _write(folder / "processor/preprocessor_config.json", shared, image_processor_type="Qwen2VLImageProcessor")
-        _write(folder / "processor/video_preprocessor_config.json", shared, video_processor_type="Qwen3VLVideoProcessor")
+        _write(processor / "preprocessor_config.json", shared, image_processor_type="Qwen2VLImageProcessor")
+        _write(processor / "video_preprocessor_config.json", shared, video_processor_type="Qwen3VLVideoProcessor")
         classes = {name: type(component) for name, component in self.components.items()}
         kinds = {name: [kind.__module__.partition(".")[0], kind.__name__] for name, kind in classes.items()}
         for name, kind in (kinds | {"processor": ["transformers", "Qwen3VLProcessor"]}).items():
