@@ -5,14 +5,13 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from finetune.artifacts.sizes import run_sample_size
 from finetune.core.batch import Tensors
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import live_pipeline, watched_modules
 from finetune.errors import UserError
+from finetune.families.requests import Generated
 from finetune.memory.out_of_memory import explaining
 from finetune.parallel.gathering import all_ranks
 from finetune.parallel.lockstep import Lockstep
@@ -37,13 +36,13 @@ def generate_video(run: Run, arguments: Mapping[str, Any], stop: Callable[[], bo
     all_ranks("trainer.generate", patient=True)
     try:
         with explaining(lambda _: _OUT_OF_MEMORY), run.state.averaged() if ema else nullcontext():
-            frames = _frames(run, spec, stop)
+            made = _generate(run, spec, stop)
     finally:
         free_memory(runtime.device)
-    return Video(frames.numpy(), frame_rate(recipe.data, family))
+    return Video.of(made, frame_rate(recipe.data, family))
 
 
-def _frames(run: Run, spec: VideoSpec, stop: Callable[[], bool]) -> Tensor:
+def _generate(run: Run, spec: VideoSpec, stop: Callable[[], bool]) -> Generated:
     recipe, family, comm = run.recipe, run.family, run.runtime.comm
     texts = comm.together(lambda: _encode_texts(run, [spec.prompt, spec.negative_prompt]))
     request = spec.request(texts.__getitem__, family, recipe)

@@ -19,7 +19,7 @@ from finetune.data import Sample
 from finetune.data.attachments import decode_attachments
 from finetune.data.decoding import Request, decode
 from finetune.engine.run import Run
-from finetune.engine.sample_videos import Generate, cached_text, write_inputs
+from finetune.engine.sample_videos import Generate, cached_text, sound_entry, write_inputs
 from finetune.errors import UserError, counted
 from finetune.families.base import Family
 from finetune.families.requests import SampleRequest
@@ -91,15 +91,15 @@ class HeldOutRollout:
     def make(self, generate: Generate, keep: bool) -> dict[str, Any]:
         run, step, real = self.run, self.run.progress.step, self._real_frames()
         request = self._request(real)
-        generated = generate(request).numpy()
+        made = generate(request)
         if not keep:
             return {}
-        files = dict(zip(("file", "truth"), run.folder.rollout_videos(step, self.index), strict=True))
-        for file, frames in zip(files.values(), (generated, real), strict=True):
-            write_video(file, frames, frame_rate(run.recipe.data, run.family))
+        (file, truth), fps = run.folder.rollout_videos(step, self.index), frame_rate(run.recipe.data, run.family)
+        write_video(file, made.frames, fps, audio=made.audio, sample_rate=made.sample_rate)
+        write_video(truth, real, fps)
         inputs = {name: pixels.numpy() for name, pixels in request.inputs.items()}
-        outcome: dict[str, Any] = {name: run.folder.relative(file) for name, file in files.items()}
-        return outcome | write_inputs(run, f"rollout-{self.index:02d}", inputs) | self._score(generated, real)
+        outcome = {"file": run.folder.relative(file), "truth": run.folder.relative(truth)} | sound_entry(made)
+        return outcome | write_inputs(run, f"rollout-{self.index:02d}", inputs) | self._score(made.frames.numpy(), real)
 
     def _real_frames(self) -> np.ndarray:
         """As the VAE got them."""

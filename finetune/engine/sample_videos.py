@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from finetune.artifacts.video import write_picture, write_video
 from finetune.core.bars import show_sampling
@@ -17,14 +17,14 @@ from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.errors import UserError
-from finetune.families.requests import SampleRequest
+from finetune.families.requests import Generated, SampleRequest
 from finetune.parallel.lockstep import Lockstep, PeerLeft
 from finetune.sampling.rollout import generate
 from finetune.sampling.specs import VideoSpec, frame_rate, pictures_of
 
 log = logging.getLogger(__name__)
 
-Generate = Callable[[SampleRequest], Tensor]
+Generate = Callable[[SampleRequest], Generated]
 
 
 class VideoJob(Protocol):
@@ -60,13 +60,17 @@ class PromptVideo:
     def make(self, generate: Generate, keep: bool) -> dict[str, Any]:
         run = self.run
         request = self.spec.request(cached_text(run), run.family, run.recipe)
-        frames = generate(request)
+        made = generate(request)
         if not keep:
             return {}
         inputs = write_inputs(run, f"{self.index:02d}", pictures_of(request))
-        file = run.folder.sample_video(run.progress.step, self.index)
-        write_video(file, frames, frame_rate(run.recipe.data, run.family))
-        return {"file": run.folder.relative(file)} | inputs
+        file, fps = run.folder.sample_video(run.progress.step, self.index), frame_rate(run.recipe.data, run.family)
+        write_video(file, made.frames, fps, audio=made.audio, sample_rate=made.sample_rate)
+        return {"file": run.folder.relative(file)} | sound_entry(made) | inputs
+
+
+def sound_entry(made: Generated) -> dict[str, Any]:
+    return {} if made.audio is None else {"audio": True}
 
 
 def cached_text(run: Run) -> Callable[[str], Tensors]:
@@ -166,7 +170,7 @@ class VideoSampler:
         if keep:
             self._made[index] = outcome
 
-    def _generate(self, request: SampleRequest) -> Tensor:
+    def _generate(self, request: SampleRequest) -> Generated:
         run, recipe = self._run, self._run.recipe
         return generate(
             run.family, self._pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device

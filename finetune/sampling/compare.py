@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from finetune.artifacts.base_model import used_components
 from finetune.artifacts.checkpoint import Checkpoints
@@ -25,7 +24,7 @@ from finetune.core.files import write_text
 from finetune.core.memory import free_memory
 from finetune.errors import UserError, writing_to
 from finetune.families.base import Family
-from finetune.families.requests import SampleRequest
+from finetune.families.requests import Generated, SampleRequest
 from finetune.memory.out_of_memory import explaining_sampling
 from finetune.models.checks import check_library
 from finetune.models.prepare import with_other_experts
@@ -94,13 +93,17 @@ def sample_runs(
     row_labels = [_row_label(runs, place, step, ema) for place, step in rows]
     grid = Grid(row_labels, [_column_label(prompts, *column) for column in columns], runs[0].specs[0].size)
     for place, run in enumerate(runs):
-        for video, frames in _generate(run, [video for video in files if video.run == place]):
+        for video, made in _generate(run, [video for video in files if video.run == place]):
             with writing_to(folder, _ELSEWHERE):
-                write_video(folder / files[video], frames, run.fps)
+                write_video(folder / files[video], made.frames, run.fps, audio=made.audio, sample_rate=made.sample_rate)
             log.info("Wrote %s", folder / files[video])
-            grid.place(rows.index((place, video.step)), columns.index((video.prompt, video.strength)), frames)
+            grid.place(rows.index((place, video.step)), columns.index((video.prompt, video.strength)), made.frames)
+    # Several soundtracks at once would be noise, and any one of them would seem to be that of all.
+    audio = made.audio if len(files) == 1 else None
+    if len(files) > 1 and any(run.family.audio for run in runs):
+        log.info("The grid has no sound. To hear a video, play its own file.")
     with writing_to(folder, _ELSEWHERE):
-        write_video(folder / _GRID, grid.frames, runs[0].fps)
+        write_video(folder / _GRID, grid.frames, runs[0].fps, audio=audio, sample_rate=made.sample_rate)
         write_text(folder / _SETTINGS, json.dumps(_settings(runs, files, ema), indent=1) + "\n")
     return folder / _GRID
 
@@ -132,7 +135,7 @@ def _open_runs(
     return runs
 
 
-def _generate(run: _Run, videos: Sequence[_Video]) -> Iterator[tuple[_Video, Tensor]]:
+def _generate(run: _Run, videos: Sequence[_Video]) -> Iterator[tuple[_Video, Generated]]:
     """The run's model lives only as long as this is read, so two runs never share the memory."""
     recipe, family, precision = run.recipe, run.family, run.recipe.train.precision
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -145,15 +148,15 @@ def _generate(run: _Run, videos: Sequence[_Video]) -> Iterator[tuple[_Video, Ten
         pipeline = family.pipeline(denoisers, device, text=False)
     show_sampling(pipeline)
     # At strength 0 every step is the pretrained model, unless the family trains modules of its own.
-    same_base, base = not any(family.added_modules(one.name) for one in family.denoisers), dict[int, Tensor]()
+    same_base, base = not any(family.added_modules(one.name) for one in family.denoisers), dict[int, Generated]()
     for video in videos:
         is_base = video.strength == 0 and same_base
-        if not is_base or (frames := base.get(video.prompt)) is None:
+        if not is_base or (made := base.get(video.prompt)) is None:
             with explaining_sampling(device), model.at(run.saved[video.step], video.strength):
-                frames = generate(family, pipeline, requests[video.prompt], recipe.objective, precision, device)
+                made = generate(family, pipeline, requests[video.prompt], recipe.objective, precision, device)
         if is_base:
-            base[video.prompt] = frames
-        yield video, frames
+            base[video.prompt] = made
+        yield video, made
 
 
 def _encode(run: _Run, device: torch.device) -> list[SampleRequest]:

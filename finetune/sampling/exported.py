@@ -50,8 +50,8 @@ class ExportedModel:
         with explaining(lambda _: _OUT_OF_MEMORY), self._model.at(self._saved, 1.0):
             request = spec.request(self._text_encoder(), family, recipe)
             free_memory(device)
-            frames = generate(family, self._pipeline, request, recipe.objective, self._precision, device)
-        return Video(frames.numpy(), frame_rate(recipe.data, family))
+            made = generate(family, self._pipeline, request, recipe.objective, self._precision, device)
+        return Video.of(made, frame_rate(recipe.data, family))
 
     def _text_encoder(self) -> Any:
         encode = self._family.text_encoder(self._device)

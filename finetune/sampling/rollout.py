@@ -21,7 +21,7 @@ from finetune.core.seeding import generator
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.families.parts.schedule import shifted_scheduler
-from finetune.families.requests import SampleRequest
+from finetune.families.requests import Generated, SampleRequest
 from finetune.methods.batches import condition_stream
 from finetune.methods.causal import Predict, roll_out
 from finetune.methods.custom import settings_vary_by_frame
@@ -41,14 +41,14 @@ def generate(
     settings: ObjectiveSettings,
     precision: str,
     device: torch.device,
-) -> Tensor:
-    """uint8 frames [F,H,W,3] on the CPU: by the stock pipeline where it can, and else rolled out."""
+) -> Generated:
+    """By the stock pipeline where it can, and else rolled out, which makes the picture alone."""
     if not needs_rollout(request, settings, family):
-        return family.generate(pipeline, request)
+        return family.generate_with_audio(pipeline, request)
     # For the family's refusals, such as a safety checker's, which a rollout must meet too.
     family.call_arguments(pipeline, replace(request, last_image=None, inputs={}))
     blocks = Rollout(family, pipeline, request, settings, precision, device).blocks()
-    return torch.cat(list(family.decode_blocks(pipeline, blocks)))
+    return Generated(torch.cat(list(family.decode_blocks(pipeline, blocks))))
 
 
 class Rollout:

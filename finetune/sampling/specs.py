@@ -162,6 +162,8 @@ def check_sampler(request: SampleRequest, recipe: Recipe, family: Family, subjec
             raise UserError(f"{refusal} a `decode` method, which {family.name} lacks.")
         if any(stream.scored for stream in family.streams.values()):
             raise UserError(f"{refusal} a family that predicts the video alone, which {family.name} does not.")
+        if family.audio:
+            log.warning("%s will have no sound: the stock pipeline cannot run it, and a rollout makes none.", subject)
 
 
 def _check_size(spec: VideoSpec, objective: ObjectiveSettings, family: Family, subject: str, name: Name) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import ValidationError
@@ -15,6 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.geometry import Size
 from finetune.errors import UserError
 from finetune.families.base import Family
+from finetune.families.requests import Generated
 from finetune.sampling.specs import VideoSpec, check_video, video_spec
 
 _MAY_BE_ARRAYS = ("inputs", "extras")
@@ -24,14 +25,19 @@ _MAY_BE_ARRAYS = ("inputs", "extras")
 class Video:
     frames: np.ndarray  # uint8 [F,H,W,3]
     fps: float
-    audio: None = None  # no family makes sound
+    audio: np.ndarray | None = None  # fp32 [channels,samples] in [-1, 1], where the model makes sound
+    sample_rate: int | None = None
+
+    @classmethod
+    def of(cls, made: Generated, fps: float) -> Self:
+        return cls(made.frames.numpy(), fps, None if made.audio is None else made.audio.numpy(), made.sample_rate)
 
     def save(self, path: str | Path) -> Path:
-        """Write it as an MP4 file."""
+        """Write it as an MP4 file, with its sound."""
         file = Path(path).expanduser()
         if file.suffix.lower() != ".mp4":
             raise UserError(f"A video is saved as MP4, so {file} must end in .mp4. For other formats, use `frames`.")
-        write_video(file, self.frames, self.fps)
+        write_video(file, self.frames, self.fps, audio=self.audio, sample_rate=self.sample_rate)
         return file
 
 

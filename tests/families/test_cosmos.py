@@ -59,7 +59,7 @@ def test_a_rollout_meets_the_checker_too(name, tiny_model):
     def roll_out(prompt):
         return generate(variant.family, pipeline, request(variant, prompt), variant.recipe.objective, "fp32", CPU)
 
-    assert torch.equal(roll_out("a fox"), torch.full((9, 32, 48, 3), 128, dtype=torch.uint8))
+    assert torch.equal(roll_out("a fox").frames, torch.full((9, 32, 48, 3), 128, dtype=torch.uint8))
     with pytest.raises(UserError, match="refuses the prompt"):
         roll_out("a wolf")
     pipeline.safety_checker.check_video_safety = lambda frames: None

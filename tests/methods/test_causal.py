@@ -150,7 +150,7 @@ def test_a_rollout_outlasts_the_positions_in_a_bounded_cache_and_is_decoded_as_i
     whole = variant.family.decode(pipeline, latents)
     model.blocks[0].attn1.register_forward_hook(lambda _, args, out: events.append(args[3][3].key))
     pipeline.vae.decoder.register_forward_hook(lambda *_: events.append("decoded"))
-    frames = generate(variant.family, pipeline, request, variant.recipe.objective, "fp32", CPU)
+    frames = generate(variant.family, pipeline, request, variant.recipe.objective, "fp32", CPU).frames
     assert len(frames) == 37 and (frames.int() - whole.int()).abs().max() <= 1
     assert [isinstance(one, str) for one in events[:4]] == [False, True, True, False]
     assert max(one.shape[1] for one in events if isinstance(one, torch.Tensor)) == 3

@@ -150,10 +150,10 @@ def test_one_chunk_is_the_stock_pipelines_video(tiny_model, monkeypatch):
     pipeline.transformer.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"timestep": kwargs["timestep"].long()}), with_kwargs=True
     )
-    ours = generate(variant.family, pipeline, request, variant.recipe.objective, "fp32", CPU)
+    ours = generate(variant.family, pipeline, request, variant.recipe.objective, "fp32", CPU).frames
     assert (ours.int() - variant.family.generate(pipeline, request).int()).abs().max() <= 1
     unguided = generate(variant.family, pipeline, replace(request, guidance=1), variant.recipe.objective, "fp32", CPU)
-    assert (ours.int() - unguided.int()).abs().max() > 1
+    assert (ours.int() - unguided.frames.int()).abs().max() > 1
 
 
 def test_validation_rolls_out_past_the_trained_length(tiny_model, tmp_path):
