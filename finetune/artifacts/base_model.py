@@ -24,7 +24,7 @@ _OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
 def used_components(family: Family) -> list[str]:
     """Those whose weights training depends on."""
     source, names = family.source, (*family.media_components, *family.text_components)
-    encoders = [name for name in names if name in source.index and source.has_weights(name)]
+    encoders = [name for name in names if name in source.components and source.has_weights(name)]
     return [denoiser.name for denoiser in family.denoisers] + encoders
 
 
@@ -80,8 +80,9 @@ def _weights(family: Family, name: str) -> Weights:
 
 def _stamp(family: Family, name: str) -> str | None:
     """None for weights that a family makes up, and reads from no file."""
-    if family.source.revision and name not in family.settings.files:
-        return family.source.revision  # so that exporting a LoRA downloads no weights
+    source = family.source
+    if source.revision and name not in family.settings.files:  # so that exporting a LoRA downloads no weights
+        return source.revision if source.subfolder(name) == name else f"{source.revision}/{source.subfolder(name)}"
     files: Iterable[Path] | None = getattr(_weights(family, name), "files", None)
     return None if files is None else key_of([(str(file.resolve()), stamp_of(file)) for file in files])
 

@@ -24,9 +24,10 @@ from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
 from finetune.models.adapters import read_lora
+from finetune.weights.index import INDEX
 from finetune.weights.lora import Adapters
 from finetune.weights.lora.arithmetic import adapters_of
-from finetune.weights.source import INDEX, local_path
+from finetune.weights.source import local_path
 
 log = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ from finetune.weights.tensors import Weights
 
 Parts = Mapping[str, Any]  # loaded components, under their names in the pipeline
 
-DENOISERS = ("transformer", "transformer_2")
+DENOISERS = ("transformer", "transformer_2", "transformer_ref")
 _FP32_LIMIT = 2 * 10**9  # parameters: 8 GB
 
 
@@ -78,6 +78,7 @@ class Family(ABC):
 
     name: str
     pipelines: ClassVar[Mapping[str, str]]  # for each task, "t2v" or "i2v", the name of the stock pipeline class
+    workflow: str | None = None  # of a modular pipeline: the one that runs the task
     geometry: Geometry
     audio: AudioGeometry | None = None  # None: the model has no sound
     trains_audio = False  # the recipe's `data.audio`: whether batches hold the stream `audio`
@@ -169,6 +170,10 @@ class Family(ABC):
 
     def assemble(self, parts: Parts) -> Any:
         """The stock pipeline with only these components. With just the text's, it can run `encode_prompt`."""
+        if self.source.is_modular:
+            pipeline = self.pipeline_class(workflow=self.workflow)
+            pipeline.update_components(**parts)
+            return pipeline
         arguments = {}
         for name, parameter in inspect.signature(self.pipeline_class).parameters.items():
             if name in parts:
@@ -340,6 +345,10 @@ class Family(ABC):
         """New modules, initialised, that become attributes of the denoiser and always train."""
         return {}
 
+    def lora_metadata(self) -> dict[str, str]:
+        """What other programs must know to run a LoRA of this run. It goes into the header of each exported file."""
+        return {}
+
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The repeated units that are sharded, recomputed and compiled one by one."""
         return [block for child in model.children() if isinstance(child, nn.ModuleList) for block in child]
@@ -379,7 +388,8 @@ class Family(ABC):
         if self.student:
             parts["scheduler"] = self.student.stock_scheduler()
         dtype = next((getattr(model, "dtype", torch.float32) for model in denoisers.values()), torch.float32)
-        wanted = inspect.signature(self.pipeline_class).parameters
+        modular = self.source.is_modular
+        wanted = self.assemble({}).component_names if modular else inspect.signature(self.pipeline_class).parameters
         for name in self.source.components:
             if name in parts or name not in wanted or (name in self.text_components and not text):
                 continue

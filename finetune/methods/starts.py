@@ -13,7 +13,8 @@ from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
 from finetune.methods.roles import Role
-from finetune.weights.source import INDEX, local_path
+from finetune.weights.index import is_pipeline
+from finetune.weights.source import local_path
 
 _MUST_AGREE = ("in_channels", "out_channels", "text_dim", "image_dim")  # in the configs of two denoisers
 
@@ -60,7 +61,7 @@ def blaming(role: str, start: str | None) -> Iterator[None]:
 def names_a_lora(reference: str) -> bool:
     """A Hub id is taken for a pipeline."""
     path = local_path(reference, "method")
-    return path.exists() and not (path / INDEX).exists()
+    return path.exists() and not is_pipeline(path)
 
 
 def _start(reference: str, recipe: Recipe, family: Family) -> Start:

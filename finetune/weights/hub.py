@@ -12,7 +12,8 @@ class HubSnapshot:
 
     def __init__(self, repository: str, revision: str | None, patterns: list[str]) -> None:
         self.repository = repository
-        self.folder = self._download(patterns, revision)
+        # A glob's star matches slashes too, and some repositories nest whole pipelines inside a component.
+        self.folder = self._download(patterns, revision, ignored="*/*/*")
         self.commit = self.folder.name
 
     @cached_property
@@ -45,12 +46,11 @@ class HubSnapshot:
     def _absent(self, files: Iterable[Path]) -> list[str]:
         return [file.relative_to(self.folder).as_posix() for file in files if not file.is_file()]
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None, ignored: str | None = None) -> Path:
         from huggingface_hub import snapshot_download
 
         with explaining_hub("model.path", self.repository, revision):
-            # A glob's star matches slashes too, and some repositories nest whole pipelines inside a component.
             folder = snapshot_download(
-                self.repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*/*"
+                self.repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         return Path(folder)

@@ -1,7 +1,6 @@
 """A diffusers pipeline on disk or on the Hub, opened one component at a time."""
 
 import inspect
-import json
 import os
 import re
 import reprlib
@@ -17,11 +16,20 @@ from safetensors import safe_open
 from finetune.core.bars import quiet_loading
 from finetune.errors import UserError
 from finetune.weights.hub import HubSnapshot
+from finetune.weights.index import (
+    FETCH_AGAIN,
+    INDEX,
+    INDEXES,
+    MODULAR_INDEX,
+    Origin,
+    is_modular,
+    is_pipeline,
+    read_index,
+    read_json,
+)
 from finetune.weights.tensors import SafetensorsWeights
 
-INDEX = "model_index.json"
 _TOKENIZER = "tokenizer.json"
-_FETCH_AGAIN = "Download it again; in a git clone, run `git lfs pull`."
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}  # of each library's weight files
 _VARIANTS = (None, "fp32", "bf16", "fp16")  # The first that a component has is read.
@@ -50,12 +58,15 @@ class ModelSource:
                 f"`model.revision` is for a model on the Hub, but `model.path`, {path}, is a folder. "
                 "Set `model.revision` to null, or `model.path` to a Hub id."
             )
-        if not (self.folder / INDEX).is_file():
+        if not is_pipeline(self.folder):
             raise UserError(
                 f"`model.path`: {path} has no {INDEX}. Name a whole pipeline in the diffusers layout; "
                 "on the Hub, its name often ends in -Diffusers."
             )
-        self.index = _read_json(self.folder / INDEX)
+        self.index, self._origins = read_index(self.folder)
+        self.is_modular = is_modular(self.index)
+        self.index_name = MODULAR_INDEX if self.is_modular else INDEX
+        self.amended: dict[str, dict[str, Any]] = {}  # by component, what `amend` changed
         self.class_name = str(self.index.get("_class_name", "pipeline with no `_class_name`"))
         self.components = tuple(
             name for name, entry in self.index.items() if isinstance(entry, list) and len(entry) == 2 and all(entry)
@@ -64,10 +75,63 @@ class ModelSource:
         self.misnamed = tuple(name for name in self.components if self._is_llama3_tokenizer(name))
         self.index |= {name: ["transformers", "PreTrainedTokenizerFast"] for name in self.misnamed}
 
+    # A family makes these choices when it is built. Downloads, a run's identity and exports all follow them.
+
+    def has_folder(self, subfolder: str) -> bool:
+        folder = self.folder / subfolder
+        return folder.is_dir() or bool(self.hub and any(file.parent == folder for file in self.hub.listing))
+
+    def read_from(self, name: str, subfolder: str) -> None:
+        """Take the component from another folder of the pipeline than the one that its index names."""
+        if not self.has_folder(subfolder):
+            raise UserError(f"`model.path`: {self.path} has no folder {subfolder}. Download the whole pipeline.")
+        self._origins[name] = Origin(subfolder=subfolder)
+
+    def amend(self, name: str, **config: Any) -> None:
+        """Change the config of a scheduler, where the stored one is not for the denoiser that trains."""
+        self.amended[name] = self.amended.get(name, {}) | config
+
+    def leave_out(self, *names: str) -> None:
+        """These components, if the pipeline has them, are never downloaded, loaded or exported."""
+        self.index |= {name: [None, None] for name in names if name in self.components}
+        self.components = tuple(name for name in self.components if name not in names)
+
+    # Reading
+
+    def location(self, name: str) -> Path:
+        """The component's folder. The pipeline's own is read, whatever repository a modular index names."""
+        origin = self._origins.get(name, Origin())
+        subfolder = origin.subfolder or name
+        if origin.repository in (None, self.path) or self.has_folder(subfolder):
+            return self._with_small_files(self.folder / subfolder)
+        # No recipe pins a second repository, so a run could not be repeated from it.
+        there = "/".join(filter(None, (origin.repository, origin.subfolder)))
+        raise UserError(
+            f"`model.path`: {self.path} does not hold its {name}, and its index names {there} for it. A model is "
+            f"read from one place. In a local copy of the pipeline, put those files in {subfolder}/."
+        )
+
+    def subfolder(self, name: str) -> str:
+        return self.location(name).relative_to(self.folder).as_posix()
+
+    def library(self, name: str) -> str:
+        """An index names a model that is defined beside its pipeline by that pipeline's package, such as `ltx2`."""
+        import diffusers
+
+        library, class_name = self.index[name]
+        if library in WEIGHT_STEMS or library not in dir(diffusers.pipelines):
+            return str(library)
+        component = getattr(getattr(diffusers.pipelines, library), class_name, None)
+        return "diffusers" if inspect.isclass(component) and issubclass(component, diffusers.ModelMixin) else library
+
     def component_class(self, name: str) -> Any:
         if name not in self.components:
-            raise UserError(f"`model.path`: {self.path} has no `{name}` in its {INDEX}. Name a whole pipeline.")
+            raise UserError(
+                f"`model.path`: {self.path} has no `{name}` in its {self.index_name}. Name a whole pipeline."
+            )
         library, class_name = self.index[name]
+        if library != self.library(name):
+            return getattr(import_module(f"diffusers.pipelines.{library}"), class_name)
         # Only these two are imported: a model's files must not choose what code runs.
         if library not in WEIGHT_STEMS or not hasattr(import_module(library), class_name):
             raise UserError(
@@ -79,19 +143,20 @@ class ModelSource:
     def config(self, name: str) -> dict[str, Any]:
         """The component's config. For a diffusers class, its defaults fill the keys that an older file lacks."""
         component = self.component_class(name)
-        files = [self.folder / name / file for file in _CONFIG_NAMES]
-        stored = _read_json(next((file for file in files if file.is_file()), files[0]))
-        if self.index[name][0] != "diffusers":
+        files = [self.location(name) / file for file in _CONFIG_NAMES]
+        stored = read_json(next((file for file in files if file.is_file()), files[0]))
+        if self.library(name) != "diffusers":
             return stored
         parameters = inspect.signature(component.__init__).parameters.values()
-        return {item.name: item.default for item in parameters if item.default is not item.empty} | stored
+        defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
+        return defaults | stored | self.amended.get(name, {})
 
     def has_weights(self, name: str) -> bool:
         return issubclass(self.component_class(name), torch.nn.Module)
 
     def variant(self, name: str) -> str | None:
         """Such as `bf16`, if the pipeline has the component's weights only as `*.bf16.safetensors`."""
-        return self._stored(name).variant if self.index[name][0] in WEIGHT_STEMS else None
+        return self._stored(name).variant if self.library(name) in WEIGHT_STEMS else None
 
     def has_stock_files(self, name: str) -> bool:
         """Whether a copy of `files` would load with a plain `from_pretrained`."""
@@ -99,7 +164,7 @@ class ModelSource:
 
     def own_weight_files(self, name: str) -> tuple[Path, ...]:
         """The weights that are read from the pipeline itself for this component, downloaded or not."""
-        if name not in self.components or self.index[name][0] not in WEIGHT_STEMS or not self.has_weights(name):
+        if name not in self.components or self.library(name) not in WEIGHT_STEMS or not self.has_weights(name):
             return ()
         files = self._stored(name).files
         if self.hub and self.hub.listing:
@@ -117,12 +182,12 @@ class ModelSource:
     def files(self, name: str) -> tuple[Path, ...]:
         """Every file that loading the component reads."""
         weights = self.weight_files(name) if self.has_weights(name) else ()
-        small = [file for file in (self.folder / name).glob("*") if file.suffix in _SMALL_SUFFIXES]
+        small = [file for file in self.location(name).glob("*") if file.suffix in _SMALL_SUFFIXES]
         return (*sorted(file for file in small if not file.name.startswith(".")), *weights)
 
     def optional_file(self, name: str, file: str) -> Path | None:
         """A file in the component's folder that most models do not have."""
-        path = self.folder / name / file
+        path = self.location(name) / file
         if self.hub and path in self.hub.listing:
             self.hub.fetch([path])
         return path if path.is_file() else None
@@ -131,7 +196,7 @@ class ModelSource:
         """The component's folder, with its weights in it."""
         if self.has_weights(name):
             self.weights(name)
-        return self.folder / name
+        return self.location(name)
 
     def weights(self, name: str) -> SafetensorsWeights:
         unused = getattr(self.component_class(name), "_keys_to_ignore_on_load_unexpected", None)
@@ -141,11 +206,11 @@ class ModelSource:
         """The component as the stock pipeline would load it, on the CPU. A model comes frozen."""
         component = self.component_class(name)
         if not self.has_weights(name):
-            return _load_weightless(component, self.folder / name)
+            return _load_weightless(component, self.location(name), self.amended.get(name, {}))
         weights = self.weights(name)  # Reading the headers names a damaged file before a library trips over it.
         # A mapped file takes no memory on its way to a GPU, so that is preferred where the system allows it.
         if self.has_stock_files(name) and _can_map(weights.files):
-            model = self._from_pretrained(name, self.folder / name, dtype=dtype, use_safetensors=True)
+            model = self._from_pretrained(name, self.location(name), dtype=dtype, use_safetensors=True)
         else:
             model = self._from_pieces(name, weights, dtype)
         return model.eval().requires_grad_(False)
@@ -158,7 +223,7 @@ class ModelSource:
                     folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
                 )
         except OSError as error:
-            raise UserError(f"`model.path`: cannot read {self.folder / name} ({error}). {_FETCH_AGAIN}") from None
+            raise UserError(f"`model.path`: cannot read {self.location(name)} ({error}). {FETCH_AGAIN}") from None
         if unfilled := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             self._refuse_unfilled(name, unfilled)
         return model
@@ -167,7 +232,7 @@ class ModelSource:
         """Holds the model in `dtype`, and one stored tensor more."""
         from accelerate import init_empty_weights
 
-        component, from_diffusers = self.component_class(name), self.index[name][0] == "diffusers"
+        component, from_diffusers = self.component_class(name), self.library(name) == "diffusers"
         # The modules that `from_pretrained` keeps in fp32. transformers does so only where fp16 would overflow.
         exact = set(component._keep_in_fp32_modules or ()) if from_diffusers or dtype == torch.float16 else set()
 
@@ -190,20 +255,20 @@ class ModelSource:
     def _refuse_missing(self, name: str, missing: list[Path]) -> None:
         if missing:
             raise UserError(
-                f"`model.path`: {self.path} lacks {name}/{missing[0].name}. Download the whole pipeline. Only "
-                "safetensors weights are read; diffusers' `save_pretrained` converts .bin files."
+                f"`model.path`: {self.path} lacks {self.subfolder(name)}/{missing[0].name}. Download the whole "
+                "pipeline. Only safetensors weights are read; diffusers' `save_pretrained` converts .bin files."
             )
 
     def _refuse_unfilled(self, name: str, keys: list[str]) -> NoReturn:
         raise UserError(
-            f"`model.path`: the weights in {self.folder / name} do not fit its config.json. Of those that a "
+            f"`model.path`: the weights in {self.location(name)} do not fit its config.json. Of those that a "
             f"{self.index[name][1]} needs, {len(keys)} are missing or of another shape, such as {min(keys)}. "
             "Download it again."
         )
 
     def _build(self, name: str) -> Any:
         component = self.component_class(name)
-        if self.index[name][0] == "diffusers":
+        if self.library(name) == "diffusers":
             return component.from_config(self.config(name))
         return component(self._text_config(name))
 
@@ -213,8 +278,8 @@ class ModelSource:
     def _stored(self, name: str) -> _Stored:
         """The first variant of which the pipeline has any file. An index alone may be left of one that it lacks."""
         self.component_class(name)  # refuses a component that is absent, or of another library
-        stem, listing = self.folder / name / WEIGHT_STEMS[self.index[name][0]], self.hub.listing if self.hub else ()
-        for variant in _VARIANTS:
+        stem, listing = self.location(name) / WEIGHT_STEMS[self.library(name)], self.hub.listing if self.hub else ()
+        for variant in (self._origins.get(name, Origin()).variant, *_VARIANTS):
             files = _variant_files(stem, variant)
             if any(file in listing or file.is_file() for file in files):
                 return _Stored(variant, files)
@@ -225,18 +290,27 @@ class ModelSource:
 
         See https://github.com/huggingface/transformers/issues/45488.
         """
-        file = self.folder / name / _TOKENIZER
-        if self.index[name][1] not in ("LlamaTokenizer", "LlamaTokenizerFast") or not file.is_file():
+        if self.index[name][1] not in ("LlamaTokenizer", "LlamaTokenizerFast"):
             return False
-        splitter = _read_json(file).get("pre_tokenizer") or {}
+        if not (file := self.location(name) / _TOKENIZER).is_file():
+            return False
+        splitter = read_json(file).get("pre_tokenizer") or {}
         return any(step.get("type") == "ByteLevel" for step in splitter.get("pretokenizers", [splitter]))
+
+    def _with_small_files(self, folder: Path) -> Path:
+        """Opening the pipeline fetched those of its top folders alone."""
+        if self.hub and folder.parent != self.folder:
+            self.hub.fetch(
+                file for file in self.hub.listing if file.parent == folder and file.suffix in _SMALL_SUFFIXES
+            )
+        return folder
 
     def _open_hub(self, revision: str | None) -> HubSnapshot:
         if self.folder.is_file():
             raise UserError(f"`model.path`: {self.path} is a file. Name the folder of a diffusers pipeline.")
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path):
             raise UserError(f"`model.path`: the folder {self.path} does not exist. Name a folder, or a Hub id.")
-        return HubSnapshot(self.path, revision, [INDEX, *(f"*/*{suffix}" for suffix in _SMALL_SUFFIXES)])
+        return HubSnapshot(self.path, revision, [*INDEXES, *(f"*/*{suffix}" for suffix in _SMALL_SUFFIXES)])
 
 
 def local_path(text: str, key: str) -> Path:
@@ -258,7 +332,7 @@ def _variant_files(stem: Path, variant: str | None) -> tuple[Path, ...]:
     """The shards that the variant's index names, or else its one file. Older indexes have the variant further left."""
     tag = f".{variant}" if variant else ""
     for index in (Path(f"{stem}.safetensors.index{tag}.json"), Path(f"{stem}.safetensors{tag}.index.json")):
-        if index.is_file() and (shards := _read_json(index).get("weight_map")):
+        if index.is_file() and (shards := read_json(index).get("weight_map")):
             return tuple(stem.parent / shard for shard in sorted(set(shards.values())))
     return (Path(f"{stem}{tag}.safetensors"),)
 
@@ -278,26 +352,16 @@ def _can_map(files: tuple[Path, ...]) -> bool:
     return True
 
 
-def _load_weightless(component: Any, folder: Path) -> Any:
+def _load_weightless(component: Any, folder: Path, changes: dict[str, Any]) -> Any:
     """A tokenizer, a scheduler or the like. Without its vocabulary, a tokenizer would load, and know no word."""
     try:
-        loaded = component.from_pretrained(folder)
+        loaded = component.from_pretrained(folder, **changes)
     except ImportError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise UserError(f"`model.path`: cannot read {folder} ({error}). {_FETCH_AGAIN}") from None
+        raise UserError(f"`model.path`: cannot read {folder} ({error}). {FETCH_AGAIN}") from None
     vocabulary = [file for file in getattr(loaded, "vocab_files_names", {}).values() if file != _TOKENIZER]
     missing = [file for file in vocabulary if not (folder / file).is_file()]
     if missing and not (folder / _TOKENIZER).is_file():
-        raise UserError(f"`model.path`: {folder} has neither {_TOKENIZER} nor {missing[0]}. {_FETCH_AGAIN}")
+        raise UserError(f"`model.path`: {folder} has neither {_TOKENIZER} nor {missing[0]}. {FETCH_AGAIN}")
     return loaded
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"`model.path`: cannot read {path} ({error}). {_FETCH_AGAIN}") from None
-    if not isinstance(values, dict):
-        raise UserError(f"`model.path`: {path} is not a JSON object. Download it again.")
-    return values

@@ -97,7 +97,7 @@ def _through_pipeline(folder: Path, family: Family, name: str, model: Any) -> No
     mixin = next(base for base in family.pipeline_class.__mro__ if "load_lora_weights" in vars(base))
     pipeline = type("Pipeline", (mixin,), {"__init__": object.__init__, "components": {}, "hf_device_map": None})()
     vars(pipeline).update({"text_encoder": None, "transformer": model, name: model})
-    second = {"load_into_transformer_2": True} if name == "transformer_2" else {}
+    second = {} if name == "transformer" else {f"load_into_{name}": True}
     pipeline.load_lora_weights(str(folder), weight_name=LORA_FILE, **second)
 
 

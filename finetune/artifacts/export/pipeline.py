@@ -16,10 +16,11 @@ from finetune.config.model import LoraSettings
 from finetune.families.base import Family
 from finetune.families.parts.schedule import Student
 from finetune.models.skeleton import skeleton
+from finetune.weights.index import INDEX, as_modular
 from finetune.weights.lora import Adapters
 from finetune.weights.lora.arithmetic import adapters_of, merge_adapter_, without_adapters
 from finetune.weights.lora.locate import ADDED_FILE
-from finetune.weights.source import INDEX, WEIGHT_STEMS, ModelSource
+from finetune.weights.source import WEIGHT_STEMS, ModelSource
 
 
 def write_pipeline(folder: Path, family: Family, trained: TrainedTensors, lora: LoraSettings | None) -> None:
@@ -80,9 +81,9 @@ def write_model(
 
 
 def copy_component(source: ModelSource, name: str, folder: Path) -> None:
-    original = source.folder / name
+    original = source.location(name)
     folder.mkdir()
-    if source.index[name][0] not in WEIGHT_STEMS:
+    if source.library(name) not in WEIGHT_STEMS:
         # Such as a safety checker. It stays in the pipeline, with whatever files the base model has for it.
         for file in filter(Path.is_file, original.rglob("*")):
             copy = folder / file.relative_to(original)
@@ -93,12 +94,15 @@ def copy_component(source: ModelSource, name: str, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
     else:
         weights = source.weights(name)
-        save_shards(weights.keys(), weights.read, folder, WeightFiles(WEIGHT_STEMS[source.index[name][0]]))
+        save_shards(weights.keys(), weights.read, folder, WeightFiles(WEIGHT_STEMS[source.library(name)]))
         shutil.copyfile(original / "config.json", folder / "config.json")
+    if name in source.amended:
+        config = folder / source.component_class(name).config_name
+        _write_config(json.loads(config.read_bytes()) | source.amended[name], config)
 
 
 def write_index(source: ModelSource, folder: Path) -> None:
-    _write_config(source.index, folder / INDEX)
+    _write_config(as_modular(source.index) if source.is_modular else source.index, folder / source.index_name)
 
 
 def stored_config(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def _denoisers_at_hand(family: Family) -> list[str]:
     """A LoRA is exported from configs alone, so weights that are not on this machine are not asked for."""
     source, replaced = family.source, family.settings.files
     names = (denoiser.name for denoiser in family.denoisers)
-    return [name for name in names if name in replaced or any((source.folder / name).glob("*.safetensors"))]
+    return [name for name in names if name in replaced or any(source.location(name).glob("*.safetensors"))]
 
 
 def choose_step(run: Path, wanted: Step, checkpoints: list[int], ema: bool) -> int:
