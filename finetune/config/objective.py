@@ -130,12 +130,24 @@ class ObjectiveSettings(Section):
         ge=1,
         le=100,
     )
+    guidance: float | None = key(
+        None,
+        "For a guidance-distilled model: the CFG scale that it has built in, and that training keeps. It costs a "
+        "second forward pass, without gradients. 1 is the plain loss.",
+        unset="off; on for MiniMax H3",
+        ge=1,
+        le=100,
+    )
     loss: str | None = key(None, "A custom loss function, as `package.module:name`.", unset="mean squared error (MSE)")
     noise_levels: str | None = key(
         None,
         "A custom function that draws the noise levels (timesteps), as `package.module:name`.",
         unset="as `objective.timesteps` says",
     )
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance is not None and self.guidance > 1
 
     def levels_within(self, served: tuple[float, float]) -> tuple[float, float]:
         """The part of a denoiser's noise levels that is trained. It is empty unless the first is the lower."""

@@ -40,6 +40,7 @@ class Drawn:
     mask: Tensor  # [1,F,H,W]
     context_levels: Tensor  # [F]: for the chunk that starts at each frame
     conditions: Tensors
+    null_text: Tensors  # with `objective.guidance`
     extras: Tensors
     text_tokens: int | None
 
@@ -76,7 +77,9 @@ class BatchBuilder:
         dropout = self.caption_dropout if sample.options.caption_dropout is None else sample.options.caption_dropout
         dropped = level is None and chance("caption dropout") < dropout
         caption = "" if dropped else sample.captions[int(chance("caption") * len(sample.captions))]
-        text = self.cache.text(caption)
+        text, null_text = self._text(sample, caption), {}
+        if self.settings.guided:
+            null_text = self.family.restore_text(self._text(sample, ""))
 
         frames = cached.mean.shape[1]
         conditions = cached.conditions | self.family.restore_text(text)
@@ -95,6 +98,7 @@ class BatchBuilder:
             mask=mask * ~given[:, None, None],
             context_levels=context_noise * torch.rand(frames, generator=source("context")),
             conditions=conditions,
+            null_text=null_text,
             extras=cached.extras,
             text_tokens=self.family.text_tokens(text) if self.counts_text else None,
         )
@@ -151,7 +155,18 @@ class BatchBuilder:
         if self.settings.causal:
             batch = causal_batch(batch, self.settings.causal, self.family)
             weights[VIDEO] = F.pad(weights[VIDEO], (0, 0, 0, 0, batch.noisy.shape[2] - frames, 0))
-        return WorkItem(batch=batch, weights=weights, rng=rng, bucket=bucket, filler=filler)
+        return WorkItem(
+            batch=batch,
+            weights=weights,
+            rng=rng,
+            bucket=bucket,
+            filler=filler,
+            guidance=self.settings.guidance or 1.0,
+            null_text=_stacked([sample.null_text for sample in samples], filler),
+        )
+
+    def _text(self, sample: Sample, caption: str) -> Tensors:
+        return self.cache.text(caption)
 
     def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> Tensor:
         """Which latent frames are clean context, [F]. Each kind is drawn by itself, and some frame is always scored."""

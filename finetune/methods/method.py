@@ -13,6 +13,7 @@ from finetune.core.batch import VIDEO, Batch, StreamSpec, Tensors
 from finetune.core.objective import Objective
 from finetune.families.base import Family
 from finetune.methods.custom import LossFunction, custom_errors
+from finetune.methods.guidance import guidance_remover
 from finetune.methods.roles import Models, Role
 from finetune.methods.work_item import Rng, WorkItem
 
@@ -56,9 +57,12 @@ class Method:
         return item
 
     def loss(self, item: WorkItem, models: Models, rng: Rng) -> Loss:
-        """One forward pass, and the squared error of every stream that is scored."""
-        batch = item.batch if item.preserved is None else _held_to_base(item.batch, item.preserved, models)
-        predictions = models.predict_streams(models.turn, batch)
+        """One forward pass with gradients, and the squared error of every stream that is scored."""
+        batch, unguided = item.batch, guidance_remover(item, models)
+        if item.preserved is not None:
+            base = unguided(models.predict_streams(models.turn, batch, adapters=False))
+            batch = _held_to_base(batch, item.preserved, base)
+        predictions = unguided(models.predict_streams(models.turn, batch))
 
         if self.custom_loss and not item.filler:
             errors, values = custom_errors(self.custom_loss, predictions[VIDEO], batch)
@@ -74,9 +78,9 @@ class Method:
         return Loss(total, values)
 
 
-def _held_to_base(batch: Batch, preserved: Tensor, models: Models) -> Batch:
+def _held_to_base(batch: Batch, preserved: Tensor, base: Tensors) -> Batch:
     """The target of a `preserved` sample is what the model predicts without its LoRA."""
-    base, chosen = models.predict_streams(models.turn, batch, adapters=False), preserved.view(-1, 1, 1, 1, 1)
+    chosen = preserved.view(-1, 1, 1, 1, 1)
     streams = {
         name: replace(stream, target=torch.where(chosen, base[name], stream.target)) if name in base else stream
         for name, stream in batch.streams.items()

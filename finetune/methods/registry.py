@@ -73,6 +73,7 @@ def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss
     method.configure(recipe)
     _check_roles(method, family)
     _check_preserve(method, recipe)
+    _check_guidance(method, recipe)
     _check_streams(method, family, recipe.data.inputs)
 
 
@@ -168,6 +169,19 @@ def _check_preserve(method: Method, recipe: Recipe) -> None:
         raise UserError(f"{subject} and so needs two forward passes, but `parallel.pipeline` runs one. Remove that.")
     if all(source.role != "train" for source in recipe.data.sources):
         raise UserError(f"{subject} and no source teaches anything. Add one with `role: train`.")
+
+
+def _check_guidance(method: Method, recipe: Recipe) -> None:
+    if not recipe.objective.guided:
+        return
+    subject = f"`objective.guidance` is {recipe.objective.guidance:g}"
+    if type(method).loss is not Method.loss:
+        raise UserError(f"{subject}, but {name_of(method)} has a loss of its own, which would ignore it. Set it to 1.")
+    if recipe.parallel.pipeline > 1:
+        raise UserError(
+            f"{subject}, and so needs two forward passes, but `parallel.pipeline` runs one. Remove that key: FSDP2 "
+            "shards the model too."
+        )
 
 
 def _check_streams(method: Method, family: Family, inputs: Mapping[str, str]) -> None:

@@ -1,7 +1,7 @@
 """What a method is given: one micro-batch, and random numbers that are the same on any hardware."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -51,6 +51,8 @@ class WorkItem:
     longest: int = 0  # under FSDP2, the most latent frames among the items that the ranks run together with this one
     sample_weights: Tensor | None = None  # [B]: the sources' `weight`, which the engine multiplies the losses by
     preserved: Tensor | None = None  # [B] bool: of `role: preserve`. None, on all ranks, if the update holds none.
+    guidance: float = 1.0  # `objective.guidance`
+    null_text: Tensors = field(default_factory=dict)  # above 1: the null prompt, in place of the conditions so named
 
     def mean(self, errors: Tensor, stream: str = VIDEO) -> Tensor:
         """Errors [B,C,F,H,W] as each sample's weighted mean, [B]. The chunks of a clip add up to the clip's mean."""
@@ -59,9 +61,10 @@ class WorkItem:
     def map(self, change: Callable[[Tensor], Tensor]) -> "WorkItem":
         """A copy with `change` applied to every tensor."""
         weights = {name: change(tensor) for name, tensor in self.weights.items()}
+        null_text = {name: change(tensor) for name, tensor in self.null_text.items()}
         by_sample = {"sample_weights": self.sample_weights, "preserved": self.preserved}
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in by_sample.items() if tensor is not None}
-        return replace(self, batch=self.batch.map(change), weights=weights, **changed)
+        return replace(self, batch=self.batch.map(change), weights=weights, null_text=null_text, **changed)
 
     def to(self, device: torch.device) -> "WorkItem":
         return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()))
