@@ -15,6 +15,8 @@ from finetune.memory.estimate import Estimator, NoEstimate
 from finetune.memory.planner import Budget, Planner
 from finetune.models.checks import check_weight_options
 from finetune.models.memory_plan import MODES, MemoryPlan
+from finetune.models.skeleton import skeleton
+from finetune.parallel.checks import check_layout
 from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 
@@ -41,6 +43,8 @@ def estimate_memory(recipe: Recipe, family: Family, survey: Survey, processes: i
         resolved, context = settle_context(resolved, family, layout, survey)
         if context:
             layout = layout.sharing_tokens(context.size)
+        if layout.context > 1:
+            check_layout(layout, family, skeleton(family, family.denoisers[0].name), lora=recipe.lora is not None)
         buckets = _buckets(resolved, family, layout, survey)
     except (NoEstimate, UserError) as reason:
         return {"unavailable": str(reason)}

@@ -95,6 +95,7 @@ class Family(ABC):
     # The `data.inputs` that the stock pipeline takes, and its argument for each: a list of PIL images.
     pipeline_inputs: Mapping[str, str] = MappingProxyType({})
     masks_self_attention = False  # which rules some attention kernels out
+    fp32_modules: tuple[str, ...] = ()  # of the denoiser's `_keep_in_fp32_modules`, those that also compute in fp32
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
     text_length: int  # tokens that the text encoder takes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial, update_wrapper
+from math import ceil, gcd
 from types import MethodType
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from finetune.core.batch import Batch
+from finetune.core.geometry import Geometry
 from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.families.base import Family, vouches_for
 
@@ -49,6 +52,13 @@ def shortened(fast_path: FastPath, arguments: Arguments, redundancy: Redundancy)
 def text_length(tokens: int) -> int:
     """Powers of two, so that few lengths occur. Two tokens stay spare, to stand for the padding."""
     return max(_SHORTEST_TEXT, 1 << (tokens + 1).bit_length())
+
+
+def timestep_span(batch: Batch, geometry: Geometry, context_ranks: int) -> int:
+    """How many tokens in a row share a timestep: a frame's, or fewer if a context rank's share ends inside a frame."""
+    frames, height, width = batch.noisy.shape[2:]
+    tokens = geometry.tokens((frames, height, width))
+    return gcd(tokens * geometry.patch[0] // frames, ceil(tokens / context_ranks))
 
 
 def drops_out(module: nn.Module) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import ceil, gcd
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from finetune.core.communicator import Communicator
 from finetune.core.tuning import Arguments, FastPath, Redundancy
 from finetune.families.base import Family
 from finetune.models.compiling import Compiled, compiler_works
-from finetune.models.fast_path import has_fast_path, shortened, text_length
+from finetune.models.fast_path import has_fast_path, shortened, text_length, timestep_span
 from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES
 from finetune.models.recompute import call_recomputed, last_block_mode
@@ -112,11 +111,7 @@ class Forwards:
         return hooked or not packed.unchanged(arguments)
 
     def _redundancy(self, batch: Batch, text_tokens: int | None) -> Redundancy:
-        geometry = self._family.geometry
-        frames, height, width = batch.noisy.shape[2:]
-        tokens = geometry.tokens((frames, height, width))
-        # A context rank's share may end inside a frame, and the groups must not cross that edge.
-        span = gcd(tokens * geometry.patch[0] // frames, ceil(tokens / self._layout.context))
+        span = timestep_span(batch, self._family.geometry, self._layout.context)
         if text_tokens is None or self._dropout:  # Dropout makes padding tokens differ.
             return Redundancy(text=None, span=span)
         return Redundancy(text=text_length(text_tokens), span=span)

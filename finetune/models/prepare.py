@@ -61,11 +61,11 @@ def prepare_model(
             split_tokens(model, tokens, runtime.context_mesh.get_group("ulysses"))
 
         # 5. Mixed precision.
-        _autocast(model, dtype, device)
+        _autocast(model, family, dtype, device)
 
         # 6. Data parallelism, and the weights. FSDP2 shards first, so that no rank ever holds them all.
         if layout.fsdp:
-            prepared = shard(model, runtime, units, dtype)
+            prepared = shard(model, runtime, units, dtype, family.fp32_modules)
             load_weights(prepared, weights, device, offload=bool(runtime.settings.cpu_offload))
         else:
             # DDP begins with a broadcast, which would not wait for a rank that reads slowly.
@@ -90,7 +90,7 @@ def load_pretrained(
     with ExitStack() as loading:
         weights = _store(MetaModel(name, model, {}), family, DTYPES[precision], memory, device, loading, Residents())
         load_weights(model, weights, device)
-    _autocast(model, DTYPES[precision], device)
+    _autocast(model, family, DTYPES[precision], device)
     return model
 
 
@@ -123,6 +123,8 @@ def _store(
     return weights
 
 
-def _autocast(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+def _autocast(model: nn.Module, family: Family, dtype: torch.dtype, device: torch.device) -> None:
     if dtype != torch.float32:
         model.forward = torch.autocast(device.type, dtype)(model.forward)
+        for module in map(model.get_submodule, family.fp32_modules):
+            module.forward = torch.autocast(device.type, enabled=False)(module.forward)

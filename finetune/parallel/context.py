@@ -28,7 +28,15 @@ _UNDESCRIBED = (
 
 def split_tokens(model: nn.Module, split: ContextSplit, group: dist.ProcessGroup) -> None:
     """The model's arguments and result stay whole. In between, this rank works on its share of the tokens."""
-    sharing = _Sharing(split, group)
+    _install(model, split, _Sharing(split, group.size(), group.rank(), group))
+
+
+def split_tokens_alone(model: nn.Module, split: ContextSplit, ranks: int) -> None:
+    """As the first of `ranks`, with no others to talk to. Every tensor has its true size, and the results are wrong."""
+    _install(model, split, _Sharing(split, ranks, 0, None))
+
+
+def _install(model: nn.Module, split: ContextSplit, sharing: "_Sharing") -> None:
     for path, module in model.named_modules():
         for pattern, entries in split.plan.items():
             if _names(pattern, path):
@@ -60,8 +68,8 @@ class _Sequence(NamedTuple):
 class _Sharing:
     """What one model's ranks need to know of the pass that is under way."""
 
-    def __init__(self, split: ContextSplit, group: dist.ProcessGroup) -> None:
-        self._split, self._group, self._ranks, self._rank = split, group, group.size(), group.rank()
+    def __init__(self, split: ContextSplit, ranks: int, rank: int, group: dist.ProcessGroup | None) -> None:
+        self._split, self._ranks, self._rank, self._group = split, ranks, rank, group
         inputs = [
             (path, name) for path, entries in split.plan.items() if isinstance(entries, Mapping) for name in entries
         ]
@@ -92,7 +100,7 @@ class _Sharing:
             if entries[index] is None:
                 return share
             dim = entries[index].gather_dim
-            gathered = _Gather.apply(share, dim, self._group)
+            gathered = _Gather.apply(share, dim, self._ranks, self._rank, self._group)
             if gathered.requires_grad:
                 # Other passes may run before this one's backward pass, in which its blocks are computed again.
                 gathered.register_hook(partial(self._return_to, dict(self._sequences)))
@@ -162,27 +170,33 @@ class _Exchange(torch.autograd.Function):
     """Row i of each rank's tensor goes to rank i. The gradients go back the same way."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+    def forward(context: Any, rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         context.group = group
-        return workarounds.all_to_all(rows, group)
+        return _all_to_all(rows, group)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return workarounds.all_to_all(gradient, context.group), None
+        return _all_to_all(gradient, context.group), None
 
 
 class _Gather(torch.autograd.Function):
     """All ranks' shares, end to end. They all go on to the same loss, so each keeps only its share's gradient."""
 
     @staticmethod
-    def forward(context: Any, share: Tensor, dim: int, group: dist.ProcessGroup) -> Tensor:
-        context.place = dim, group.rank() * share.shape[dim], share.shape[dim]
-        shares = workarounds.all_to_all(share.expand(group.size(), *share.shape), group)
+    def forward(
+        context: Any, share: Tensor, dim: int, ranks: int, rank: int, group: dist.ProcessGroup | None
+    ) -> Tensor:
+        context.place = dim, rank * share.shape[dim], share.shape[dim]
+        shares = _all_to_all(share.expand(ranks, *share.shape), group)
         return torch.cat(shares.unbind(), dim)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.narrow(*context.place), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return gradient.narrow(*context.place), None, None, None, None
+
+
+def _all_to_all(rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    return rows.contiguous().clone() if group is None else workarounds.all_to_all(rows, group)
 
 
 def _unpadded(tensor: Tensor, sequence: _Sequence, dim: int) -> Tensor:

@@ -1,8 +1,10 @@
 """FSDP2 and DDP, and filling a model that was built on the meta device. Each rank reads only the part that it holds."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from finetune.errors import TrainingError
@@ -11,9 +13,19 @@ from finetune.parallel.shards import local, own_part
 from finetune.weights.tensors import Weights
 
 
-def shard(model: nn.Module, runtime: Runtime, classes: list[str], dtype: torch.dtype) -> nn.Module:
-    """FSDP2, with a unit for each module of these classes."""
-    plugin = runtime.accelerator.state.fsdp_plugin
+def shard(
+    model: nn.Module, runtime: Runtime, classes: list[str], dtype: torch.dtype, precise: Iterable[str] = ()
+) -> nn.Module:
+    """FSDP2, with a unit for each module of these classes. The `precise` modules are gathered in fp32."""
+    state = runtime.accelerator.state
+    plugin = state.fsdp_plugin
+    for module in map(model.get_submodule, precise):  # A unit has one dtype, and Accelerate one policy for all.
+        fully_shard(
+            module,
+            mesh=state.device_mesh[tuple(state.parallelism_config.fsdp_dim_names)],
+            reshard_after_forward=plugin.reshard_after_forward,
+            offload_policy=plugin.cpu_offload,
+        )
     present = {type(module).__name__ for module in model.modules()}  # a stage may lack some
     plugin.transformer_cls_names_to_wrap = [name for name in classes if name in present]
     # Accelerate's own policy would reduce in low precision and cast the inputs, turning timestep 999 into 1000.

@@ -189,15 +189,8 @@ class Estimator:
 
     def _trace(self, shape: Shape, mode: str) -> Trace:
         with _attempt():
-            batch = self._inputs.batch(self._context_share(shape), per_frame=self._per_frame)
+            batch = self._inputs.batch(shape, per_frame=self._per_frame)
             return self._tracer.trace(batch, mode, self._gradients().share)
-
-    def _context_share(self, shape: Shape) -> Shape:
-        """A clip with about as many tokens as one context rank has."""
-        patch, ranks = self._family.geometry.patch, self._layout.context
-        cuts = zip(("frames", "height", "width"), shape.size, patch, strict=True)
-        options = [shape._replace(**{name: ceil(size / step / ranks) * step}) for name, size, step in cuts]
-        return min(options, key=self._tokens)
 
     def _tokens(self, shape: Shape) -> int:
         return self._family.geometry.tokens(shape.size)

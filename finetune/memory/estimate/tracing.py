@@ -17,9 +17,10 @@ from finetune.core.tuning import Redundancy
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
 from finetune.methods.roles import unpack_streams
-from finetune.models.fast_path import install_fast_path, shortened
+from finetune.models.fast_path import install_fast_path, shortened, timestep_span
 from finetune.models.meta import DTYPES
 from finetune.models.recompute import last_block_mode, recomputed
+from finetune.parallel.context import split_tokens_alone
 from finetune.parallel.layout import Layout
 
 _LEADING = 2  # The first block of a kind may need no gradient for its input, so the second is the typical one.
@@ -73,11 +74,16 @@ class Tracer:
     ) -> None:
         self._model, self._family, self._fakes = model.train(), family, fakes
         self._last_mode = partial(last_block_mode, layout=layout, offloads=offloads)
-        self._dtype = DTYPES[train.precision]
+        self._dtype, self._context = DTYPES[train.precision], layout.context
         self._fast_path = install_fast_path(model, family) if train.tuning else None
         self._casts: Callable[[], Any] = GpuCasts if gpu and self._dtype != torch.float32 else nullcontext
         self._series = [list(series) for _, series in groupby(family.blocks(model), _kind)]
         self._forwards = {block: self._with_casts(block.forward) for series in self._series for block in series}
+        self._calls: dict[nn.Module, Callable[..., Any]] = {}  # what each block does in this trace
+        for block in self._forwards:
+            block.forward = partial(self._call, block)
+        if layout.context > 1 and (split := family.context_split(model)):
+            split_tokens_alone(model, split, layout.context)
         self._gradient_share, self._kept, self._carried = 0.0, [0], 0
         self._entered: int | None = None  # live bytes before the previous block, if it ran
         self._output: Any = None
@@ -93,7 +99,7 @@ class Tracer:
                 last = block is self._series[-1][-1]
                 forward = recomputed(self._forwards[block], self._last_mode(mode) if last else mode)
                 skipped = _LEADING <= index < len(series) - 1
-                block.forward = partial(self._skip, block) if skipped else partial(self._run, forward)
+                self._calls[block] = partial(self._skip, block) if skipped else partial(self._run, forward)
         streams = [vars(stream) for stream in (batch, *batch.streams.values())]
         size = sum(tensor.nbytes for tensor in tree_leaves(streams) if isinstance(tensor, Tensor))
         self._fakes.forget()
@@ -104,8 +110,8 @@ class Tracer:
     def _loss(self, batch: Batch) -> Tensor:
         arguments = self._family.pack(batch, self._dtype)
         if self._fast_path:
-            one_frame = self._family.geometry.tokens((1, batch.noisy.shape[3], batch.noisy.shape[4]))
-            arguments = shortened(self._fast_path, arguments, Redundancy(text=None, span=one_frame))
+            span = timestep_span(batch, self._family.geometry, self._context)
+            arguments = shortened(self._fast_path, arguments, Redundancy(text=None, span=span))
         with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32), self._casts():
             output = self._model(**arguments)
         self._output = None
@@ -119,6 +125,9 @@ class Tracer:
                 return forward(*args, **kwargs)
 
         return cast
+
+    def _call(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._calls[block](*args, **kwargs)
 
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._output = None  # If the model has let go of it, freeing it must not count in this block's favour.
