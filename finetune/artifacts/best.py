@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any, Self
 
-from finetune.config.monitoring import LOSS, PSNR
+from finetune.config.monitoring import LOSS, PSNR, STREAM_LOSSES
 from finetune.config.yaml_text import typed
 
 
@@ -30,13 +30,20 @@ class Criterion:
         return score_label(self.name)
 
     @property
+    def is_loss(self) -> bool:
+        return self.name == LOSS or self.name in STREAM_LOSSES
+
+    @property
     def described(self) -> str:
         return f"{'highest' if self.higher_is_better else 'lowest'} {self.label}"
 
     def score(self, line: Mapping[str, Any]) -> float | None:
         """Of a line of `validation.jsonl`. None unless it has a finite one."""
-        scores = line if self.name == LOSS else line.get("scores")
-        value = scores.get(self.name) if isinstance(scores, Mapping) else None
+        if stream := STREAM_LOSSES.get(self.name):
+            scores, name = line.get("by_stream"), stream
+        else:
+            scores, name = line if self.name == LOSS else line.get("scores"), self.name
+        value = scores.get(name) if isinstance(scores, Mapping) else None
         return value if isinstance(value, int | float) and isfinite(value) else None
 
     def best_step(self, lines: Mapping[int, Mapping[str, Any]], among: Collection[int]) -> int | None:
@@ -48,4 +55,6 @@ class Criterion:
 
 
 def score_label(name: str) -> str:
+    if stream := STREAM_LOSSES.get(name):
+        return f"held-out {stream} loss"
     return {LOSS: "held-out loss", PSNR: "PSNR"}.get(name, name)

@@ -9,6 +9,7 @@ from finetune.config.objective import MAX_SHIFT, MIN_SHIFT
 from finetune.config.section import MAX_COUNT, MAX_NUMBER, PathText, Section, key
 
 LOSS, PSNR = "loss", "psnr"  # the scores that need no function of the user's
+STREAM_LOSSES = {"loss_video": "video", "loss_audio": "audio"}  # likewise: the parts of the loss in a run with sound
 MAX_SEED = 2**63 - 1
 _MAX_FRAMES = 10_000  # of a sample video, which is decoded and held whole
 
@@ -109,11 +110,15 @@ class ValidationSettings(SampleSettings):
     metrics: dict[str, str] = _free(
         {}, "Functions that score each rollout, besides PSNR, such as {lpips: package.module:name}."
     )
-    best: str = key(LOSS, "What chooses the best checkpoint: `loss` (held out), `psnr`, or the name of a metric.")
+    best: str = key(
+        LOSS,
+        "What chooses the best checkpoint: `loss` (held out), its part `loss_video` or `loss_audio` in a run with "
+        "sound, `psnr`, or the name of a metric.",
+    )
     higher_is_better: bool | None = key(
         None,
         "Whether the best checkpoint has the highest score. A metric of your own needs it.",
-        unset="`true` for `psnr`, and `false` for `loss`",
+        unset="`true` for `psnr`, and `false` for a loss",
     )
 
     @field_validator("prompts", mode="before")

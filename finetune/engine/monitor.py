@@ -13,7 +13,9 @@ from finetune.artifacts.best import score_label
 from finetune.artifacts.report.history import History
 from finetune.artifacts.report.page import REFRESH_SECONDS, write_history
 from finetune.artifacts.run_folder import State
+from finetune.core.audio import AUDIO
 from finetune.core.bars import bar
+from finetune.core.batch import VIDEO
 from finetune.engine.progress import StepReport
 from finetune.engine.run import Run
 from finetune.monitoring.notebook import NotebookView, in_notebook
@@ -33,7 +35,7 @@ class Monitor:
         self._status_time = time.monotonic()
         self._history: History | None = None
         self._report_due = 0.0
-        self._losses: dict[str, str] = {}  # the latest of each expert, as the bar shows it
+        self._losses: dict[str, str] = {}  # the latest of each expert and stream, as the bar shows it
         self._last_epoch = 0.0  # where the bar ends
         self._view: NotebookView | None = None
         self._refused: set[Path] = set()  # the files that could not be written at the last try
@@ -68,6 +70,8 @@ class Monitor:
             self.set_state("running")
         if self._bar is not None:
             self._losses[report.expert or "loss"] = f"{report.loss:.4f}"
+            if report.video_losses:
+                self._losses |= {name: f"{report.values[name]:.4f}" for name in (VIDEO, AUDIO) if name in report.values}
             epoch = f"{report.epoch:.2f}/{round(self._last_epoch, 2):g}"
             self._bar.set_postfix({"epoch": epoch, **self._losses, "norm": f"{report.grad_norm:.3g}"}, refresh=False)
             with suppress(OSError):  # the console may be a file on the same disk
@@ -94,7 +98,8 @@ class Monitor:
         if self._trackers is None:
             return
         if line["loss"] is not None:
-            log.info("Step %d: the held-out loss is %.5g.", line["step"], line["loss"])
+            parts = ", ".join(f"{name} {loss:.5g}" for name, loss in line.get("by_stream", {}).items())
+            log.info("Step %d: the held-out loss is %.5g%s.", line["step"], line["loss"], parts and f" ({parts})")
         if scores := ", ".join(f"{score_label(name)} {score:.5g}" for name, score in line.get("scores", {}).items()):
             log.info("Step %d: the held-out rollouts score %s.", line["step"], scores)
         with self._writing(self._run.folder.validation.path):

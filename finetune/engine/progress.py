@@ -88,6 +88,9 @@ class StepReport:
     expert: str | None = None  # `high_noise` or `low_noise`, where the model has two denoisers
     role: str | None = None  # whose update it was, where a method trains several
     losses: list[float]  # of each sample
+    # In a run with sound, the two parts of each sample's loss, without any weight. A silent one's audio loss is None.
+    video_losses: list[float | None] | None = None
+    audio_losses: list[float | None] | None = None
     levels: list[float]  # each sample's mean noise level
     weights: list[float] | None = None  # of each sample's source, unless all are 1. `losses` include them.
     preserved: list[bool] | None = None  # whether each sample has `role: preserve`, if any has

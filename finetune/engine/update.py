@@ -6,6 +6,8 @@ from math import inf, isfinite
 
 from torch import Tensor, nn
 
+from finetune.core.audio import AUDIO
+from finetune.core.batch import VIDEO
 from finetune.core.memory import free_memory
 from finetune.engine.executors import Groups
 from finetune.engine.losses import Losses, LossRecorder
@@ -77,6 +79,8 @@ def _attempt(run: Run, update: Update, work: Groups, stop: Stop) -> StepReport:
         expert=update.denoiser.label,
         role=update.role if len(run.roles.states) > 1 else None,
         losses=list(losses.by_position.values()),
+        video_losses=losses.of_stream(VIDEO),
+        audio_losses=losses.of_stream(AUDIO),
         levels=list(losses.levels.values()),
         weights=weights if set(weights) != {1} else None,
         preserved=preserved if any(preserved) else None,

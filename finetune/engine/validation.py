@@ -1,7 +1,8 @@
 """Numbers and pictures that can be compared between steps: the held-out loss, sample videos and rollouts."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from math import fsum, isfinite, nan
@@ -9,11 +10,12 @@ from statistics import fmean
 from typing import Any
 
 from finetune.artifacts.sizes import sample_size
-from finetune.config.monitoring import LOSS
+from finetune.config.monitoring import LOSS, STREAM_LOSSES
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import StopRequested
 from finetune.data import BatchSampler, Survey
 from finetune.engine.held_out_rollouts import HeldOutRollout, check_rollouts, clips_to_roll_out, mean_scores
+from finetune.engine.losses import Losses
 from finetune.engine.plan import Update, build_update
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import PromptVideo, VideoJob, VideoSampler
@@ -46,7 +48,7 @@ def check_validation(recipe: Recipe, family: Family, runtime: Runtime, found: Su
         runtime.comm.first(lambda: check_rollouts(recipe, family, found.holdout))
     if recipe.validation.rollouts and runtime.layout.pipeline > 1:
         problem = "No rank holds the whole model under `parallel.pipeline`, so this run makes no `validation.rollouts`"
-        if recipe.validation.best != LOSS:
+        if recipe.validation.best not in (LOSS, *STREAM_LOSSES):
             raise UserError(f"{problem}, which `validation.best` needs. Choose another layout, or set that to `loss`.")
         log.warning("%s.", problem)
     specs = _specs(recipe, family, found)
@@ -80,13 +82,15 @@ class Validator:
         if not due or step == self._last or not (run.cache.survey.holdout or self._prompts):
             return None
         with run.state.averaged():
-            by_level = held_out_losses(run, stop) if run.cache.survey.holdout else {}
+            by_level, by_stream = held_out_losses(run, stop) if run.cache.survey.holdout else ({}, {})
             jobs: list[VideoJob] = [*self._prompts, *self._rollouts]
             videos = VideoSampler(run, jobs, stop).sample() if jobs else []
         samples, rollouts = videos[: len(self._prompts)], videos[len(self._prompts) :]
         self._last = step
         loss = fmean(by_level.values()) if by_level else None
         line = {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
+        if by_stream:
+            line["by_stream"] = by_stream
         if by_level and (experts := {one.label: _levels(one) for one in run.family.denoisers if one.label}):
             line["by_expert"] = {name: fmean(by_level[f"{at:.3g}"] for at in experts[name]) for name in experts}
         if rollouts:
@@ -101,26 +105,35 @@ def _specs(recipe: Recipe, family: Family, found: Survey) -> list[VideoSpec]:
     return [video_spec(prompt, recipe.validation, size) for prompt in recipe.validation.prompts]
 
 
-def held_out_losses(run: Run, stop: Callable[[], bool]) -> dict[str, float]:
-    """By noise level: the mean over the samples of the plain squared error, under their masks.
+def held_out_losses(run: Run, stop: Callable[[], bool]) -> tuple[dict[str, float], dict[str, float]]:
+    """The mean over the samples of the plain squared error, under their masks: by noise level, and by stream.
+
+    Only a run with sound has the second. Its loss is the video's mean plus the mean of the samples that have sound.
 
     A sampler reads the prediction as the target whatever trained it, so the method, a custom loss and
-    `objective.weighting` are left out. Runs that differ in those can then be compared.
+    the objective's weights are left out. Runs that differ in those can then be compared.
     """
     sampler = BatchSampler(run.cache.survey.holdout, run.recipe.seed)
     batches = sampler.batches(0, sampler.batches_per_epoch)
-    means, faulty = {}, set()
+    means, by_stream, faulty = {}, defaultdict(list), set()
     for denoiser in run.family.denoisers:
         # Step 0 is no update's, so its draws are validation's own, and the same every time.
         update = build_update(0, batches, denoiser, run.roles.first, run.family.geometry)
         for level in _levels(denoiser):
             losses = _losses(run, update, level, stop)
-            bad = {path for path, loss in zip(update.paths, losses, strict=True) if not isfinite(loss)}
-            means[f"{level:.3g}"] = nan if bad else fsum(losses) / len(losses)
-            faulty |= bad
+            each = [loss for _, loss in sorted(losses.by_position.items())]
+            faulty |= {path for path, loss in zip(update.paths, each, strict=True) if not isfinite(loss)}
+            streams = {name: _mean(one.values()) for name, one in losses.by_stream.items() if one}
+            means[f"{level:.3g}"] = sum(streams.values()) if streams else _mean(each)
+            for name, mean in streams.items():
+                by_stream[name].append(mean)
     if faulty:
         log.warning("The held-out loss at step %d is not finite on %s.", run.progress.step, ", ".join(sorted(faulty)))
-    return means
+    return means, {name: _mean(one) for name, one in by_stream.items()}
+
+
+def _mean(losses: Collection[float]) -> float:
+    return fsum(losses) / len(losses) if all(map(isfinite, losses)) else nan
 
 
 def _levels(denoiser: Denoiser) -> list[float]:
@@ -128,9 +141,9 @@ def _levels(denoiser: Denoiser) -> list[float]:
     return [low + (high - low) * share for share in LEVELS]
 
 
-def _losses(run: Run, update: Update, level: float, stop: Callable[[], bool]) -> list[float]:
-    """Of each sample. Only as many micro-batches as fill the ranks are in memory at once."""
-    layout, losses = run.runtime.layout, dict[int, float]()
+def _losses(run: Run, update: Update, level: float, stop: Callable[[], bool]) -> Losses:
+    """Only as many micro-batches as fill the ranks are in memory at once."""
+    layout, losses = run.runtime.layout, Losses()
     count = layout.data_ranks * layout.pipeline
     for start in range(0, len(update.slots), count):
         if run.runtime.update_comm.any(stop()):
@@ -138,5 +151,7 @@ def _losses(run: Run, update: Update, level: float, stop: Callable[[], bool]) ->
         part = replace(update, slots=update.slots[start : start + count])
         work = run.runtime.update_comm.together(partial(run.prefetcher.work, part, level=level))
         totals, _ = run.executor.evaluate(Method(), part, work).totals(run.runtime)
-        losses |= totals.by_position
-    return [losses[position] for position in sorted(losses)]
+        losses.by_position |= totals.by_position
+        for name, by_position in totals.by_stream.items():
+            losses.by_stream.setdefault(name, {}).update(by_position)
+    return losses

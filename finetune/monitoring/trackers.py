@@ -89,7 +89,8 @@ class Trackers:
     def validated(self, line: dict[str, Any]) -> None:
         """`line` is of `validation.jsonl`."""
         losses = {"loss": line["loss"]} | {f"loss_at_{level}": loss for level, loss in line["by_level"].items()}
-        losses |= {f"loss_{expert}": loss for expert, loss in line.get("by_expert", {}).items()}
+        parts = line.get("by_expert", {}) | line.get("by_stream", {})
+        losses |= {f"loss_{part}": loss for part, loss in parts.items()}
         scores = losses | line.get("scores", {})
         numbers = {f"validation/{name}": score for name, score in scores.items() if _is_number(score)}
         videos = {
@@ -161,8 +162,11 @@ class _TensorBoard:
             # A video is an animated image to TensorBoard. Its own way to make one needs moviepy.
             height, width, gif = _as_gif(path)
             image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
-            value = Summary.Value(tag=tag, image=image, metadata={"summary_description": prompt})
-            self._tracker.tracker.file_writer.add_summary(Summary(value=[value]), step)
+            values = [Summary.Value(tag=tag, image=image, metadata={"summary_description": prompt})]
+            if wav := _as_wav(path):
+                audio = Summary.Audio(encoded_audio_string=wav, content_type="audio/wav")
+                values.append(Summary.Value(tag=f"{tag}/audio", audio=audio, metadata={"summary_description": prompt}))
+            self._tracker.tracker.file_writer.add_summary(Summary(value=values), step)
         self._tracker.log(dict(numbers), step=step)
 
     def finish(self) -> None:
@@ -179,6 +183,20 @@ def _as_gif(path: Path) -> tuple[int, int, bytes]:
     file = io.BytesIO()
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=round(1000 / rate), loop=0)
     return pictures[0].height, pictures[0].width, file.getvalue()
+
+
+def _as_wav(path: Path) -> bytes | None:
+    file = io.BytesIO()
+    with av.open(str(path)) as source:
+        if not source.streams.audio:
+            return None
+        with av.open(file, "w", format="wav") as wav:
+            sound = source.streams.audio[0]
+            stream = wav.add_stream("pcm_s16le", rate=sound.rate, layout=sound.layout)
+            for frame in source.decode(sound):
+                wav.mux(stream.encode(frame))
+            wav.mux(stream.encode())
+    return file.getvalue()
 
 
 class _WandB:

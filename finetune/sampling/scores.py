@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from finetune.config.monitoring import LOSS, PSNR, ValidationSettings
+from finetune.config.monitoring import LOSS, PSNR, STREAM_LOSSES, ValidationSettings
 from finetune.core.plugins import check_takes, import_named
 from finetune.errors import UserError
 
@@ -58,7 +58,7 @@ def _check_best(settings: ValidationSettings, metrics: Mapping[str, Metric]) -> 
     if best in metrics:
         if higher is None:
             raise UserError(f"`validation.best` is {best}. Set `validation.higher_is_better` to true or false.")
-    elif best not in (LOSS, PSNR):
+    elif best not in (LOSS, PSNR, *STREAM_LOSSES):
         raise UserError(
             f"`validation.best` is {best}, but this run's scores are: {', '.join([LOSS, PSNR, *metrics])}. Correct it, "
             "or name that function in `validation.metrics` or Trainer(metrics=...)."

@@ -97,7 +97,7 @@ def test_every_command_names_a_full_disk(new_recipe, disk, capsys):
 
 def fail_in_validation(recipe, step):
     losses = validation.held_out_losses
-    validation.held_out_losses = lambda run, stop: 1 / 0 if run.progress.step == step else {"0.5": 1.0}
+    validation.held_out_losses = lambda run, stop: 1 / 0 if run.progress.step == step else ({"0.5": 1.0}, {})
     try:
         with pytest.raises(ZeroDivisionError), Trainer(recipe) as trainer:
             trainer.fit()

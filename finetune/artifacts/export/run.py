@@ -12,7 +12,6 @@ from finetune.artifacts.export.manifest import Format
 from finetune.artifacts.export.write import export_to
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.export import LoraDtype
-from finetune.config.monitoring import LOSS
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families import load_family
@@ -116,7 +115,7 @@ def _best_step(folder: RunFolder, steps: list[int]) -> int:
     criterion = folder.criterion()
     step = folder.best_step(steps, criterion)
     if step is None:
-        needs = "`data.holdout`" if criterion.name == LOSS else "rollouts that do not fail"
+        needs = "`data.holdout`" if criterion.is_loss else "rollouts that do not fail"
         raise UserError(
             f"No saved step of {folder.path} has a {criterion.label}, so none is known to be best. That needs "
             f"{needs}, and `validation.every` at steps that are saved. Choose a step by its number."
