@@ -15,12 +15,14 @@ USUAL_WHOLE = ("hunyuan-video15", "cogvideox-2b")
 
 @torch.no_grad()
 def predictions(variant, models):
-    """Each denoiser's prediction at fixed noise, in the middle of its levels, and the error of that."""
+    """Each denoiser's predictions at fixed noise, in the middle of its levels, and their errors."""
     found = {}
     for denoiser in variant.family.denoisers:
         batch = variant.batch(sum(denoiser.levels) / 2)
-        prediction = variant.predict(models[denoiser.name], batch)
-        found[denoiser.name] = prediction, (prediction - batch.target)[:, :, ~batch.given[0]].square().mean()
+        for name, prediction in variant.predict_streams(models[denoiser.name], batch).items():
+            stream = batch.streams.get(name, batch)
+            error = (prediction - stream.target)[:, :, ~stream.given[0]].square().mean()
+            found[denoiser.name, name] = prediction, error
     return found
 
 
@@ -31,7 +33,7 @@ def load_export(variant, export, lora):
     for denoiser in variant.family.denoisers:
         home = export / (denoiser.label or "")
         if hasattr(pipeline, "load_lora_weights"):
-            second = {"load_into_transformer_2": True} if denoiser.name == "transformer_2" else {}
+            second = {} if denoiser.name == "transformer" else {f"load_into_{denoiser.name}": True}
             pipeline.load_lora_weights(home, weight_name=LORA_FILE, **second)
         else:
             getattr(pipeline, denoiser.name).load_lora_adapter(home, weight_name=LORA_FILE)

@@ -9,9 +9,14 @@ import torch.nn.functional as F
 from PIL import Image
 
 from finetune import Batch, Recipe
+from finetune.artifacts.video import write_video
+from finetune.core.audio import AUDIO
 from finetune.core.batch import VIDEO, Stream
 from finetune.families import load_family
+from finetune.families.base import configure_family
+from finetune.methods.roles import unpack_streams
 from finetune.objectives import build_objective
+from finetune.objectives.levels import shifted
 from tests.support.media import write_frames
 from tests.support.tiny import VARIANTS, builder
 from tests.support.tiny.contract import Contract
@@ -22,9 +27,13 @@ NEGATIVE = "blurred"
 EXACT = {"codec": "libx264rgb", "pix_fmt": "rgb24"}
 
 
-def matrix(usual):
-    """All variants as test parameters, of which `make test` runs the `usual` ones."""
-    return [pytest.param(name, marks=() if name in usual else pytest.mark.full) for name in VARIANTS]
+def contract_of(name):
+    return getattr(builder(name) if name in VARIANTS else None, "contract", Contract())
+
+
+def matrix(usual, names=VARIANTS):
+    """Variants as test parameters, of which `make test` runs the `usual` ones."""
+    return [pytest.param(name, marks=() if name in usual else pytest.mark.full) for name in names]
 
 
 def smooth_frames(size, seed, channels=3):
@@ -46,13 +55,13 @@ class Variant:
     def __init__(self, name, folder, overrides=None):
         self.name = name
         self.folder = folder
-        self.contract = getattr(builder(name) if name in VARIANTS else None, "contract", Contract())
+        self.contract = contract_of(name)
         self.overrides = self.contract.recipe | (overrides or {})
         recipe = Recipe.model_validate({"output_dir": "unused", "model": {"path": folder}})
         recipe = recipe.with_overrides(self.overrides)
         self.family = load_family(recipe.model)
         self.recipe = recipe.with_defaults(self.family.defaults())
-        self.family.configure(self.recipe)
+        configure_family(self.family, self.recipe)
         self.objective = build_objective(self.recipe.objective, self.family.process)
 
     @cached_property
@@ -94,6 +103,20 @@ class Variant:
         return {"control": self.frames} | self.inputs if "edit_mask" in self.inputs else self.inputs
 
     @cached_property
+    def waveform(self):
+        """The clip's soundtrack, [channels,samples]: a rising tone over noise, which is another in each channel."""
+        geometry = self.family.audio
+        seconds = torch.arange(geometry.samples(self.size[0], self.recipe.data.fps)) / geometry.sample_rate
+        pitches = 300 * torch.arange(1, geometry.waveform_channels + 1)[:, None]
+        tones = torch.sin(2 * torch.pi * pitches * (seconds + seconds**2))
+        return 0.5 * tones + 0.05 * torch.randn(tones.shape, generator=torch.Generator().manual_seed(5))
+
+    @cached_property
+    def audio(self):
+        latents = self.family.audio.latents(self.size[0], self.recipe.data.fps)
+        return self.family.audio_encoder(CPU)(self.waveform, latents)
+
+    @cached_property
     def media_encoder(self):
         return self.family.media_encoder(CPU)
 
@@ -125,6 +148,8 @@ class Variant:
         return model.eval()
 
     def load_stock(self, folder=None):
+        if self.contract.stock:
+            return self.contract.stock(folder or self.folder)
         pipeline = self.family.pipeline_class.from_pretrained(folder or self.folder, **self.contract.load())
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
@@ -134,6 +159,9 @@ class Variant:
         return self.load_stock()
 
     def call_stock(self, caption=CAPTION, **arguments):
+        return self.call_stock_with_audio(caption, **arguments)[0]
+
+    def call_stock_with_audio(self, caption=CAPTION, **arguments):
         """Call the stock pipeline as a user would. Arguments that it does not have are left out."""
         frames, height, width = self.size
         arguments = {
@@ -141,22 +169,29 @@ class Variant:
             "num_frames": frames,
             "height": height,
             "width": width,
-            "image": self.image,
-            "last_image": self.last_image,
-            **self._vace_arguments(),
+            **(self.contract.arguments or Variant._conditioning_arguments)(self),
             "generator": torch.Generator().manual_seed(3),
             "output_type": "pt",
             "return_dict": False,
             **self.family.call_settings(),
             **arguments,
         }
-        known = inspect.signature(self.stock.__call__).parameters
-        video = self.stock(**{name: value for name, value in arguments.items() if name in known})[0][0]
-        return video if video.ndim == 4 else video[None]
+        if "num_inference_steps" in arguments:
+            arguments["num_inference_steps"] += self.contract.extra_steps
+        modular = self.family.source.is_modular
+        known = self.stock.blocks.input_names if modular else inspect.signature(self.stock.__call__).parameters
+        arguments = {name: value for name, value in arguments.items() if name in known}
+        if modular:
+            state = self.stock(**arguments)
+            output = state.get("videos"), state.get("audio")
+        else:
+            output = self.stock(**arguments)
+        video = output[0][0]
+        return video if video.ndim == 4 else video[None], output[1][0] if self.family.audio else None
 
-    def _vace_arguments(self):
+    def _conditioning_arguments(self):
         if not self.inputs:
-            return {}
+            return {"image": self.image, "last_image": self.last_image}
         images = {name: as_images(frames) for name, frames in self.inputs.items()}
         video, mask = images.pop("control", None), images.pop("edit_mask", None)
         if mask and not video:
@@ -164,10 +199,10 @@ class Variant:
             video = torch.where(mask > 0.5, 0.5, clip)
         return {"video": video, "mask": mask, "reference_images": [image for (image,) in images.values()] or None}
 
-    def batch(self, level=0.6, *, noise=None, clean=None, caption=CAPTION, per_frame=None):
+    def batch(self, level=0.6, *, noise=None, clean=None, caption=CAPTION, per_frame=None, silent=None):
         """The variant's clip at one level, with its first frame given if the recipe says so; or at levels [B,F].
 
-        `noise` is the video's, or a dict of it by stream.
+        `noise` is the video's, or a dict of it by stream. `silent` says of each sample whether it lacks its sound.
         """
         noises = noise if isinstance(noise, dict) else {VIDEO: noise}
         noise = noises[VIDEO]
@@ -188,6 +223,11 @@ class Variant:
             conditions |= {part: value for part, value in encoded.items() if part not in ("mean", "std")}
             if "mean" in encoded:
                 streams[name] = self._stream(name, encoded["mean"], levels[:, -1:], noises.get(name))
+        if self.contract.conditions:
+            conditions |= self.contract.conditions(self, caption)
+        if self.family.trains_audio:
+            silent = silent or (False,) * count
+            streams[AUDIO] = self._sound(levels[:, -1:], noises.get(AUDIO), silent)
         return Batch(
             clean=clean,
             noise=noise,
@@ -199,6 +239,7 @@ class Variant:
             per_frame=first_frame if per_frame is None else per_frame,
             conditions={name: value.expand(count, *value.shape) for name, value in conditions.items()},
             streams=streams,
+            silent=silent or (),
         )
 
     def _stream(self, name, latents, level, noise):
@@ -209,10 +250,23 @@ class Variant:
         mask = torch.full_like(clean[:, :1], scored)
         return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=levels == 0, mask=mask)
 
+    def _sound(self, level, noise, silent):
+        heard = torch.tensor([not one for one in silent]).view(-1, 1, 1, 1, 1)
+        clean = self.audio * heard
+        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(6)) if noise is None else noise
+        levels = shifted(level, self.family.audio.shift).repeat(1, clean.shape[2])
+        noisy, target = self.objective.corrupt(clean, noise, levels)
+        given, mask = torch.zeros_like(levels, dtype=torch.bool), torch.ones_like(clean[:, :1]) * heard
+        return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=given, mask=mask)
+
     def write_data(self, folder):
         """A folder with the variant's clip, or its still, with its caption and its inputs."""
         folder.mkdir(parents=True)
-        self._write(folder, "sample", self.frames)
+        if sound := self.family.audio:
+            fps, rate = self.recipe.data.fps, sound.sample_rate
+            write_video(folder / "sample.mp4", self.frames, fps, audio=self.waveform, sample_rate=rate)
+        else:
+            self._write(folder, "sample", self.frames)
         for name, frames in self.inputs.items():
             self._write(folder, f"sample.{name}", frames)
         (folder / "sample.txt").write_text(CAPTION, encoding="utf-8")
@@ -252,5 +306,7 @@ class Variant:
         return Recipe.model_validate(values).with_overrides(self.overrides | (overrides or {}))
 
     def predict(self, model, batch):
-        predicted = self.family.unpack(model(**self.family.pack(batch, torch.float32)), batch)
-        return predicted[VIDEO] if isinstance(predicted, dict) else predicted
+        return self.predict_streams(model, batch)[VIDEO]
+
+    def predict_streams(self, model, batch):
+        return unpack_streams(self.family, model(**self.family.pack(batch, torch.float32)), batch)

@@ -12,8 +12,15 @@ class Contract:
     recipe: dict = field(default_factory=dict)  # dotted recipe keys, such as {"model.task": "i2v"}
     size: tuple | None = None  # frames, height, width; default: 3 latent frames of 2 x 3 tokens
     load: Callable = dict  # returns more arguments of the stock pipeline's `from_pretrained`
+    stock: Callable | None = None  # (folder) -> the stock pipeline, where `from_pretrained` alone does not load it
     sampling: Callable = nullcontext  # returns a context in which `Family.pipeline` can be built
     call: dict = field(default_factory=dict)  # more arguments of its call, to make it feed the denoiser as we train it
+    arguments: Callable | None = None  # (variant) -> the arguments that give its call the variant's conditions
+    conditions: Callable | None = None  # (variant, caption) -> more of a batch's conditions, or others
+    extra_steps: int = 0  # by how many `num_inference_steps` exceeds the denoiser's calls
+    pixels: Callable = lambda pixels: pixels  # from [-1, 1] to what the stock VAE takes
+    sound: Callable | None = None  # (stock pipeline, waveform) -> the latents that its audio VAE decodes, time third
+    respelled: tuple = ()  # the denoiser's arguments that `pack` may give in another form, if the output is the same
     levels: Callable | None = None  # (scheduler, step) -> that step's noise level
     given_level: float = 0.0  # of a given first frame
     masks: dict = field(default_factory=dict)  # the denoiser's arguments whose padding is not cached, and their masks
