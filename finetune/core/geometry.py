@@ -28,7 +28,7 @@ class Geometry:
     time: int  # pixel frames per latent frame, after the first
     space: int  # pixels per latent cell, along each side
     patch: Size  # latent cells per token
-    frame_step: int  # valid lengths are frame_step * k + 1
+    frame_step: int  # between valid lengths, which are frame_step * k + 1 unless a subclass says otherwise
     fps: float
     min_frames: int = 1  # above 1 where stills make no sense, as in image-to-video
     max_frames: int | None = None  # 1 for an image model
@@ -55,6 +55,14 @@ class Geometry:
         """The latent frame that holds this pixel frame. The first holds one, and each later one holds `time`."""
         return ceil(frame / self.time)
 
+    def pixel_frames(self, latent_frames: int) -> int:
+        """How many frames the first `latent_frames` latent frames hold."""
+        return (latent_frames - 1) * self.time + 1
+
+    def free_size(self, own: Size, clip: Size) -> Size:
+        """The size at which a free input is encoded beside a clip."""
+        return self.longest_length(min(own[0], clip[0])), clip[1], clip[2]
+
     def tokens(self, latent_size: Size) -> int:
         frames, height, width = latent_size
         return ceil(frames / self.patch[0]) * (height // self.patch[1]) * (width // self.patch[2])
@@ -72,7 +80,7 @@ class Geometry:
         if self.max_frames is not None and frames > self.max_frames:
             return f"frames must be at most {self.max_frames}"
         if (lower := self.longest_length(frames)) != frames:
-            return f"frames must be {self.frame_step}k+1, such as {lower} or {lower + self.frame_step}"
+            return f"frames must be {self._valid_lengths(lower)}"
         if self.fixed_size and (height, width) != self.fixed_size:
             return f"this model takes only height {self.fixed_size[0]} and width {self.fixed_size[1]}"
         for name, value, step in zip(("height", "width"), (height, width), self.multiple, strict=True):
@@ -81,3 +89,6 @@ class Geometry:
             if self.max_side is not None and value > self.max_side:
                 return f"{name} must be at most {self.max_side}"
         return None
+
+    def _valid_lengths(self, lower: int) -> str:
+        return f"{self.frame_step}k+1, such as {lower} or {lower + self.frame_step}"

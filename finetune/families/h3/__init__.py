@@ -1,0 +1,1 @@
+"""MiniMax H3, which makes picture and sound in one sequence."""

@@ -1,0 +1,253 @@
+"""MiniMax H3: from text, from a first and a last frame, or from reference pictures."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from math import prod
+from typing import Any, ClassVar
+
+import torch
+from diffusers.modular_pipelines.minimax_h3 import MiniMaxH3ImageReference
+from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
+from PIL import Image
+from torch import Tensor, nn
+
+from finetune.config.model import ModelSettings
+from finetune.config.recipe import Recipe
+from finetune.core.audio import AudioGeometry
+from finetune.core.batch import Batch, StreamSpec, Tensors
+from finetune.errors import UserError
+from finetune.families.base import Denoiser, Family, Parts
+from finetune.families.h3 import sequence, text
+from finetune.families.h3.geometry import GroupedFrames
+from finetune.families.h3.sampling import run_blocks
+from finetune.families.parts.schedule import shifted_scheduler
+from finetune.families.pictures import FIRST_FRAME, LAST_FRAME, Illustrated, Text
+from finetune.families.requests import Generated, SampleRequest, to_frames
+from finetune.weights.source import ModelSource
+
+FPS = 24
+STOCK_LENGTHS = (124, 345)  # the fewest and the most frames that the stock pipeline makes
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation of the VAE's pixels in [0, 1]
+_WORKFLOWS = {"t2v": "t2va", "i2v": "fl2va", "ref2v": "ref2va"}
+_REFERENCES = ("reference", *(f"reference_{number}" for number in range(2, 10)))
+
+
+class H3(Family):
+    """A given picture is not a frame of the video, but further rows. The text encoder reads it too."""
+
+    cache_name = "finetune.families.h3.family:H3"
+    name = "minimax-h3"
+    pipelines: ClassVar = dict.fromkeys(_WORKFLOWS, "MiniMaxH3ModularPipeline")
+    geometry: GroupedFrames
+    audio: AudioGeometry
+    lora_targets = (
+        "transformer_blocks.*.attn.to_[qkv]",
+        "transformer_blocks.*.attn.to_out.0",
+        "transformer_blocks.*.ff.net.0.proj",
+        "transformer_blocks.*.ff.net.2",
+    )
+    fp32_modules = ("proj_in", "audio_proj_in", "time_embedder", "proj_out", "audio_proj_out")
+    text_length = joint_text = 256  # a usual caption's; none is cut or padded
+    text_layers = text.LAYER
+    tile_vae = True  # as the stock VAE does by default
+    takes_batches = False
+
+    def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
+        denoiser, other = "transformer", "transformer_ref"
+        if settings.task == "ref2v":
+            denoiser, other = other, denoiser
+        source.leave_out(other)
+        super().__init__(source, settings)
+        self.denoisers, self.workflow = (Denoiser(denoiser),), _WORKFLOWS[self.task]
+        self.takes_last_image = self.task == "i2v"
+        self.vae_takes_batches = self.task == "t2v"  # each given picture has a draw of its own
+        self.geometry, self.audio = self._geometry(), self._audio_geometry()
+        self._declare(())
+
+    def _geometry(self) -> GroupedFrames:
+        vae = self.source.config("vae")
+        time, group = prod(vae["temporal_downsample_factors"]), vae["clip_length"]
+        tail = group - time * vae["token_drop"]
+        return GroupedFrames(
+            channels=vae["latent_channels"],
+            time=time,
+            space=prod(vae["spatial_downsample_factors"]),
+            patch=tuple(self.source.config(self.denoisers[0].name)["patch_size"]),
+            frame_step=group,
+            tail=tail,
+            fps=FPS,
+            min_frames=group + tail if self.task == "i2v" else 1,
+            max_frames=STOCK_LENGTHS[1],
+            reference_edge=self.source.index.get("reference_image_short_edge", 2048) if self.task == "ref2v" else None,
+        )
+
+    def _audio_geometry(self) -> AudioGeometry:
+        vae = self.source.config("audio_vae")
+        return AudioGeometry(
+            sample_rate=vae["sampling_rate"],
+            waveform_channels=sequence.STEREO,
+            latent_rate=vae["sampling_rate"] / prod(vae["encoder_rates"]),
+            channels=vae["latent_channels"],
+            width=sequence.STEREO,
+            shift=self.source.config("audio_scheduler")["shift"] / self.source.config("scheduler")["shift"],
+        )
+
+    def _declare(self, inputs: Collection[str]) -> None:
+        self.references = [name for name in _REFERENCES if name in {"reference", *inputs} and self.task == "ref2v"]
+        self.streams = {name: StreamSpec(aligned=False, optional=name != "reference") for name in self.references}
+        self.pipeline_inputs = dict.fromkeys(self.references, "references")
+        self.text_pictures = (FIRST_FRAME, LAST_FRAME) if self.task == "i2v" else tuple(self.references)
+
+    def defaults(self) -> dict[str, Any]:
+        return {"data": {"fps": FPS, "resolution": 512, "frames": STOCK_LENGTHS[0]}}
+
+    def configure(self, recipe: Recipe) -> None:
+        if recipe.data.fps != FPS:
+            raise UserError(
+                f"`data.fps` is {recipe.data.fps:g}, but H3 has no input for the rate: at any other than {FPS}, the "
+                "picture would run apart from the sound. Remove the key."
+            )
+        for name in filter(re.compile(r"reference(_\d+)?").fullmatch, recipe.data.inputs):
+            if self.task != "ref2v":
+                raise UserError(f"`data.inputs.{name}`: H3 has another denoiser for references. Set `model.task: ref2v`.")
+            if name not in _REFERENCES:
+                raise UserError(f"`data.inputs.{name}`: H3 takes nine. Name them reference, reference_2 to reference_9.")
+        self._declare(recipe.data.inputs)
+
+    # Encoding
+
+    def load_component(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+        component = super().load_component(name, device, dtype)
+        if name == "vae" and not self.tile_vae:
+            component.disable_tiling()
+        return component
+
+    def encode_media(self, parts: Parts, pixels: Tensor) -> Tensors:
+        vae, frames = parts["vae"], pixels.shape[2]
+        posterior = vae.encode(_normalised(pixels / 2 + 0.5, *_IMAGENET)).latent_dist
+        mean, std = vae.config.latents_mean, vae.config.latents_std
+        encoded = {"mean": _normalised(posterior.mean, mean, std), "std": _normalised(posterior.std, [0.0], std)}
+        if self.task == "i2v":
+            encoded |= {FIRST_FRAME: _picture(vae, pixels[:, :, :1]), LAST_FRAME: _picture(vae, pixels[:, :, -1:])}
+        elif self.task == "ref2v" and frames == 1:
+            encoded["picture"] = _picture(vae, pixels)
+        return encoded
+
+    def encode_input(self, encode: Callable[[Tensor], Tensors], name: str, pixels: Tensors) -> Tensors:
+        if name not in self.references:
+            return super().encode_input(encode, name, pixels)
+        return {name: encode(pixels[name])["picture"]}
+
+    def encode_audio(self, parts: Parts, waveform: Tensor, latents: int) -> Tensor:
+        """The VAE is mono, and takes left and right as a batch. It rounds its length up, and the pipeline to nearest."""
+        vae = parts["audio_vae"]
+        sides = vae.encode(waveform.transpose(0, 1)).latent_dist.mode()[:, :, :latents]
+        return _normalised(sides.permute(1, 2, 0)[None, ..., None], vae.config.latents_mean, vae.config.latents_std)
+
+    def encode_text(self, parts: Parts, caption: Text) -> Tensors:
+        if isinstance(caption, Illustrated):
+            processor, words, pictures = self._image_processor(), caption.caption, caption.pictures
+        else:
+            processor, words, pictures = None, caption, ()
+        return text.encode(parts["tokenizer"], parts["text_encoder"], processor, words, pictures)
+
+    def _image_processor(self) -> Any:
+        """The stock processor's part for images, in the form that needs no torchvision."""
+        from transformers import Qwen2VLImageProcessorPil
+
+        return Qwen2VLImageProcessorPil.from_pretrained(self.source.location("processor"))
+
+    def text_settings(self) -> dict[str, Any]:
+        return {"layer": text.LAYER}
+
+    def count_tokens(self, caption: str) -> int:
+        return len(text.token_ids(self.tokenizer, caption))
+
+    def tokens_cut(self, caption: str) -> int:
+        return 0
+
+    def text_bytes(self, caption: str) -> int:
+        return 2 * self.count_tokens(caption) * self.text_width
+
+    # The denoiser
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        lists = ("token_refiner.refiner_blocks", "transformer_blocks")
+        return [block for name in lists for block in model.get_submodule(name).children()]
+
+    def unused_modules(self, model: nn.Module) -> tuple[str, ...]:
+        return () if self.trains_audio else ("audio_proj_in", "audio_proj_out")
+
+    def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
+        """The latents stay in fp32, as do the layers that take them."""
+        if len(batch.noisy) > 1:
+            raise UserError(f"H3 takes one sample in a forward pass, but was given {len(batch.noisy)}. Call it for each.")
+        conditions, time = batch.conditions, sequence.PICTURE_TIME
+        pictures = {
+            name: time * conditions[name] + (1 - time) * conditions.get(f"{name}_noise", 0.0)
+            for name in self.text_pictures
+            if name in conditions
+        }
+        return {
+            **sequence.pack(batch, pictures, self.geometry.patch, self.audio.channels),
+            "encoder_hidden_states": conditions["prompt_embeds"].to(dtype),
+            "return_dict": False,
+        }
+
+    def unpack(self, output: Any, batch: Batch) -> Tensors:
+        return sequence.unpack(output[0], output[1], batch, self.geometry.patch)
+
+    # Sampling
+
+    def call_frames(self, frames: int) -> int:
+        return max(frames, STOCK_LENGTHS[0])
+
+    def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
+        """The inputs of the blocks that follow the text encoder."""
+        frames = max(request.frames, self.geometry.shortest_decoded)
+        arguments = {
+            **self.call_size((frames, request.height, request.width)),
+            "prompt_embeds": request.text["prompt_embeds"][None].to(pipeline.vae.device),
+            "text_token_tags": request.text["text_token_tags"],
+            "num_inference_steps": request.steps,
+            "generator": torch.Generator().manual_seed(request.seed),
+        }
+        if self.task == "i2v":
+            arguments |= {"image": request.image, "last_image": request.last_image}
+        if self.task == "ref2v":
+            stills = [request.inputs[name][0].numpy() for name in self.references if name in request.inputs]
+            arguments["references"] = [MiniMaxH3ImageReference(Image.fromarray(still)) for still in stills]
+        return arguments
+
+    def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
+        return self.generate_with_audio(pipeline, request).frames
+
+    def generate_with_audio(self, pipeline: Any, request: SampleRequest) -> Generated:
+        """A video that is too short to decode is the start of a longer one."""
+        arguments = self.call_arguments(pipeline, request) | {"output_type": "pt"}
+        state = run_blocks(pipeline, arguments, self._schedulers(pipeline, request.shift))
+        frames = to_frames(state.get("videos")[0, : request.frames])
+        if request.frames == 1:
+            return Generated(frames)
+        sound = state.get("audio")[0, :, : self.audio.samples(request.frames, FPS)]
+        return Generated(frames, sound.cpu(), state.get("sampling_rate"))
+
+    def _schedulers(self, pipeline: Any, shift: float | None) -> Mapping[str, Any]:
+        """The sound's shift follows the picture's, so that their levels stay paired as they are in training."""
+        if shift is None:
+            return {}
+        return {
+            "scheduler": shifted_scheduler(pipeline.scheduler, shift),
+            "audio_scheduler": shifted_scheduler(pipeline.audio_scheduler, shift * self.audio.shift),
+        }
+
+
+def _picture(vae: Any, pixels: Tensor) -> Tensor:
+    """The stock pipeline's one draw from a still's posterior, which is the same every time."""
+    return encode_vae_condition(vae, ((pixels + 1) * 127.5).round(), *_IMAGENET)
+
+
+def _normalised(values: Tensor, mean: Collection[float], std: Collection[float]) -> Tensor:
+    """[B,C,F,H,W], channel by channel."""
+    centre, spread = (values.new_tensor(one).view(-1, 1, 1, 1) for one in (mean, std))
+    return (values - centre) / spread

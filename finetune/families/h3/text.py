@@ -1,0 +1,41 @@
+"""H3's text: a middle state of Qwen3-VL, which reads the given pictures and then the caption."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from finetune.core.batch import Tensors
+
+LAYER = 50  # decoder layers before the state that is read
+VIDEO_TAG, TEXT_TAG, AUDIO_TAG = range(3)  # of the denoiser's rows
+
+
+def encode(tokenizer: Any, encoder: Any, image_processor: Any, caption: str, pictures: Sequence[Tensor]) -> Tensors:
+    """`prompt_embeds` [1,L,D] and `text_token_tags` [1,L], with no template and no padding. Pictures are uint8 [H,W,3]."""
+    config, tokens, tags, seen = encoder.config, [], [], {}
+    if pictures:
+        patches = image_processor(images=[Image.fromarray(one.numpy()) for one in pictures], return_tensors="pt")
+        seen["pixel_values"] = patches["pixel_values"].to(encoder.device, encoder.dtype)
+        seen["image_grid_thw"] = patches["image_grid_thw"].to(encoder.device)
+        for number, cells in enumerate(patches["image_grid_thw"].prod(1).tolist(), 1):
+            label = token_ids(tokenizer, f"<Picture {number}>: ")
+            slots = [config.image_token_id] * (cells // image_processor.merge_size**2)
+            picture = [config.vision_start_token_id, *slots, config.vision_end_token_id]
+            tokens += label + picture
+            tags += [TEXT_TAG] * len(label) + [VIDEO_TAG] * len(picture)
+    is_slot = [int(token == config.image_token_id) for token in tokens]
+    # The encoder cannot run on no tokens, so one space stands for an empty prompt.
+    words = token_ids(tokenizer, caption if caption or pictures else " ")
+    ids, kinds = torch.tensor([[tokens + words], [is_slot + [0] * len(words)]], device=encoder.device)
+    output = encoder.model(input_ids=ids, mm_token_type_ids=kinds, use_cache=False, output_hidden_states=True, **seen)
+    return {
+        "prompt_embeds": output.hidden_states[LAYER],
+        "text_token_tags": torch.tensor([tags + [TEXT_TAG] * len(words)]),
+    }
+
+
+def token_ids(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
