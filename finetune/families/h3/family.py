@@ -47,6 +47,7 @@ class H3(Family):
         "transformer_blocks.*.ff.net.2",
     )
     fp32_modules = ("proj_in", "audio_proj_in", "time_embedder", "proj_out", "audio_proj_out")
+    text_components = ("tokenizer", "processor", "text_encoder")
     text_length = joint_text = 256  # a usual caption's; none is cut or padded
     text_layers = text.LAYER
     tile_vae = True  # as the stock VAE does by default
@@ -99,7 +100,7 @@ class H3(Family):
         self.text_pictures = (FIRST_FRAME, LAST_FRAME) if self.task == "i2v" else tuple(self.references)
 
     def defaults(self) -> dict[str, Any]:
-        return {"data": {"fps": FPS, "resolution": 512, "frames": STOCK_LENGTHS[0]}}
+        return {"data": {"fps": FPS, "resolution": 512, "frames": STOCK_LENGTHS[0]}, "objective": {"guidance": 3.5}}
 
     def configure(self, recipe: Recipe) -> None:
         if recipe.data.fps != FPS:
@@ -109,14 +110,16 @@ class H3(Family):
             )
         for name in filter(re.compile(r"reference(_\d+)?").fullmatch, recipe.data.inputs):
             if self.task != "ref2v":
-                raise UserError(f"`data.inputs.{name}`: H3 has another denoiser for references. Set `model.task: ref2v`.")
+                raise UserError(f"`data.inputs.{name}` needs H3's denoiser for references. Set `model.task: ref2v`.")
             if name not in _REFERENCES:
-                raise UserError(f"`data.inputs.{name}`: H3 takes nine. Name them reference, reference_2 to reference_9.")
+                raise UserError(f"`data.inputs.{name}`: H3 takes nine: name them reference, reference_2 and so on.")
         self._declare(recipe.data.inputs)
 
     # Encoding
 
     def load_component(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+        if name == "processor":
+            return text.Processor(self.source.location(name), self.tokenizer)
         component = super().load_component(name, device, dtype)
         if name == "vae" and not self.tile_vae:
             component.disable_tiling()
@@ -139,23 +142,14 @@ class H3(Family):
         return {name: encode(pixels[name])["picture"]}
 
     def encode_audio(self, parts: Parts, waveform: Tensor, latents: int) -> Tensor:
-        """The VAE is mono, and takes left and right as a batch. It rounds its length up, and the pipeline to nearest."""
+        """The VAE is mono, and takes left and right as a batch. It may give one latent too many."""
         vae = parts["audio_vae"]
         sides = vae.encode(waveform.transpose(0, 1)).latent_dist.mode()[:, :, :latents]
         return _normalised(sides.permute(1, 2, 0)[None, ..., None], vae.config.latents_mean, vae.config.latents_std)
 
     def encode_text(self, parts: Parts, caption: Text) -> Tensors:
-        if isinstance(caption, Illustrated):
-            processor, words, pictures = self._image_processor(), caption.caption, caption.pictures
-        else:
-            processor, words, pictures = None, caption, ()
-        return text.encode(parts["tokenizer"], parts["text_encoder"], processor, words, pictures)
-
-    def _image_processor(self) -> Any:
-        """The stock processor's part for images, in the form that needs no torchvision."""
-        from transformers import Qwen2VLImageProcessorPil
-
-        return Qwen2VLImageProcessorPil.from_pretrained(self.source.location("processor"))
+        words, pictures = (caption.caption, caption.pictures) if isinstance(caption, Illustrated) else (caption, ())
+        return text.encode(parts["tokenizer"], parts["text_encoder"], parts["processor"], words, pictures)
 
     def text_settings(self) -> dict[str, Any]:
         return {"layer": text.LAYER}
@@ -181,7 +175,7 @@ class H3(Family):
     def pack(self, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
         """The latents stay in fp32, as do the layers that take them."""
         if len(batch.noisy) > 1:
-            raise UserError(f"H3 takes one sample in a forward pass, but was given {len(batch.noisy)}. Call it for each.")
+            raise UserError(f"H3 takes one sample in a forward pass, and not {len(batch.noisy)}. Call it for each.")
         conditions, time = batch.conditions, sequence.PICTURE_TIME
         pictures = {
             name: time * conditions[name] + (1 - time) * conditions.get(f"{name}_noise", 0.0)
@@ -199,8 +193,18 @@ class H3(Family):
 
     # Sampling
 
+    def assemble(self, parts: Parts) -> Any:
+        pipeline = super().assemble(parts)
+        if edge := self.geometry.reference_edge:
+            pipeline.update_components(reference_image_short_edge=edge)
+        return pipeline
+
     def call_frames(self, frames: int) -> int:
         return max(frames, STOCK_LENGTHS[0])
+
+    def call_steps(self, steps: int) -> int:
+        """The stock scheduler counts the clean end as a step."""
+        return steps + 1
 
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         """The inputs of the blocks that follow the text encoder."""
@@ -209,7 +213,7 @@ class H3(Family):
             **self.call_size((frames, request.height, request.width)),
             "prompt_embeds": request.text["prompt_embeds"][None].to(pipeline.vae.device),
             "text_token_tags": request.text["text_token_tags"],
-            "num_inference_steps": request.steps,
+            "num_inference_steps": self.call_steps(request.steps),
             "generator": torch.Generator().manual_seed(request.seed),
         }
         if self.task == "i2v":

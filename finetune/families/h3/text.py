@@ -1,11 +1,13 @@
 """H3's text: a middle state of Qwen3-VL, which reads the given pictures and then the caption."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import Qwen2VLImageProcessorPil
 
 from finetune.core.batch import Tensors
 
@@ -13,9 +15,21 @@ LAYER = 50  # decoder layers before the state that is read
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = range(3)  # of the denoiser's rows
 
 
-def encode(tokenizer: Any, encoder: Any, image_processor: Any, caption: str, pictures: Sequence[Tensor]) -> Tensors:
-    """`prompt_embeds` [1,L,D] and `text_token_tags` [1,L], with no template and no padding. Pictures are uint8 [H,W,3]."""
-    config, tokens, tags, seen = encoder.config, [], [], {}
+class Processor:
+    """What H3 uses of a Qwen3VLProcessor, which cannot be loaded without torchvision."""
+
+    def __init__(self, folder: Path, tokenizer: Any) -> None:
+        self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self._slot = tokenizer.convert_tokens_to_ids("<|image_pad|>")
+
+    def create_mm_token_type_ids(self, rows: list[list[int]]) -> list[list[int]]:
+        return [[int(token == self._slot) for token in row] for row in rows]
+
+
+def encode(tokenizer: Any, encoder: Any, processor: Processor, caption: str, pictures: Sequence[Tensor]) -> Tensors:
+    """`prompt_embeds` [1,L,D] and `text_token_tags` [1,L], with no template or padding. Pictures: uint8 [H,W,3]."""
+    config, image_processor = encoder.config, processor.image_processor
+    tokens, tags, seen = [], [], {}
     if pictures:
         patches = image_processor(images=[Image.fromarray(one.numpy()) for one in pictures], return_tensors="pt")
         seen["pixel_values"] = patches["pixel_values"].to(encoder.device, encoder.dtype)
@@ -26,7 +40,7 @@ def encode(tokenizer: Any, encoder: Any, image_processor: Any, caption: str, pic
             picture = [config.vision_start_token_id, *slots, config.vision_end_token_id]
             tokens += label + picture
             tags += [TEXT_TAG] * len(label) + [VIDEO_TAG] * len(picture)
-    is_slot = [int(token == config.image_token_id) for token in tokens]
+    (is_slot,) = processor.create_mm_token_type_ids([tokens])
     # The encoder cannot run on no tokens, so one space stands for an empty prompt.
     words = token_ids(tokenizer, caption if caption or pictures else " ")
     ids, kinds = torch.tensor([[tokens + words], [is_slot + [0] * len(words)]], device=encoder.device)
