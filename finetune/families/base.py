@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from finetune.config.data import DataSettings
 from finetune.config.model import ModelSettings
 from finetune.config.objective import CausalSettings
 from finetune.config.recipe import Recipe
@@ -49,6 +50,14 @@ class Denoiser:
 
 
 @dataclass(frozen=True)
+class Licence:
+    """Terms of a released model that its users may not expect. `plan` and the model card point to them."""
+
+    note: str  # whole sentences
+    link: str
+
+
+@dataclass(frozen=True)
 class EncoderIdentity:
     """All that an encoder's output depends on, besides its input. The cache is keyed by it."""
 
@@ -77,8 +86,9 @@ class Family(ABC):
     """
 
     name: str
-    pipelines: ClassVar[Mapping[str, str]]  # for each task, "t2v" or "i2v", the name of the stock pipeline class
+    pipelines: ClassVar[Mapping[str, str]]  # for each task, such as "t2v", the name of the stock pipeline class
     workflow: str | None = None  # of a modular pipeline: the one that runs the task
+    licence: Licence | None = None
     geometry: Geometry
     audio: AudioGeometry | None = None  # None: the model has no sound
     trains_audio = False  # the recipe's `data.audio`: whether batches hold the stream `audio`
@@ -86,6 +96,7 @@ class Family(ABC):
     denoisers: tuple[Denoiser, ...] = (Denoiser(),)  # those that this run trains
     lora_targets: tuple[str, ...]  # globs of module names
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
+    takes_batches = True  # whether a forward pass can hold more than one sample
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
     causal: CausalSettings | None = None  # the recipe's `objective.causal`
@@ -98,6 +109,9 @@ class Family(ABC):
     fp32_modules: tuple[str, ...] = ()  # of the denoiser's `_keep_in_fp32_modules`, those that also compute in fp32
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
+    # The pictures that the text encoder reads before a caption, in order, where a sample is given them.
+    text_pictures: tuple[str, ...] = ()  # `encode_text` then gets an `Illustrated`
+    noised_conditions: tuple[str, ...] = ()  # conditions that come with a fresh draw of their shape, as NAME_noise
     text_length: int  # tokens that the text encoder takes
     joint_text = 0  # text tokens that join the video's in every block of a usual pass; 0 with cross-attention
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
@@ -311,6 +325,13 @@ class Family(ABC):
         """About how large the caption's cache entry is. Loads the tokenizer only."""
         return 2 * self.text_length * self.text_width
 
+    def blank_conditions(self, caption: str, size: Size, inputs: Mapping[str, Size]) -> Tensors | None:
+        """Unbatched conditions, text included, of the shapes that a sample of this size with these inputs has.
+
+        The memory estimate needs them where it cannot scale one sample's. Only their shapes and dtypes count.
+        """
+        return None
+
     @cached_property
     def text_width(self) -> int:
         """Numbers per token of encoded text."""
@@ -413,6 +434,14 @@ class Family(ABC):
         """Raise a UserError if no video can be generated from these inputs together."""
         return
 
+    def check_request(self, request: SampleRequest, subject: str, name: Callable[[str], str]) -> None:
+        """Raise a UserError if the sampler has no use for a setting. `name` spells one as the user would give it."""
+        return
+
+    def call_steps(self, steps: int) -> int:
+        """The `num_inference_steps` with which the stock pipeline takes this many steps."""
+        return steps
+
     def call_frames(self, frames: int) -> int:
         """The length to ask of the stock pipeline, so as to get at least `frames`."""
         return frames
@@ -478,6 +507,8 @@ def configure_family(family: Family, recipe: Recipe) -> None:
     if recipe.data.audio and family.audio is None:
         raise UserError(f"`data.audio`: this {family.name} model has no sound. Remove the key, or use LTX-2 or H3.")
     family.trains_audio = family.audio is not None and recipe.data.audio is not False
+    if not family.takes_batches:
+        _refuse_batches(family, recipe.data)
     family.causal = recipe.objective.causal
     if family.causal and (type(family).make_causal is Family.make_causal or not family.takes_frame_levels):
         raise UserError(
@@ -499,6 +530,19 @@ def configure_family(family: Family, recipe: Recipe) -> None:
         )
     if recipe.memory.tile_vae is not None:
         family.tile_vae = recipe.memory.tile_vae
+
+
+def _refuse_batches(family: Family, data: DataSettings) -> None:
+    places = {"data": data, **{f"data.sources.{index}": source for index, source in enumerate(data.sources)}}
+    sizes = {place: shapes.batch_size for place, shapes in places.items()}
+    for place, shapes in places.items():
+        sizes |= {f"{place}.buckets.{index}": one.batch_size for index, one in enumerate(shapes.buckets or ())}
+    for place, size in sizes.items():
+        if isinstance(size, int) and size > 1:
+            raise UserError(
+                f"`{place}.batch_size` is {size}, but {family.name} takes one sample in a forward pass. Set it to 1. "
+                "For more samples in an update, raise `train.batches_per_step`."
+            )
 
 
 def new_denoiser(family: Family, name: str) -> nn.Module:

@@ -15,8 +15,9 @@ from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.audio import AudioGeometry
 from finetune.core.batch import Batch, StreamSpec, Tensors
+from finetune.core.geometry import Size
 from finetune.errors import UserError
-from finetune.families.base import Denoiser, Family, Parts
+from finetune.families.base import Denoiser, Family, Licence, Parts
 from finetune.families.h3 import sequence, text
 from finetune.families.h3.geometry import GroupedFrames
 from finetune.families.h3.sampling import run_blocks
@@ -38,6 +39,11 @@ class H3(Family):
     cache_name = "finetune.families.h3.family:H3"
     name = "minimax-h3"
     pipelines: ClassVar = dict.fromkeys(_WORKFLOWS, "MiniMaxH3ModularPipeline")
+    licence = Licence(
+        "H3's licence is reported to exclude the US, the EU, the UK and South Korea, to need MiniMax's permission "
+        "above $20M of yearly revenue, and to forbid using its outputs to improve other models. Read it first.",
+        "https://huggingface.co/MiniMaxAI/MiniMax-H3",
+    )
     geometry: GroupedFrames
     audio: AudioGeometry
     lora_targets = (
@@ -98,6 +104,7 @@ class H3(Family):
         self.streams = {name: StreamSpec(aligned=False, optional=name != "reference") for name in self.references}
         self.pipeline_inputs = dict.fromkeys(self.references, "references")
         self.text_pictures = (FIRST_FRAME, LAST_FRAME) if self.task == "i2v" else tuple(self.references)
+        self.noised_conditions = self.text_pictures
 
     def defaults(self) -> dict[str, Any]:
         return {"data": {"fps": FPS, "resolution": 512, "frames": STOCK_LENGTHS[0]}, "objective": {"guidance": 3.5}}
@@ -163,6 +170,18 @@ class H3(Family):
     def text_bytes(self, caption: str) -> int:
         return 2 * self.count_tokens(caption) * self.text_width
 
+    def blank_conditions(self, caption: str, size: Size, inputs: Mapping[str, Size]) -> Tensors:
+        sizes = {name: inputs.get(name, size) for name in self.text_pictures}
+        shapes = {name: self.geometry.latent_size((1, height, width)) for name, (_, height, width) in sizes.items()}
+        # The text encoder makes as many tokens of a picture as the denoiser does, and labels it.
+        labelled = sum(self.geometry.tokens(one) + self.count_tokens("<Picture 1>: ") + 2 for one in shapes.values())
+        length = max(1, self.count_tokens(caption) + labelled)
+        return {
+            "prompt_embeds": torch.empty(length, self.text_width, dtype=torch.bfloat16, device="meta"),
+            "text_token_tags": torch.empty(length, dtype=torch.long, device="meta"),
+            **{name: torch.empty(self.geometry.channels, *shape, device="meta") for name, shape in shapes.items()},
+        }
+
     # The denoiser
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
@@ -198,6 +217,12 @@ class H3(Family):
         if edge := self.geometry.reference_edge:
             pipeline.update_components(reference_image_short_edge=edge)
         return pipeline
+
+    def check_request(self, request: SampleRequest, subject: str, name: Callable[[str], str]) -> None:
+        if request.guidance not in (None, 1):
+            raise UserError(
+                f"{subject} has a guidance scale, but H3's guidance is built in. Remove {name('guidance')}."
+            )
 
     def call_frames(self, frames: int) -> int:
         return max(frames, STOCK_LENGTHS[0])

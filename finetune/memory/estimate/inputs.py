@@ -8,6 +8,7 @@ from torch import Tensor
 
 from finetune.config.objective import CausalSettings
 from finetune.core.batch import VIDEO, Batch, Stream, Tensors
+from finetune.core.geometry import Size
 from finetune.data import Cache, Sample
 from finetune.data.sample import Attachment
 from finetune.families.base import Family
@@ -25,6 +26,9 @@ class Inputs:
         self._family, self._sample, self._fakes = family, sample, fakes
         self._causal = causal
         self._media: Tensors = {}  # a latent as `mean`, and the conditions that came with it
+        self._text: Tensors = {}
+        if self._blank(sample.bucket.size) is not None:
+            return
         if cache is not None:
             cached = cache.read(sample)
             text, self._media = cache.text(sample.captions[0]), {"mean": cached.mean, **cached.conditions}
@@ -35,7 +39,7 @@ class Inputs:
     def batch(self, shape: Shape, *, per_frame: bool) -> Batch:
         """Its captions have the full length."""
         batch = self._batch(shape, per_frame)
-        if not self._media:
+        if self._text and not self._media:
             try:
                 with self._fakes:
                     self._family.pack(batch, torch.float32)
@@ -49,11 +53,12 @@ class Inputs:
 
     def _batch(self, shape: Shape, per_frame: bool) -> Batch:
         count, geometry = shape.batch, self._family.geometry
-        conditions = {name: _ones((count, *value.shape), value.dtype) for name, value in self._text.items()}
+        pixel_frames = geometry.pixel_frames(shape.frames)
+        own = self._text or self._blank((pixel_frames, shape.height * geometry.space, shape.width * geometry.space))
+        conditions = {name: _ones((count, *value.shape), value.dtype) for name, value in (own or {}).items()}
         for name, value in self._media.items():
             if name not in ("mean", "std"):
                 conditions[name] = _ones((count, *self._resized(value, shape)), value.dtype)
-        pixel_frames = (shape.frames - 1) * geometry.time + 1
         extras = {name: (pixel_frames, *rows[1:]) if rows else () for name, rows, _ in self._sample.extras}
         return Batch(
             **vars(self._stream(shape)),
@@ -62,6 +67,10 @@ class Inputs:
             conditions=conditions,
             extras={name: _ones((count, *rows), torch.float32) for name, rows in extras.items()},
         )
+
+    def _blank(self, size: Size) -> Tensors | None:
+        inputs = {one.name: one.cut.size for one in self._sample.inputs}
+        return self._family.blank_conditions(max(self._sample.captions, key=len), size, inputs)
 
     def _stream(self, shape: Shape) -> Stream:
         count, empty = shape.batch, self._fakes.empty
