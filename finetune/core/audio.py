@@ -17,8 +17,8 @@ class AudioGeometry:
     shift: float = 1.0  # of the sound's noise levels, on top of the video's
 
     def latents(self, frames: int, fps: float) -> int:
-        """T, as the stock pipelines count it."""
-        return round(frames / fps * self.latent_rate)
+        """T, as the stock pipelines count it. A still at a high rate keeps one."""
+        return max(1, round(frames / fps * self.latent_rate))
 
     def latent_shape(self, frames: int, fps: float) -> tuple[int, int, int, int]:
         return self.channels, self.latents(frames, fps), self.width, 1

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from finetune.core.audio import AUDIO
 from finetune.core.causal import Causal
 
 Tensors = dict[str, Tensor]
@@ -82,8 +83,11 @@ class Batch(Stream):
         return torch.cat([earlier, rows], dim=1).unflatten(1, (-1, time))
 
     def take(self, frames: Sequence[int], time: int, free: Collection[str] = ()) -> "Batch":
-        """These latent frames in this order, with their extras and their part of each stream that is not `free`."""
-        index = list(frames)
+        """These latent frames in this order, with their extras and their part of each stream that is not `free`.
+
+        Sound has a rate of its own, and stays whole.
+        """
+        index, free = list(frames), {*free, AUDIO} if self.silent else free
         rows = {
             name: self.by_latent_frame(name, time)[:, index].flatten(1, 2)
             for name, one in self.extras.items()

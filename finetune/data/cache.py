@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import xxhash
 
 from finetune.config.data import MASK
+from finetune.core.audio import AudioGeometry
 from finetune.core.files import atomic_file
 from finetune.core.geometry import Size
 from finetune.data.blobs import BlobStore, unwritable
@@ -36,6 +37,11 @@ SOURCE_FRAMES = "source_frames"  # in a media entry: the number of each pixel fr
 _CAPTIONS_MEASURED = 500
 
 
+class CachedSound(NamedTuple):
+    latents: "Tensor"  # [C,T,M,1], normalised; zeros if the sample has no sound
+    heard: "Tensor"  # [T] bool: the latents that its track covers
+
+
 @dataclass(frozen=True, kw_only=True)
 class CachedSample:
     """All that the cache holds of one sample's media."""
@@ -46,6 +52,7 @@ class CachedSample:
     mask: "Tensor | None"  # [1,F,H,W]
     inputs: "dict[str, tuple[Tensor, Tensor]]"  # the mean and std of each of `data.inputs`
     extras: "Tensors"
+    sound: CachedSound | None = None  # with `data.audio`, of every sample
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,8 @@ class Cache:
     text_encoder: str
     encoded: int = 0  # entries that the ranks had to make
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # `StreamSpec.reads`, by input
+    audio: AudioGeometry | None = None  # None: sound is not trained
+    audio_encoder: str = ""
 
     @property
     def name(self) -> str:
@@ -68,10 +77,11 @@ class Cache:
     def read(self, sample: Sample) -> CachedSample:
         import torch
 
+        sound = self._sound(sample, self.audio) if self.audio else None
         if sample.is_prompt:
             geometry = self.survey.geometry
             blank = torch.zeros(geometry.channels, *geometry.latent_size(sample.bucket.size))
-            return CachedSample(mean=blank, std=blank, conditions={}, mask=None, inputs={}, extras={})
+            return CachedSample(mean=blank, std=blank, conditions={}, mask=None, inputs={}, extras={}, sound=sound)
         stored = self._read(self.media_entry(sample), sample.path)
         mean, std, numbers = stored.pop("mean"), stored.pop("std"), stored.pop(SOURCE_FRAMES).numpy()
         attached = {
@@ -90,7 +100,7 @@ class Cache:
         except TrainingError:
             forget_checks(self.survey.cache_dir)
             raise
-        return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras)
+        return CachedSample(mean=mean, std=std, conditions=stored, mask=mask, inputs=inputs, extras=extras, sound=sound)
 
     def source_frames(self, sample: Sample) -> "np.ndarray":
         """The number of each of the sample's frames in its file."""
@@ -119,6 +129,12 @@ class Cache:
 
     def text_entry(self, caption: str) -> Path:
         return self._entry("text", self.text_encoder, caption)
+
+    def _sound(self, sample: Sample, audio: AudioGeometry) -> CachedSound:
+        import torch
+
+        shape = audio.latent_shape(sample.bucket.frames, self.survey.settings.fps or self.survey.geometry.fps)
+        return CachedSound(torch.zeros(shape), torch.zeros(shape[1], dtype=torch.bool))
 
     def _entry(self, kind: str, *parts: object) -> Path:
         key = key_of(ENTRY_VERSION, *parts)

@@ -50,13 +50,16 @@ def build_cache(
 def open_cache(survey: Survey, family: "Family", folder: Path, comm: Communicator = ALONE) -> Cache:
     """The cache as it is, with nothing encoded."""
     reads = {name: spec.reads for name, spec in family.streams.items()}
-    return Cache(Path(folder), survey, *comm.first(lambda: _digests(family, Path(folder))), reads=reads)
+    media, text, sound = comm.first(lambda: _digests(family, Path(folder)))
+    audio = family.audio if family.trains_audio else None
+    return Cache(Path(folder), survey, media, text, reads=reads, audio=audio, audio_encoder=sound)
 
 
-def _digests(family: "Family", folder: Path) -> tuple[str, str]:
+def _digests(family: "Family", folder: Path) -> tuple[str, str, str]:
     with FileIndex(folder, "weights") as file_index:
         media = key_of(encoder_digest(family.media_identity(), file_index), family.task)
-        return media, encoder_digest(family.text_identity(), file_index)
+        sound = encoder_digest(family.audio_identity(), file_index) if family.trains_audio else ""
+        return media, encoder_digest(family.text_identity(), file_index), sound
 
 
 class _Builder:

@@ -13,7 +13,7 @@ from finetune.core.batch import Tensors
 from finetune.core.seeding import generator
 from finetune.data import Sample
 from finetune.demo.lesson import MINIATURE
-from finetune.families.base import EncoderIdentity, Family
+from finetune.families.base import EncoderIdentity, Family, Parts
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.memory.estimate.inputs import Inputs
 from finetune.memory.policy import Shape
@@ -51,7 +51,7 @@ class _MadeUp(Family):
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         super().__init__(source, settings)
-        self.media_components = self.text_components = ()
+        self.media_components = self.text_components = self.audio_components = ()
 
     def weights(self, name: str) -> RandomWeights:
         return RandomWeights(skeleton(self, name))
@@ -61,6 +61,13 @@ class _MadeUp(Family):
 
     def text_identity(self) -> EncoderIdentity:
         return EncoderIdentity((), {})
+
+    def audio_identity(self) -> EncoderIdentity:
+        return EncoderIdentity((), {})
+
+    def encode_audio(self, parts: Parts, waveform: Tensor, latents: int) -> Tensor:
+        assert self.audio
+        return torch.randn(1, self.audio.channels, latents, self.audio.width, 1, generator=generator("sound"))
 
     def media_encoder(self, device: torch.device) -> Callable[[Tensor], Tensors]:
         return self._encode_pixels

@@ -5,6 +5,7 @@ from typing import Any
 
 from finetune.artifacts.export.formats import settle_formats
 from finetune.config.recipe import Recipe, origin_of
+from finetune.core.audio import AUDIO
 from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.families.base import Family, configure_family
@@ -33,6 +34,8 @@ def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     recipe = recipe.with_overrides({"model.revision": family.source.revision})
     _check_objective(recipe, family)
     configure_family(family, recipe)
+    _check_sound(recipe, family)
+    recipe = recipe.with_overrides({"data.audio": family.trains_audio if family.audio else None})
     return settle_formats(recipe, family), family
 
 
@@ -80,6 +83,20 @@ def _absolute_paths(recipe: Recipe) -> dict[str, str]:
             paths |= {f"{place}.{name}.{key}": path for key, path in (getattr(settings, name, None) or {}).items()}
     local = {dotted: local_path(path, dotted) for dotted, path in paths.items() if isinstance(path, str)}
     return {dotted: str(path.absolute()) for dotted, path in local.items() if path.exists()}
+
+
+def _check_sound(recipe: Recipe, family: Family) -> None:
+    if family.audio and AUDIO in recipe.data.inputs:
+        raise UserError(
+            f"`data.inputs.{AUDIO}` would be mistaken for this {family.name} model's sound, which comes from each "
+            "clip's own track. Remove the input, or give it another name."
+        )
+    for name in ("chunks", "causal"):
+        if family.trains_audio and getattr(recipe.objective, name):
+            raise UserError(
+                f"`objective.{name}` splits the picture in time, and cannot split its sound. Remove it, or train the "
+                "picture alone with `data.audio: false`."
+            )
 
 
 def _check_objective(recipe: Recipe, family: Family) -> None:

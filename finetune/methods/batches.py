@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.config.objective import ObjectiveSettings
+from finetune.core.audio import AUDIO
 from finetune.core.batch import VIDEO, Batch, Stream, Tensors
 from finetune.core.objective import Objective
 from finetune.core.seeding import generator
 from finetune.data import Bucket, Cache, Sample
+from finetune.data.cache import CachedSound
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.methods.causal import causal_batch
@@ -27,6 +29,14 @@ from finetune.objectives.chunks import Chunk, tokens_for_shift
 from finetune.objectives.levels import shifted
 
 Source = Callable[[str], torch.Generator]  # one sample's generator for each purpose
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawnSound:
+    clean: Tensor  # [C,T,M,1]
+    noise: Tensor
+    levels: Tensor  # [T]
+    mask: Tensor  # [1,T,M,1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +53,7 @@ class Drawn:
     null_text: Tensors  # with `objective.guidance`
     extras: Tensors
     text_tokens: int | None
+    sound: DrawnSound | None = None  # with `data.audio`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +112,7 @@ class BatchBuilder:
             null_text=null_text,
             extras=cached.extras,
             text_tokens=self.family.text_tokens(text) if self.counts_text else None,
+            sound=self._draw_sound(cached.sound, levels[~given].max(), source) if cached.sound else None,
         )
 
     def build(
@@ -142,6 +154,11 @@ class BatchBuilder:
             by_frame = by_level / (cells * clean.shape[1]).clamp(min=1e-12)[:, None]
             weights[name] = own_mask * by_frame[:, None, :, None, None]
 
+        sounds, silent = [sample.sound for sample in samples if sample.sound], tuple[bool, ...]()
+        if sounds:
+            streams[AUDIO], weights[AUDIO] = self._sound_stream(sounds, filler=filler, weighted=weighted)
+            silent = tuple(not mask.any() for mask in streams[AUDIO].mask)
+
         pixels = chunk.pixels(self.family.geometry)
         extras = [{name: rows[pixels] if rows.ndim else rows for name, rows in one.extras.items()} for one in samples]
         batch = Batch(
@@ -150,6 +167,7 @@ class BatchBuilder:
             conditions=_stacked([sample.conditions for sample in samples], filler),
             extras=_stacked(extras, filler),
             streams=streams,
+            silent=silent,
             start=chunk.start,
         )
         if self.settings.causal:
@@ -167,6 +185,29 @@ class BatchBuilder:
 
     def _text(self, sample: Sample, caption: str) -> Tensors:
         return self.cache.text(caption)
+
+    def _draw_sound(self, cached: CachedSound, level: Tensor, source: Source) -> DrawnSound:
+        """`level` is the video's: that of its noisiest frame, where they differ."""
+        assert self.family.audio
+        _, length, width, _ = cached.latents.shape
+        return DrawnSound(
+            clean=cached.latents,
+            noise=torch.randn(cached.latents.shape, generator=source(f"noise of {AUDIO}")),
+            levels=shifted(level, self.family.audio.shift).expand(length),
+            mask=cached.heard.float().view(1, length, 1, 1).expand(-1, -1, width, -1),
+        )
+
+    def _sound_stream(self, sounds: list[DrawnSound], *, filler: bool, weighted: bool) -> tuple[Stream, Tensor]:
+        """With the weights that make each sample's loss a mean over what is heard of it."""
+        parts = _stacked([vars(sound) for sound in sounds], filler=False)
+        clean, levels, mask = parts["clean"], parts["levels"], parts["mask"]
+        if filler:
+            clean.zero_()
+            mask.zero_()
+        by_level = self.objective.weight(levels) if weighted else torch.ones_like(levels)
+        by_latent = by_level / (mask.flatten(1).sum(1) * clean.shape[1]).clamp(min=1)[:, None]
+        stream = self._noised(clean, parts["noise"], levels, torch.zeros_like(levels, dtype=torch.bool), mask)
+        return stream, mask * by_latent[:, None, :, None, None]
 
     def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> Tensor:
         """Which latent frames are clean context, [F]. Each kind is drawn by itself, and some frame is always scored."""
