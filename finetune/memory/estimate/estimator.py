@@ -92,7 +92,7 @@ class Estimator:
             self._others = further_roles(recipe, family, layout, model, self._model)
             self.blocks = len(family.blocks(model))
             self._stage = stage_share(self.blocks, layout)
-            self._inputs = Inputs(family, survey.samples[0], stored, fakes, _traced_pass(recipe))
+            self._inputs = Inputs(family, survey.samples[0], stored, fakes, _traced_pass(recipe), recipe.data.fps)
             # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
             offloads = bool(recipe.memory.offload_activations)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune.config.objective import CausalSettings
+from finetune.core.audio import AUDIO
 from finetune.core.batch import VIDEO, Batch, Stream, Tensors
 from finetune.core.geometry import Size
 from finetune.data import Cache, Sample
@@ -21,10 +22,16 @@ class Inputs:
     """The shapes of a family's conditions: from the cache, or without one from its encoders, run on fake tensors."""
 
     def __init__(
-        self, family: Family, sample: Sample, cache: Cache | None, fakes: FakeTensors, causal: CausalSettings | None
+        self,
+        family: Family,
+        sample: Sample,
+        cache: Cache | None,
+        fakes: FakeTensors,
+        causal: CausalSettings | None,
+        fps: float | None = None,
     ) -> None:
         self._family, self._sample, self._fakes = family, sample, fakes
-        self._causal = causal
+        self._causal, self._fps = causal, fps or family.geometry.fps
         self._media: Tensors = {}  # a latent as `mean`, and the conditions that came with it
         self._text: Tensors = {}
         if self._blank(sample.bucket.size) is not None:
@@ -37,7 +44,7 @@ class Inputs:
         self._text = family.restore_text({name: _ones(value.shape, value.dtype) for name, value in text.items()})
 
     def batch(self, shape: Shape, *, per_frame: bool) -> Batch:
-        """Its captions have the full length."""
+        """Its captions have the full length, and none of its clips is silent."""
         batch = self._batch(shape, per_frame)
         if self._text and not self._media:
             try:
@@ -60,9 +67,14 @@ class Inputs:
             if name not in ("mean", "std"):
                 conditions[name] = _ones((count, *self._resized(value, shape)), value.dtype)
         extras = {name: (pixel_frames, *rows[1:]) if rows else () for name, rows, _ in self._sample.extras}
+        streams = {one.name: self._stream(self._input_shape(one, shape)) for one in self._sample.inputs}
+        if audio := self._family.audio if self._family.trains_audio else None:
+            channels, *size = audio.latent_shape(pixel_frames, self._fps)
+            streams[AUDIO] = self._stream(Shape(count, *size), channels)
         return Batch(
             **vars(self._stream(shape)),
-            streams={one.name: self._stream(self._input_shape(one, shape)) for one in self._sample.inputs},
+            streams=streams,
+            silent=(False,) * count if audio else (),
             per_frame=per_frame,
             conditions=conditions,
             extras={name: _ones((count, *rows), torch.float32) for name, rows in extras.items()},
@@ -72,9 +84,9 @@ class Inputs:
         inputs = {one.name: one.cut.size for one in self._sample.inputs}
         return self._family.blank_conditions(max(self._sample.captions, key=len), size, inputs)
 
-    def _stream(self, shape: Shape) -> Stream:
-        count, empty = shape.batch, self._fakes.empty
-        clean, noise, noisy, target = (empty(count, self._family.geometry.channels, *shape.size) for _ in range(4))
+    def _stream(self, shape: Shape, channels: int | None = None) -> Stream:
+        count, channels, empty = shape.batch, channels or self._family.geometry.channels, self._fakes.empty
+        clean, noise, noisy, target = (empty(count, channels, *shape.size) for _ in range(4))
         levels, given = torch.full((count, shape.frames), 0.5), torch.zeros(count, shape.frames, dtype=torch.bool)
         mask = empty(count, 1, *shape.size)
         return Stream(clean=clean, noise=noise, noisy=noisy, target=target, levels=levels, given=given, mask=mask)
