@@ -14,8 +14,9 @@ from finetune.artifacts.report.journal import SampleVideo
 from finetune.artifacts.report.plot import BOTTOM, LEFT, RIGHT, Chart
 from finetune.parallel.launch import under_launcher
 
-_CHARTS = ("Held-out loss", "Training loss")
+_CHARTS = ("Held-out loss", "Held-out loss, audio", "Training loss", "Training loss, audio")
 _COLOURS = ("#2f7ed8", "#e07b00", "#2e9e5b", "#a557c9")  # enough for two roles of two experts
+_MUTE_OTHERS = "this.muted || this.closest('div').querySelectorAll('video').forEach((one) => one.muted = one != this)"
 _PAUSE_SECONDS = 2.0
 _VIDEO_BYTES = 16 * 2**20  # of all the videos shown; they are stored in the notebook
 
@@ -56,7 +57,8 @@ def _figure(folder: Path, sample: SampleVideo, step: int, room: int) -> str:
     path = folder / (sample.file or "")
     if path.is_file() and path.stat().st_size <= room:
         source = f"data:video/mp4;base64,{base64.b64encode(path.read_bytes()).decode()}"
-        body = f'<video src="{source}" width="256" controls autoplay loop muted playsinline></video>'
+        alone = f' onvolumechange="{escape(_MUTE_OTHERS)}"' if sample.audio else ""
+        body = f'<video src="{source}" width="256" controls autoplay loop muted playsinline{alone}></video>'
     else:
         body = f"<p>{escape(sample.error or f'Not shown here: {path}')}</p>"
     caption = f"Step {step:,}: {escape(sample.label)}"

@@ -120,3 +120,35 @@ def make_experts_run(folder, *, lr=1e-4, steps=200, state="done"):
     recipe = {"output_dir": str(folder), "seed": 0, "optimizer": {"lr": lr}, "train": {"steps": 400, "epochs": 25}}
     write_lines(folder / "recipe.yaml", [recipe | {"data": {"default_caption": f"{MARKUP} {steps}"}}])
     return folder
+
+
+def make_sound_run(folder, *, best="loss"):
+    """Of 20 clips the even ones have sound. Clip 7's picture and clip 4's sound have twice the usual loss.
+
+    The held-out video loss is lowest at step 200, the audio loss at step 0, and their sum at step 100.
+    """
+    rng, updates = np.random.default_rng(0), []
+    for step in range(1, 201):
+        line, files = update(step, rng), rng.integers(0, 20, 2)
+        usual = (0.1 + np.array(line["levels"]) ** 2) * rng.lognormal(0, 0.05, (2, 2))
+        video, audio = usual[0] * (1 + (files == 7)), 3 * usual[1] * (1 + (files == 4)) * (files % 2 == 0)
+        line |= {"samples": [f"clips/{file}.mp4" for file in files], "losses": (video + audio).tolist()}
+        line |= {"video_losses": video.tolist(), "audio_losses": [loss or None for loss in audio.tolist()]}
+        line["values"] = {"video": video.mean()} | ({"audio": audio[audio > 0].mean()} if audio.any() else {})
+        updates.append(line | {"loss": (video + audio).mean()})
+    write_lines(folder / "metrics.jsonl", updates)
+
+    frames, validations = np.full((16, 32, 48, 3), (200, 40, 60), np.uint8), []
+    tone = 0.3 * np.sin(2 * np.pi * 440 * np.arange(48000) / 24000)[None]
+    write_video(folder / "samples/silent.mp4", frames, 8)
+    for step, (video, audio) in {0: (0.9, 0.5), 100: (0.4, 0.6), 200: (0.3, 0.8)}.items():
+        write_video(folder / f"samples/{step}.mp4", frames, 8, audio=tone, sample_rate=24000)
+        samples = [{"prompt": "a bell", "file": f"samples/{step}.mp4", "audio": True}]
+        samples.append({"prompt": "a stone", "file": "samples/silent.mp4"})
+        by_stream = {"video": video, "audio": audio}
+        validations.append({"step": step, "loss": video + audio, "by_stream": by_stream, "samples": samples})
+        (folder / f"snapshots/step-{step:06d}").mkdir(parents=True)
+    write_lines(folder / "validation.jsonl", validations)
+    write_lines(folder / "status.json", [{"version": 1, "state": "done", "step": 200}])
+    write_lines(folder / "recipe.yaml", [{"validation": {"best": best}}])
+    return folder

@@ -13,6 +13,7 @@ MAX_OWN_CHARTS = 48
 
 _HELD_OUT = "The same files, noise and levels every time, so steps compare. A rise means overfitting."
 _ROLLOUTS = "The mean over held-out clips, each generated from its first frame and scored against the real one."
+_OF_STREAM = {"video": "The picture alone.", "audio": "The sound alone, as a mean over the clips that have any."}
 _TRAINING = "Mostly the luck of each step's noise. The line is a mean; the faint trace keeps every spike."
 
 
@@ -46,6 +47,10 @@ def learning_charts(history: History) -> list[Chart]:
             _series(_held_out_by_expert(history) | {"held out": _held_out(history)}),
             mark=best,
         ),
+        *(
+            chart(f"Held-out loss, {name}", _OF_STREAM[name], _series({"held out": points}), mark=best)
+            for name, points in _held_out_by_stream(history).items()
+        ),
         chart(
             "Held-out loss by noise level",
             "High levels decide composition and motion; low levels decide detail.",
@@ -57,9 +62,13 @@ def learning_charts(history: History) -> list[Chart]:
             for title, points in _rollout_scores(history).items()
         ),
         chart("Training loss", _TRAINING, _series(_training_losses(history), noisy=True)),
+        *(
+            chart(f"Training loss, {name}", _OF_STREAM[name], _series({name: points}, noisy=True))
+            for name, points in _training_by_stream(history).items()
+        ),
         chart(
             "Training loss by noise level",
-            "Mean per sample, from clean (0) to pure noise (1), early and late in the run.",
+            "The picture's mean per sample, from clean (0) to pure noise (1), early and late in the run.",
             [series for name, role in history.roles.items() for series in _loss_by_level(name, role)][:MAX_CURVES],
             over="level",
         ),
@@ -96,8 +105,8 @@ def comparison_charts(runs: Mapping[str, History]) -> list[Chart]:
     series: dict[tuple[str, str], list[Series]] = defaultdict(list)  # by the kind of chart, and what it is of
     for place, (name, run) in enumerate(runs.items()):
         curves = {
-            "Held-out loss": {"": _held_out(run)} | _held_out_by_expert(run),
-            "Training loss": _training_losses(run, plain=""),
+            "Held-out loss": {"": _held_out(run)} | _held_out_by_expert(run) | _held_out_by_stream(run),
+            "Training loss": _training_losses(run, plain="") | _training_by_stream(run),
             "Gradient norm": {role or "": one.metrics["grad_norm"] for role, one in run.roles.items()},
             "Learning rate": {role or "": one.metrics["lr"] for role, one in run.roles.items()},
             "Seconds per step": {"": run.metrics["seconds"]},
@@ -141,6 +150,19 @@ def _held_out_by_expert(history: History) -> dict[str, Points]:
         for expert, loss in line.by_expert.items():
             curves[_in_words(expert)].add(line.step, loss)
     return curves if len(curves) > 1 else {}
+
+
+def _held_out_by_stream(history: History) -> dict[str, Points]:
+    curves = {name: Points() for name in _OF_STREAM}
+    for line in history.validations:
+        for name, points in curves.items():
+            points.add(line.step, line.by_stream.get(name))
+    return {name: points for name, points in curves.items() if points}
+
+
+def _training_by_stream(history: History) -> dict[str, Points]:
+    """Of the first role, which is the one that is validated."""
+    return next((role.streams for role in history.roles.values()), {})
 
 
 def _training_losses(history: History, plain: str | None = None) -> dict[str, Points]:

@@ -38,6 +38,8 @@ def unlike_measures(runs: Sequence[History]) -> list[str]:
     scored = [run for run in runs if any(line.loss is not None for line in run.validations)]
     keys = differences(scored)
     causes = [name for name in _MEASURE if any(key == name or key.startswith(f"{name}.") for key in keys)]
+    if len({any(line.by_stream for line in run.validations) for run in scored}) > 1:
+        causes.append("whether sound is trained")
     identities: list[Identity] = []
     for run in scored:
         try:

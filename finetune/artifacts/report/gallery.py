@@ -22,6 +22,7 @@ Prompt = tuple[str, int]  # its text, and how many prompts up to it have that te
 class Cell:
     url: str | None = None
     still: bool = False
+    audio: bool = False
     problem: str | None = None
     scores: dict[str, float | None] = field(default_factory=dict)  # of a rollout, by label
 
@@ -88,7 +89,7 @@ def _spread(steps: list[int], count: int, keep: Collection[int]) -> list[int]:
 def _row(place: int, links: Links, videos: dict[int, SampleVideo], steps: list[int]) -> Row:
     latest = next((video for video in reversed(videos.values()) if video.file), videos[max(videos)])
     inputs = {name: _file(links, file) for name, file in latest.inputs.items()}
-    truth = _file(links, latest.truth) if latest.truth else None
+    truth = _file(links, latest.truth, audio=latest.truth_audio) if latest.truth else None
     return Row(place, inputs, truth, [_cell(links, videos.get(step)) for step in steps])
 
 
@@ -97,10 +98,11 @@ def _cell(links: Links, sample: SampleVideo | None) -> Cell:
         return Cell()
     if sample.file is None:
         return Cell(problem=f"Failed: {sample.error or 'no reason was recorded'}")
-    return replace(_file(links, sample.file), scores={score_label(name): one for name, one in sample.scores.items()})
+    scores = {score_label(name): one for name, one in sample.scores.items()}
+    return replace(_file(links, sample.file, audio=sample.audio), scores=scores)
 
 
-def _file(links: Links, name: str) -> Cell:
+def _file(links: Links, name: str, *, audio: bool = False) -> Cell:
     if url := links.recorded(name):
-        return Cell(url, still=PurePosixPath(name).suffix.lower() in _STILLS)
+        return Cell(url, still=PurePosixPath(name).suffix.lower() in _STILLS, audio=audio)
     return Cell(problem=f"{name} is not in the run's folder")

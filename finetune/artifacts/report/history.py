@@ -14,8 +14,9 @@ from pydantic import BaseModel
 
 from finetune.artifacts.best import Criterion
 from finetune.artifacts.report.journal import JournalReader, MetricsLine, ValidationLine, parse
-from finetune.artifacts.report.sample_losses import FileScores, LossByLevel, draws
+from finetune.artifacts.report.sample_losses import FileScores, LossByLevel, audio_draws, draws
 from finetune.artifacts.run_folder import RUN_VERSION, RunFolder, steps_in
+from finetune.config.monitoring import STREAM_LOSSES
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError
 
@@ -50,6 +51,7 @@ class Summary(BaseModel):
     total_parameters: int | None = None
     buckets: list[BucketSummary] = []
     skipped: list[UnusedFile] = []
+    notices: list[str] = []
 
 
 class Points:
@@ -100,6 +102,7 @@ class RoleHistory:
         self.metrics: dict[str, Points] = defaultdict(Points)  # by the names in OF_A_ROLE and NORMS_BY_KIND
         self.losses: dict[str, Points] = defaultdict(Points)  # by denoiser
         self.values: dict[str, Points] = defaultdict(Points)  # the user's own
+        self.streams: dict[str, Points] = defaultdict(Points)  # the losses of `video` and `audio`, in a run with sound
         self.by_level = LossByLevel()
 
     def add(self, line: MetricsLine) -> None:
@@ -110,7 +113,8 @@ class RoleHistory:
             for name in NORMS_BY_KIND:
                 self.metrics[name].add(line.step, getattr(line, name))
         for name, value in line.values.items():
-            self.values[name].add(line.step, value)
+            is_stream = line.video_losses and name in STREAM_LOSSES.values()
+            (self.streams if is_stream else self.values)[name].add(line.step, value)
 
 
 class History:
@@ -128,6 +132,7 @@ class History:
         self.notices: list[str] = []
         self.status = folder.status() or {}
         self.summary = self._read_summary()
+        self.notices += self.summary.notices
         self._read_recipe()
         self._validated |= {line.step: line for line in self._validation_log.new_lines()}
         for line in self._metrics_log.new_lines():
@@ -149,6 +154,10 @@ class History:
     def epoch(self) -> float | None:
         """None for a run from before epochs were recorded."""
         return self.metrics["epoch"].at(self.last_step)
+
+    @property
+    def has_sound(self) -> bool:
+        return any(role.streams for role in self.roles.values())
 
     @property
     def value_names(self) -> list[str]:
@@ -175,7 +184,7 @@ class History:
         self.metrics: dict[str, Points] = defaultdict(Points)  # by the names in OF_THE_RUN
         self.roles: dict[str | None, RoleHistory] = defaultdict(RoleHistory)  # None where one model trains
         self.logged: dict[str, Points] = defaultdict(Points)  # by `Trainer.log`, whichever role's turn it was
-        self.files = FileScores()
+        self.files, self.soundtracks = FileScores(), FileScores()
         self.incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
         self.suspects: Counter[str] = Counter()
 
@@ -184,6 +193,7 @@ class History:
         role.add(line)
         role.by_level.add(line.step, drawn)
         self.files.add(drawn)
+        self.soundtracks.add(audio_draws(line))
         if line.denoiser and line.expert:
             self._experts[line.denoiser] = line.expert
         for name in OF_THE_RUN:

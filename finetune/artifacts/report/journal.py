@@ -35,6 +35,8 @@ class MetricsLine(BaseModel):
     dropped: list[str] = Field(default_factory=list)
     levels: list[float | None] = Field(default_factory=list)
     losses: list[float | None] = Field(default_factory=list)
+    video_losses: list[float | None] = Field(default_factory=list)  # only in a run with sound
+    audio_losses: list[float | None] = Field(default_factory=list)
     weights: list[float] = Field(default_factory=list)
     preserved: list[bool] = Field(default_factory=list)
     values: dict[str, float | None] = Field(default_factory=dict)
@@ -44,11 +46,13 @@ class MetricsLine(BaseModel):
 class SampleVideo(BaseModel):
     prompt: str
     file: str | None = None
+    audio: bool = False  # whether the file has sound
     error: str | None = None
     inputs: dict[str, str] = {}  # by name: the file, in the run's folder, of what the video was given
     # Of a held-out clip's rollout.
     clip: str | None = None  # as users know it
     truth: str | None = None  # the file, in the run's folder, of its real frames
+    truth_audio: bool = False
     scores: dict[str, float | None] = {}
 
     @property
@@ -63,6 +67,7 @@ class ValidationLine(BaseModel):
     loss: float | None = None
     by_level: dict[str, float | None] = {}
     by_expert: dict[str, float | None] = {}
+    by_stream: dict[str, float | None] = {}  # `video` and `audio`, in a run with sound
     samples: list[SampleVideo] = []
     scores: dict[str, float | None] = {}  # means over the rollouts
     rollouts: list[SampleVideo] = []

@@ -15,6 +15,7 @@ const watcher = new IntersectionObserver((entries) => {
       play(video);
     } else if (inView.delete(video)) {
       video.pause();
+      video.muted = true;
       replayIfOver(video.closest("tbody"));
     }
   }
@@ -22,6 +23,25 @@ const watcher = new IntersectionObserver((entries) => {
 for (const video of document.querySelectorAll("video")) {
   for (const event of ["ended", "error"]) video.addEventListener(event, () => replayIfOver(video.closest("tbody")));
   watcher.observe(video);
+}
+
+// "Listen" plays one video aloud, once, and starts those of its prompt again beside it.
+const audible = () => [...document.querySelectorAll("video")].find((video) => !video.muted);
+for (const button of document.querySelectorAll(".listen")) {
+  const video = button.previousElementSibling.querySelector("video");
+  video.addEventListener("volumechange", () => button.setAttribute("aria-pressed", !video.muted));
+  for (const event of ["ended", "error"]) video.addEventListener(event, () => (video.muted = true));
+  button.addEventListener("click", () => {
+    const before = audible();
+    if (before) before.muted = true;
+    if (before === video) return;
+    video.muted = false;
+    for (const other of video.closest("tbody").querySelectorAll("video")) {
+      if (other !== video && !inView.has(other)) continue;
+      other.currentTime = 0;
+      play(other);
+    }
+  });
 }
 
 // Under the pointer, the legend reads out each curve's nearest point.
@@ -67,7 +87,7 @@ if (document.body.dataset.refresh) {
   document.querySelector("#written").textContent = `Written ${new Date(document.lastModified).toLocaleString()}.`;
   const due = Date.now() + 1000 * document.body.dataset.refresh;
   const timer = setInterval(() => {
-    if (Date.now() < due || document.hidden || !getSelection().isCollapsed) return;
+    if (Date.now() < due || document.hidden || audible() || !getSelection().isCollapsed) return;
     clearInterval(timer);
     const places = panes.map((pane) => [paneName(pane), [pane.scrollLeft, pane.scrollTop]]);
     history.replaceState({ recipe: recipe?.open, panes: Object.fromEntries(places) }, "");

@@ -62,6 +62,7 @@ def write_history(history: History, output: Path | None = None) -> Path:
         health=health_charts(history),
         uncharted=sum(max(0, len(names) - MAX_OWN_CHARTS) for names in (history.value_names, history.logged)),
         hard_files=history.files.hardest(HARD_FILES),
+        hard_soundtracks=history.soundtracks.hardest(HARD_FILES),
     )
 
 

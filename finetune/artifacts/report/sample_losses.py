@@ -31,10 +31,19 @@ class Draws(NamedTuple):
 
 
 def draws(line: MetricsLine) -> Draws:
+    """Of the picture alone: with its sound's loss added, every clip that has sound would seem hard."""
+    return _draws(line, line.video_losses, []) if line.video_losses else _draws(line, line.losses, line.weights)
+
+
+def audio_draws(line: MetricsLine) -> Draws:
+    return _draws(line, line.audio_losses, [])
+
+
+def _draws(line: MetricsLine, weighted: list[float | None], by: list[float]) -> Draws:
     """Those with a finite loss. Preserved samples have another target, so their losses do not compare."""
-    count, model = len(line.losses), (line.role, line.denoiser)
-    columns = line.levels, line.losses, line.weights or [1.0] * count, line.preserved or [False] * count
-    if any(len(column) != count for column in columns):
+    count, model = len(weighted), (line.role, line.denoiser)
+    columns = line.levels, weighted, by or [1.0] * count, line.preserved or [False] * count
+    if not count or any(len(column) != count for column in columns):
         return Draws(model, [], [], [])
     levels, losses, weights, preserved = np.array(columns, float)  # None becomes NaN
     usable = np.isfinite(levels) & np.isfinite(losses) & (weights > 0) & (preserved == 0)

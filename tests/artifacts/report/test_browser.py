@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from finetune.artifacts.report import write_comparison, write_report
 from finetune.artifacts.run_folder import RunFolder
-from tests.support.made_up_run import MARKUP, PROMPTS, make_experts_run, make_run, update
+from tests.support.made_up_run import MARKUP, PROMPTS, make_experts_run, make_run, make_sound_run, update
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="needs `chromium` on PATH")]
@@ -212,4 +212,23 @@ def test_a_comparison_plays_every_run_s_videos_and_draws_a_curve_for_each(browse
     page.get_by_role("link", name=names[1]).click()
     assert page.locator("h1").inner_text().startswith(names[1])
     assert seen.complaints == []
+    page.close()
+
+
+def test_one_sample_at_a_time_is_heard_once_and_only_when_asked(browser, tmp_path):
+    seen = visit(browser, write_report(make_sound_run(tmp_path)))
+    page, buttons = seen.page, seen.page.get_by_role("button", name="Listen")
+    audible = "() => [...document.querySelectorAll('video')].flatMap((video, at) => video.muted ? [] : [at])"
+    assert (buttons.count(), page.locator("video").count(), page.evaluate(audible)) == (3, 6, [])
+    page.locator("video").evaluate_all("videos => videos.forEach(video => video.defaultPlaybackRate = 0.1)")
+    page.locator("video").evaluate_all("videos => videos.forEach(video => video.playbackRate = 0.1)")
+    for at, expected in ((0, [0]), (2, [2]), (2, []), (1, [1])):
+        buttons.nth(at).click()
+        assert page.evaluate(audible) == expected
+    video = page.locator("video").nth(1).element_handle()
+    page.wait_for_function("video => !video.paused && video.webkitAudioDecodedByteCount > 0", arg=video)
+    assert buttons.evaluate_all("buttons => buttons.map(one => one.ariaPressed)") == ["false", "true", "false"]
+    video.evaluate("video => video.playbackRate = 4")
+    page.wait_for_function("() => !document.querySelector('[aria-pressed=true]')")
+    assert (page.evaluate(audible), seen.complaints) == ([], [])
     page.close()

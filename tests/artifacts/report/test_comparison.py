@@ -11,7 +11,7 @@ from finetune.artifacts.report.differences import differences, unlike_measures
 from finetune.artifacts.report.history import History
 from finetune.artifacts.run_names import named_runs
 from finetune.cli import main
-from tests.support.made_up_run import make_experts_run, write_lines
+from tests.support.made_up_run import make_experts_run, make_sound_run, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +82,10 @@ def test_held_out_losses_that_measure_unlike_things_are_said_to(runs):
     identify(runs[1], "another")
     write_lines(runs[1] / "recipe.yaml", [json.loads((runs[1] / "recipe.yaml").read_text()) | {"seed": 1}])
     assert unlike_measures(list(map(History, runs))) == ["seed", "the held-out files"]
+
+
+def test_a_run_with_sound_is_said_not_to_compare_with_one_without(runs, tmp_path):
+    histories = {"sound": History(make_sound_run(tmp_path / "sound")), "picture": History(runs[0])}
+    assert "whether sound is trained" in unlike_measures(list(histories.values()))
+    curves = {chart.title: [curve.name for curve in chart.curves] for chart in comparison_charts(histories)}
+    assert curves["Held-out loss, audio"] == curves["Training loss, audio"] == ["sound"]

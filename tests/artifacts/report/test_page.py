@@ -13,7 +13,7 @@ from finetune.artifacts.report.gallery import gallery
 from finetune.artifacts.report.history import History
 from finetune.artifacts.report.links import Links
 from finetune.errors import UserError
-from tests.support.made_up_run import make_run, update, write_lines
+from tests.support.made_up_run import make_run, make_sound_run, update, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -196,3 +196,20 @@ def test_a_long_run_gives_a_small_page_that_keeps_its_best_step(run, updates):
     assert f"Shown: {len(columns)} of 401 steps" in text
     assert text.count("<video") == 20 * len(columns) <= 600
     assert f"the last 100 of {updates // 20:,}" in text
+
+
+def test_picture_and_sound_are_charted_and_ranked_apart(tmp_path):
+    history = History(make_sound_run(tmp_path))
+    assert plotted(tmp_path, "Held-out loss, video") == {"held out": ["0.9", "0.4", "0.3"]}
+    assert plotted(tmp_path, "Held-out loss, audio") == {"held out": ["0.5", "0.6", "0.8"]}
+    heard = [line["step"] for line in history.folder.metrics if any(line["audio_losses"])]
+    assert history.roles[None].streams["audio"].x.tolist() == heard != list(range(1, 201))
+    assert list(plotted(tmp_path, "Training loss, audio")) == ["audio"] and history.value_names == []
+    for scores, hard in ((history.files, "clips/7.mp4"), (history.soundtracks, "clips/4.mp4")):
+        assert [one.path for one in scores.hardest(20) if one.ratio > 1.2] == [hard]
+
+
+@pytest.mark.parametrize(("best", "step"), [("loss", 100), ("loss_video", 200), ("loss_audio", 0)])
+def test_either_part_of_the_loss_can_choose_the_best_step(tmp_path, best, step):
+    history = History(make_sound_run(tmp_path, best=best))
+    assert history.best.step == history.folder.best_step([0, 100, 200]) == step
