@@ -13,6 +13,7 @@ from finetune.core.causal import Causal
 Tensors = dict[str, Tensor]
 
 VIDEO = "video"  # the name of a batch's own stream
+KEYFRAMES = "keyframes"  # a condition, [B,F] bool, where the family `appends_keyframes`: the latent frames that get one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class StreamSpec:
     shift: float = 1.0  # of a scored stream's noise levels, on top of the video's
     optional: bool = False  # whether a recipe may leave it out. Once it is declared, every sample needs it.
     letterbox: bool = False  # whether a free input is one still, fitted whole inside the clip's size on white
+    downscale: int = 1  # how many times smaller than the clip's `Family.encode_input` makes its height and width
     reads: tuple[str, ...] = ()  # other inputs, or "video", whose pixels `Family.encode_input` needs for it
 
 

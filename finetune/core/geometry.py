@@ -32,6 +32,7 @@ class Geometry:
     fps: float
     min_frames: int = 1  # above 1 where stills make no sense, as in image-to-video
     max_frames: int | None = None  # 1 for an image model
+    side_step: int = 1  # a frame's height and width, in tokens, are multiples of this
     max_side: int | None = None  # pixels, where positions come from a table
     fixed_size: tuple[int, int] | None = None  # height and width, where positions are learned
     native: Native | None = None  # None: the model works at any size that it takes
@@ -39,7 +40,8 @@ class Geometry:
     @property
     def multiple(self) -> tuple[int, int]:
         """What height and width must be multiples of."""
-        return self.space * self.patch[1], self.space * self.patch[2]
+        step = self.space * self.side_step
+        return step * self.patch[1], step * self.patch[2]
 
     def with_native(self, native: Native) -> Self:
         """A copy that keeps to the makers' sizes. A checkpoint that can take none of them is not their model."""

@@ -40,3 +40,4 @@ class Released:
     billions: float  # of parameters in each denoiser
     transformer: dict  # the keys that differ from the class's defaults
     vae: dict = field(default_factory=dict)  # likewise
+    others: dict = field(default_factory=dict)  # the configs of further components, by name
