@@ -76,6 +76,19 @@ class ModelSettings(Section):
     high_noise_share: float = key(
         0.5, "The share of the updates that train the high-noise expert, when both experts train.", gt=0, lt=1
     )
+    distilled: bool = key(
+        False,
+        "For LTX-2.5: train the distilled denoiser that its index names, in place of the full one. Training wears away "
+        "its few-step sampling.",
+        on_resume="refused",
+    )
+    reference_downscale: int = key(
+        1,
+        "For LTX-2: how many times smaller than the clip's an in-context reference's height and width are.",
+        on_resume="refused",
+        ge=1,
+        le=16,
+    )
     trainable: list[str] | None = key(
         None,
         "In a full finetune, glob patterns of the modules or parameters that train. The others stay frozen.",

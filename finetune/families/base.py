@@ -36,6 +36,7 @@ from finetune.weights.tensors import Weights
 Parts = Mapping[str, Any]  # loaded components, under their names in the pipeline
 
 DENOISERS = ("transformer", "transformer_2", "transformer_ref")
+_FAMILY_KEYS = ("distilled", "reference_downscale")  # of `model`: keys that most families have no use for
 _FP32_LIMIT = 2 * 10**9  # parameters: 8 GB
 
 
@@ -89,6 +90,7 @@ class Family(ABC):
     pipelines: ClassVar[Mapping[str, str]]  # for each task, such as "t2v", the name of the stock pipeline class
     workflow: str | None = None  # of a modular pipeline: the one that runs the task
     licence: Licence | None = None
+    model_keys: tuple[str, ...] = ()  # those of `_FAMILY_KEYS` that it reads
     geometry: Geometry
     audio: AudioGeometry | None = None  # None: the model has no sound
     trains_audio = False  # the recipe's `data.audio`: whether batches hold the stream `audio`
@@ -102,6 +104,7 @@ class Family(ABC):
     causal: CausalSettings | None = None  # the recipe's `objective.causal`
     student: Student | None = None  # with the recipe's `objective.student_steps`
     takes_last_image = False  # whether the stock pipeline takes a last frame
+    appends_keyframes = False  # whether later frames are given beside the clip, as `KEYFRAMES` says, and not in it
     needs_last_image = False  # whether it cannot run without one
     # The `data.inputs` that the stock pipeline takes, and its argument for each: a list of PIL images.
     pipeline_inputs: Mapping[str, str] = MappingProxyType({})
@@ -135,6 +138,9 @@ class Family(ABC):
             is_set = getattr(settings, key) != ModelSettings.model_fields[key].default
             if is_set and source.index.get("boundary_ratio") is None:
                 raise UserError(f"`model.{key}` is for two experts, but {source.path} has one denoiser. Remove it.")
+        for key in _FAMILY_KEYS:
+            if key not in self.model_keys and getattr(settings, key) != ModelSettings.model_fields[key].default:
+                raise UserError(f"`model.{key}` means nothing to this {self.name} model. Remove it.")
         self.pipeline_class = getattr(import_module("diffusers"), self.pipelines[self.task])
         self.process = Process(shift=scheduler_shift(source.config("scheduler")))
 

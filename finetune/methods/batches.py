@@ -15,7 +15,7 @@ from torch import Tensor
 
 from finetune.config.objective import ObjectiveSettings
 from finetune.core.audio import AUDIO
-from finetune.core.batch import VIDEO, Batch, Stream, Tensors
+from finetune.core.batch import KEYFRAMES, VIDEO, Batch, Stream, Tensors
 from finetune.core.objective import Objective
 from finetune.core.seeding import generator
 from finetune.data import Bucket, Cache, Sample
@@ -97,7 +97,13 @@ class BatchBuilder:
         with_last = chance("last frame") < self.settings.last_frame
         if self.settings.last_frame and not self.family.takes_frames_anywhere:
             conditions["has_last_image"], with_last = torch.tensor(with_last), False
-        given = self._draw_given(frames, source, with_last=with_last)
+        given, later = self._draw_given(frames, source, with_last=with_last)
+        if not self.family.appends_keyframes:
+            given |= later
+        elif self.settings.last_frame or self.settings.keyframes:
+            conditions[KEYFRAMES] = later & ~given
+        if given.all():  # some frame is always scored
+            given[frames // 2] = False
         levels = self._draw_levels(cached.mean, denoiser, source) if level is None else torch.full((frames,), level)
         context_noise = self.settings.chunks.context_noise if self.settings.chunks else 0.0
         mask = torch.ones(1, *cached.mean.shape[1:]) if cached.mask is None else cached.mask.float()
@@ -209,19 +215,17 @@ class BatchBuilder:
         stream = self._noised(clean, parts["noise"], levels, torch.zeros_like(levels, dtype=torch.bool), mask)
         return stream, mask * by_latent[:, None, :, None, None]
 
-    def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> Tensor:
-        """Which latent frames are clean context, [F]. Each kind is drawn by itself, and some frame is always scored."""
-        settings, given = self.settings, torch.zeros(frames, dtype=torch.bool)
-        given[0] = _chance(source, "first frame") < settings.first_frame
-        given[-1] |= with_last
+    def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> tuple[Tensor, Tensor]:
+        """Which latent frames are given, [F]: those that open the clip, and later ones. Each kind has its own draw."""
+        settings, (opening, later) = self.settings, torch.zeros(2, frames, dtype=torch.bool)
+        opening[0] = _chance(source, "first frame") < settings.first_frame
+        later[-1] = with_last
         if frames > 1 and _chance(source, "leading frames") < settings.leading_frames:
-            given[: _count(min(settings.max_leading_frames, frames - 1), source("leading count"))] = True
+            opening[: _count(min(settings.max_leading_frames, frames - 1), source("leading count"))] = True
         if frames > 2 and _chance(source, "keyframes") < settings.keyframes:
             between = 1 + torch.randperm(frames - 2, generator=source("keyframe places"))
-            given[between[: _count(min(settings.max_keyframes, frames - 2), source("keyframe count"))]] = True
-        if given.all():
-            given[frames // 2] = False
-        return given
+            later[between[: _count(min(settings.max_keyframes, frames - 2), source("keyframe count"))]] = True
+        return opening, later
 
     def _draw_levels(self, latent: Tensor, denoiser: Denoiser, source: Source) -> Tensor:
         _, frames, height, width = latent.shape

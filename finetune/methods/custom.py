@@ -125,5 +125,6 @@ def levels_per_frame(
 
 
 def settings_vary_by_frame(settings: ObjectiveSettings, family: Family) -> bool:
-    in_place = family.takes_frames_anywhere and any(getattr(settings, name) for name in FURTHER_FRAMES)
+    further = ("leading_frames",) if family.appends_keyframes else FURTHER_FRAMES
+    in_place = family.takes_frames_anywhere and any(getattr(settings, name) for name in further)
     return bool(settings.frames_per_timestep or settings.chunks or settings.causal or settings.first_frame or in_place)

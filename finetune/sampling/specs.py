@@ -133,6 +133,7 @@ def frame_rate(data: DataSettings, family: Family) -> float:
 def needs_rollout(request: SampleRequest, objective: ObjectiveSettings, family: Family) -> bool:
     """Whether the video is beyond the stock pipeline."""
     further_frames = request.known or (request.last_image is not None and not family.takes_last_image)
+    further_frames = further_frames and not family.appends_keyframes
     further_inputs = request.inputs.keys() - family.pipeline_inputs.keys()
     # A student's stock pipeline draws its fresh noise from the global generator, and not from the video's seed.
     own_sampler = objective.chunks or objective.causal or objective.student_steps

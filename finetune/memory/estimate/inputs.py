@@ -94,6 +94,8 @@ class Inputs:
     def _input_shape(self, attachment: Attachment, shape: Shape) -> Shape:
         """A free input keeps its own length."""
         frames, _, _ = self._family.geometry.latent_size(attachment.cut.size)
+        if (spec := self._family.streams.get(attachment.name)) and spec.downscale > 1:
+            shape = shape._replace(height=shape.height // spec.downscale, width=shape.width // spec.downscale)
         return shape._replace(frames=frames) if attachment.kind == "free" else shape
 
     def _resized(self, condition: Tensor, shape: Shape) -> tuple[int, ...]:

@@ -21,6 +21,10 @@ VARIANTS = {
     "ltx-t2v": "ltx:t2v",
     "ltx-i2v": "ltx:i2v",
     "ltx-condition": "ltx:condition",
+    "ltx2": "ltx2:v20",
+    "ltx23": "ltx2:v23",
+    "ltx25": "ltx2:v25",
+    "ltx2-i2v": "ltx2:i2v",
     "hunyuan-video": "hunyuan_video:first",
     "hunyuan-video15": "hunyuan_video:second",
     "cogvideox-2b": "cogvideox:small",
@@ -39,7 +43,7 @@ VARIANTS = {
 # One variant for each family class. `make test` trains these, and `make test-full` all.
 ONE_OF_EACH_CLASS = (
     *("wan22-a14b-i2v", "skyreels-df", "ltx-i2v", "ltx-condition", "hunyuan-video", "hunyuan-video15"),
-    *("cogvideox15-i2v", "cosmos1-i2v", "cosmos2-i2v", "cosmos25-i2v", "flux", "wan21-vace-edit"),
+    *("cogvideox15-i2v", "cosmos1-i2v", "cosmos2-i2v", "cosmos25-i2v", "flux", "wan21-vace-edit", "ltx25"),
 )
 # wan21-t2v with two blocks in place of four. A tiny run's time goes with its number of tensors.
 SHALLOW = "wan21-shallow"
