@@ -113,9 +113,8 @@ class _Sharing:
     ) -> Tensor:
         """The tensors are [B,share,heads,d]. The kernel gets every real token of this rank's heads."""
         asking, answering = self._sequences[queries], self._sequences[keys]
-        if mask is not None and mask.shape[-1] == key.shape[1]:  # it was split with its keys
-            shares = _Exchange.apply(mask.expand(self._ranks, *mask.shape), self._group)
-            mask = _unpadded(torch.cat(shares.unbind(), dim=-1), answering, dim=-1)
+        if mask is not None:
+            mask = self._mask_of_all_keys(mask, answering, key.shape[1])
         length = query.shape[1] * self._ranks
         # CUDA's autocast leaves normed queries and keys in fp32, and torch's kernel would only cast them back.
         query = self._all_tokens(query.to(value.dtype), asking)
@@ -132,6 +131,14 @@ class _Sharing:
             raise UserError(_UNDESCRIBED)
         received = _Exchange.apply(tensor.unflatten(2, (self._ranks, -1)).movedim(2, 0), self._group)
         return _unpadded(received.movedim(0, 1).flatten(1, 2), sequence, dim=1)
+
+    def _mask_of_all_keys(self, mask: Tensor, sequence: _Sequence, share: int) -> Tensor:
+        """For this rank's heads. It may have been split with its keys, but never with its queries."""
+        by_head = mask.ndim == 4 and mask.shape[1] > 1
+        rows = mask.unflatten(1, (self._ranks, -1)).movedim(1, 0) if by_head else mask.expand(self._ranks, *mask.shape)
+        if mask.shape[-1] != share:
+            return rows[self._rank]
+        return _unpadded(torch.cat(_Exchange.apply(rows, self._group).unbind(), dim=-1), sequence, dim=-1)
 
     def _own_share(self, value: Any, entry: Any, path: str, name: str | int) -> Any:
         if isinstance(entry, list | tuple) and value is not None:

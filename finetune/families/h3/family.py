@@ -16,6 +16,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.audio import AudioGeometry
 from finetune.core.batch import Batch, StreamSpec, Tensors
 from finetune.core.geometry import Size
+from finetune.core.splits import ContextSplit, TokenStream
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family, Licence, Parts
 from finetune.families.h3 import sequence, text
@@ -209,6 +210,16 @@ class H3(Family):
 
     def unpack(self, output: Any, batch: Batch) -> Tensors:
         return sequence.unpack(output[0], output[1], batch, self.geometry.patch)
+
+    def context_split(self, model: Any) -> ContextSplit:
+        """The packed sequence is one stream, from the first block on. Before that, each rank refines all the text."""
+        rows = ("rows",)
+        return ContextSplit(
+            plan=model._cp_plan,
+            heads=model.config.num_attention_heads,
+            streams={"rows": TokenStream("transformer_blocks.0.hidden_states")},
+            attention={"transformer_blocks.*.attn": (rows, rows)},
+        )
 
     # Sampling
 
