@@ -20,9 +20,10 @@ from finetune.config.recipe import Recipe
 from finetune.core.audio import AUDIO, AudioGeometry
 from finetune.core.batch import KEYFRAMES, VIDEO, Batch, StreamSpec, Tensors
 from finetune.core.geometry import Geometry, Size
+from finetune.core.splits import ContextSplit
 from finetune.errors import UserError
 from finetune.families.base import Family, Parts
-from finetune.families.ltx2 import sampling, tokens
+from finetune.families.ltx2 import context, sampling, tokens
 from finetune.families.ltx2.checkpoints import choose_denoiser
 from finetune.families.ltx2.masks import HEARS, add_masks
 from finetune.families.ltx2.mel import log_mel
@@ -286,6 +287,9 @@ class LTX2(Family):
             return video
         channels, length, *rest = batch.streams[AUDIO].noisy.shape[1:]
         return {VIDEO: video, AUDIO: output[1][:, :length].unflatten(2, (channels, *rest)).transpose(1, 2)}
+
+    def context_split(self, model: nn.Module) -> ContextSplit:
+        return context.split(self._config)
 
     # Sampling
 
