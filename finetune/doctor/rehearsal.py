@@ -20,6 +20,7 @@ from finetune.artifacts.video import write_video
 from finetune.config.data import SourceSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
+from finetune.core.memory import device_budget, host_budget
 from finetune.data import BatchSampler, Bucket, Survey, survey
 from finetune.data.buckets import BatchSizes, source_buckets
 from finetune.data.sources.record import Extra
@@ -33,7 +34,7 @@ from finetune.engine.start import join_launch
 from finetune.errors import counted
 from finetune.families.base import Family
 from finetune.families.cost import cost_of
-from finetune.memory.budget import device_budget, gigabytes, host_budget
+from finetune.memory.budget import gigabytes
 from finetune.memory.checkpointing import choose_checkpointing
 from finetune.memory.estimate import Estimator, Footprint, NoEstimate, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies

@@ -8,9 +8,10 @@ from functools import partial
 from finetune.config.memory import MemorySettings
 from finetune.config.recipe import Recipe
 from finetune.config.training import TrainSettings
+from finetune.core.memory import device_budget, host_budget
 from finetune.data import Cache, Survey
 from finetune.families.base import Family
-from finetune.memory.budget import GB, device_budget, gigabytes, host_budget
+from finetune.memory.budget import GB, gigabytes
 from finetune.memory.estimate import OWN_METHOD, Estimator, NoEstimate, upper_bound
 from finetune.memory.out_of_memory import bucket_name, remedies
 from finetune.memory.planner import Budget, Planner, counts_residents

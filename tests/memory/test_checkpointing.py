@@ -9,10 +9,11 @@ import torch
 
 from finetune import Trainer
 from finetune.cli import main
+from finetune.core.memory import host_budget
 from finetune.data import Bucket
 from finetune.engine.resolve import resolve
 from finetune.errors import TrainingError
-from finetune.memory import budget, checkpointing
+from finetune.memory import checkpointing
 from finetune.memory.estimate import Estimator
 from finetune.memory.out_of_memory import remedies
 from finetune.models.memory_plan import MemoryPlan
@@ -96,12 +97,12 @@ def test_the_rank_with_least_memory_decides_for_all(new_recipe):
 
 def test_the_hosts_budget_is_shared_and_keeps_to_a_containers_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
-    monkeypatch.setattr(budget, "_CGROUP", tmp_path)
+    monkeypatch.setattr("finetune.core.memory._CGROUP", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     (tmp_path / "memory.stat").write_text("anon 100\nfile 300\n")
     for limit, expected in (("max", 450), ("500", 180)):
         (tmp_path / "memory.max").write_text(limit + "\n")
-        assert budget.host_budget() == expected
+        assert host_budget() == expected
 
 
 def too_much():
