@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -123,14 +124,14 @@ def encode_captions(
     size = CAPTIONS_PER_BATCH if _takes_batches(encode, device) else 1
     if size > 1:
         captions = sorted(captions, key=len)
+    batches = [captions[start : start + size] for start in range(0, len(captions), size)]
+    work = partial(_encode_filled, encode, size=size)
     with _in_memory("encoding captions", _FREE_MEMORY), progress("Encoding captions", len(captions), comm) as bar:
-        for start in range(0, len(captions), size):
-            batch = captions[start : start + size]
-            results = _encode_filled(encode, batch, size) if size > 1 else [encode(batch[0])]
+        for batch, results in zip(batches, getattr(encode, "map", map)(work, batches), strict=True):
             for caption, encoded in zip(batch, results, strict=True):
                 write(cache.text_entry(caption), encoded)
             bar.update(len(batch))
-    del encode
+    del encode, work
     free_memory(device)
     return {}
 
@@ -174,6 +175,8 @@ def _takes_batches(encode: object, device: "torch.device") -> bool:
 
 
 def _encode_filled(encode: Any, values: list[Any], size: int) -> "list[Tensors]":
+    if size == 1:
+        return [encode(values[0])]
     return encode.many(values + values[-1:] * (size - len(values)))[: len(values)]
 
 

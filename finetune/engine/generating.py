@@ -56,7 +56,7 @@ def _encode_texts(run: Run, texts: list[str]) -> dict[str, Tensors]:
     stored = {text: run.cache.text(text) for text in texts if run.cache.text_entry(text).exists()}
     if missing := [text for text in texts if text not in stored]:
         encode = run.family.text_encoder(run.runtime.device)
-        stored |= {text: encode(text) for text in missing}
+        stored |= dict(zip(missing, getattr(encode, "map", map)(encode, missing), strict=True))
         del encode
         free_memory(run.runtime.device)
     return {text: run.family.restore_text(tensors) for text, tensors in stored.items()}

@@ -3,7 +3,6 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -28,6 +27,7 @@ from finetune.core.tuning import FastPath
 from finetune.errors import UserError
 from finetune.families.parts.schedule import Student, scheduler_shift, shift_settings, shifted_scheduler
 from finetune.families.requests import Generated, SampleRequest, to_frames
+from finetune.families.text_streaming import Map, encoding, load_text_parts
 from finetune.families.tiling import can_tile, enable_tiling
 from finetune.objectives import training_shift
 from finetune.weights.source import ModelSource
@@ -72,6 +72,7 @@ class Encoder:
 
     one: Callable[[Any], Tensors]
     many: Callable[[Sequence[Any]], list[Tensors]] | None = None
+    map: Map = map  # runs work that calls the encoder; one that is streamed then reads its layers once for many calls
 
     def __call__(self, value: Any) -> Tensors:
         return self.one(value)
@@ -116,6 +117,8 @@ class Family(ABC):
     text_pictures: tuple[str, ...] = ()  # `encode_text` then gets an `Illustrated`
     noised_conditions: tuple[str, ...] = ()  # conditions that come with a fresh draw of their shape, as NAME_noise
     text_length: int  # tokens that the text encoder takes
+    text_layers: int | None = None  # if only the text encoder's state after so many layers is read
+    device_bytes: float | None = None  # the recipe's `memory.device_gb`
     joint_text = 0  # text tokens that join the video's in every block of a usual pass; 0 with cross-attention
     tile_vae = False  # whether the VAE works in overlapping tiles: less memory, slightly different latents
     vae_takes_batches = True
@@ -265,7 +268,7 @@ class Family(ABC):
         parts = self.load_parts(self.audio_components, device)
 
         def encode(waveform: Tensor, latents: int) -> Tensor:
-            with _encoding(device):
+            with encoding(device):
                 return self.encode_audio(parts, waveform[None].to(device), latents)[0].cpu().contiguous()
 
         return encode
@@ -279,12 +282,12 @@ class Family(ABC):
         parts = self.load_parts(self.media_components, device)
 
         def many(clips: Sequence[Tensor]) -> list[Tensors]:
-            with _encoding(device):
+            with encoding(device):
                 encoded = self.encode_media(parts, torch.stack([pixels.to(device) for pixels in clips]))
             return [_row(encoded, index) for index in range(len(clips))]
 
         def one(pixels: Tensor) -> Tensors:
-            with _encoding(device):
+            with encoding(device):
                 return _row(self.encode_media(parts, pixels[None].to(device)))
 
         # An outside `encode_media` is promised one clip at a time.
@@ -293,19 +296,19 @@ class Family(ABC):
 
     def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
         """Load the encoders of text. The function returns what is cached: unbatched CPU tensors."""
-        parts = self.load_parts(self.text_components, device)
+        parts, sweep = load_text_parts(self, device)
 
         def many(captions: Sequence[str]) -> list[Tensors]:
-            with _encoding(device):
+            with encoding(device):
                 return [_row(encoded) for encoded in self.encode_texts(parts, captions)]
 
         def one(caption: str) -> Tensors:
-            with _encoding(device):
+            with encoding(device):
                 return _row(self.encode_text(parts, caption))
 
         # A subclass that changes `encode_text` must not be passed over by the `encode_texts` that it inherits.
         writer = next(vars(kind) for kind in type(self).__mro__ if vars(kind).keys() & {"encode_text", "encode_texts"})
-        return Encoder(one, many if "encode_texts" in writer else None)
+        return Encoder(one, many if "encode_texts" in writer else None, sweep)
 
     def restore_text(self, stored: Tensors) -> Tensors:
         """Cached text as conditions of one sample. Every caption must come out with the same shapes."""
@@ -515,6 +518,7 @@ def configure_family(family: Family, recipe: Recipe) -> None:
     family.trains_audio = family.audio is not None and recipe.data.audio is not False
     if not family.takes_batches:
         _refuse_batches(family, recipe.data)
+    family.device_bytes = recipe.memory.device_gb and recipe.memory.device_gb * 10**9
     family.causal = recipe.objective.causal
     if family.causal and (type(family).make_causal is Family.make_causal or not family.takes_frame_levels):
         raise UserError(
@@ -563,12 +567,6 @@ def vouches_for(family: Family, method: str) -> bool:
     """An outside subclass may pack other arguments or add modules, so it must define such a method for itself."""
     kind = type(family)
     return kind.__module__.startswith("finetune.families.") or method in vars(kind)
-
-
-@contextmanager
-def _encoding(device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
 
 
 def _row(encoded: Tensors, index: int = 0) -> Tensors:

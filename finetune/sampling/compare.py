@@ -166,7 +166,11 @@ def _encode(run: _Run, device: torch.device) -> list[SampleRequest]:
         if cut := family.tokens_cut(spec.prompt):
             log.warning("The prompt %r is too long: the model does not read its last %d tokens.", spec.prompt[:60], cut)
     encode = family.text_encoder(device)
-    return [spec.request(lambda text: family.restore_text(encode(text)), family, run.recipe) for spec in run.specs]
+
+    def request(spec: VideoSpec) -> SampleRequest:
+        return spec.request(lambda text: family.restore_text(encode(text)), family, run.recipe)
+
+    return list(getattr(encode, "map", map)(request, run.specs))
 
 
 def _claim(run: Path, output: Path | None, names: list[str]) -> Path:

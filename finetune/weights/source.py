@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -88,7 +88,7 @@ class ModelSource:
         self._origins[name] = Origin(subfolder=subfolder)
 
     def amend(self, name: str, **config: Any) -> None:
-        """Change the config of a scheduler, where the stored one is not for the denoiser that trains."""
+        """Change a config, such as a scheduler's that is not for the denoiser that trains."""
         self.amended[name] = self.amended.get(name, {}) | config
 
     def leave_out(self, *names: str) -> None:
@@ -146,7 +146,7 @@ class ModelSource:
         files = [self.location(name) / file for file in _CONFIG_NAMES]
         stored = read_json(next((file for file in files if file.is_file()), files[0]))
         if self.library(name) != "diffusers":
-            return stored
+            return stored | self.amended.get(name, {})
         parameters = inspect.signature(component.__init__).parameters.values()
         defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
         return defaults | stored | self.amended.get(name, {})
@@ -215,6 +215,10 @@ class ModelSource:
             model = self._from_pieces(name, weights, dtype)
         return model.eval().requires_grad_(False)
 
+    def load_hollow(self, name: str, dtype: torch.dtype, hollow: Collection[str]) -> Any:
+        """As `load`, but the stored tensors `hollow` are not read. They are zeros that take no memory."""
+        return self._from_pieces(name, self.weights(name), dtype, hollow).eval().requires_grad_(False)
+
     def _from_pretrained(self, name: str, folder: Path | None, **options: Any) -> Any:
         """The libraries only warn of a weight that they leave random. They do not count a tied one as missing."""
         try:
@@ -228,7 +232,9 @@ class ModelSource:
             self._refuse_unfilled(name, unfilled)
         return model
 
-    def _from_pieces(self, name: str, weights: SafetensorsWeights, dtype: torch.dtype) -> Any:
+    def _from_pieces(
+        self, name: str, weights: SafetensorsWeights, dtype: torch.dtype, hollow: Collection[str] = ()
+    ) -> Any:
         """Holds the model in `dtype`, and one stored tensor more."""
         from accelerate import init_empty_weights
 
@@ -236,10 +242,14 @@ class ModelSource:
         # The modules that `from_pretrained` keeps in fp32. transformers does so only where fp16 would overflow.
         exact = set(component._keep_in_fp32_modules or ()) if from_diffusers or dtype == torch.float16 else set()
 
+        def tensor(key: str) -> torch.Tensor:
+            own = torch.float32 if exact & {*key.split(".")} else dtype
+            if key in hollow:
+                return torch.zeros((), dtype=own).expand(weights.shape(key))
+            return _cast(weights.read(key), own)
+
         def read(keys: Iterable[str]) -> dict[str, torch.Tensor]:
-            return {
-                key: _cast(weights.read(key), torch.float32 if exact & {*key.split(".")} else dtype) for key in keys
-            }
+            return {key: tensor(key) for key in keys}
 
         if not from_diffusers:
             config = self._text_config(name)

@@ -97,7 +97,7 @@ def copy_component(source: ModelSource, name: str, folder: Path) -> None:
         save_shards(weights.keys(), weights.read, folder, WeightFiles(WEIGHT_STEMS[source.library(name)]))
         shutil.copyfile(original / "config.json", folder / "config.json")
     if name in source.amended:
-        config = folder / source.component_class(name).config_name
+        config = folder / getattr(source.component_class(name), "config_name", "config.json")
         _write_config(json.loads(config.read_bytes()) | source.amended[name], config)
 
 
