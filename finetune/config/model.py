@@ -8,7 +8,18 @@ from pydantic import BeforeValidator
 
 from finetune.config.section import PathText, Section, key
 
-Component = Literal["transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae"]
+Component = Literal[
+    "transformer",
+    "transformer_2",
+    "transformer_ref",
+    "text_encoder",
+    "text_encoder_2",
+    "connectors",
+    "image_encoder",
+    "vae",
+    "audio_vae",
+    "vocoder",
+]
 
 
 def _block_ranges(text: str) -> list[range]:
@@ -59,9 +70,9 @@ class ModelSettings(Section):
         "The model family. `auto` finds it from model_index.json; name your own as `package.module:Class`.",
         on_resume="refused",
     )
-    task: Literal["t2v", "i2v"] | None = key(
+    task: Literal["t2v", "i2v", "ref2v"] | None = key(
         None,
-        "`t2v` trains text-to-video, and `i2v` image-to-video.",
+        "`t2v` trains text-to-video, `i2v` image-to-video, and `ref2v` H3's denoiser for reference pictures.",
         unset="what the model's pipeline class does",
         on_resume="refused",
     )

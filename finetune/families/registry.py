@@ -32,6 +32,7 @@ FAMILIES = {
     "CosmosVideoToWorldPipeline": "cosmos:Predict1",
     "Cosmos2VideoToWorldPipeline": "cosmos:Predict2",
     "Cosmos2_5_PredictBasePipeline": "cosmos:Predict25",
+    "MiniMaxH3ModularPipeline": "h3.family:H3",
     "FluxPipeline": "flux:Flux",
 }
 
@@ -44,6 +45,8 @@ def load_family(settings: ModelSettings) -> Family:
     family = (outside or _bundled_family(source))(source, settings)
     if missing := [name for name in ("geometry", "lora_targets", "text_length") if not hasattr(family, name)]:
         raise UserError(f"`model.family`: {family.name} is incomplete. Give it these: {', '.join(missing)}.")
+    if isinstance(source, SingleFileSource):
+        source.check_cut(family.text_layers)
     return family
 
 

@@ -17,8 +17,9 @@ from finetune.errors import UserError
 from finetune.families import load_family
 from finetune.weights.single_file import SingleFileSource
 from finetune.weights.single_file.names import namings
+from finetune.weights.single_file.quantised import Stored
 from finetune.weights.source import ModelSource
-from finetune.weights.tensors import SafetensorsWeights
+from finetune.weights.tensors import TensorFile
 from tests.support import single_files
 from tests.support.hub import stand_in_hub
 from tests.support.single_files import prefixed, quantise, split_into_files, stock_tensors, wan_denoiser
@@ -221,11 +222,11 @@ def test_a_part_is_that_part_of_the_whole(fused, name, rows, columns):
 
 
 def test_a_part_reads_only_its_own_rows(fused, monkeypatch):
-    asked, read = [], SafetensorsWeights.read
-    monkeypatch.setattr(SafetensorsWeights, "read", lambda self, *what: asked.append(what) or read(self, *what))
+    asked, read = [], TensorFile.read
+    monkeypatch.setattr(TensorFile, "read", lambda self, *what: asked.append(what) or read(self, *what))
     fused.read("transformer_blocks.0.attn.to_v.weight", (slice(4, 6),))
     layer = "double_blocks.0.img_attn_qkv"
-    assert asked == [(f"{layer}.weight", (slice(68, 70),)), (f"{layer}.weight_scale",)]
+    assert asked == [(f"{layer}.weight_scale",), (f"{layer}.weight", (slice(68, 70),))]
 
 
 class _NeverEmptied(dict):
@@ -269,7 +270,7 @@ def test_at_released_widths_our_names_are_the_inverse_of_diffusers_converters(mo
 @pytest.fixture
 def refused(tiny_model, monkeypatch):
     def check(path, words, component="transformer"):
-        monkeypatch.setattr(SafetensorsWeights, "read", None)
+        monkeypatch.setattr(Stored, "read", None)
         with pytest.raises(UserError, match=words) as caught:
             SingleFileSource(str(tiny_model()), {component: path})
         assert f"`model.files.{component}`" in str(caught.value)
@@ -334,7 +335,7 @@ def described(**settings):
         (lambda file: {f"{Q}.lora_A.weight": torch.ones(2, 48)}, "lora.init_from"),
         (lambda file: file | {f"{Q}.weight": torch.ones(48, 24, dtype=torch.uint8)}, "stored as U8"),
         (lambda file: file | {f"{Q}.weight_scale": torch.ones(48, 2)}, "each block"),
-        (lambda file: file | described(format="nvfp4"), "nvfp4"),
+        (lambda file: file | described(format="nvfp4"), "NVFP4"),
         (lambda file: file | described(format="float8_e4m3fn"), "has no scale"),
     ],
 )

@@ -1,9 +1,7 @@
 """A pipeline in which single files stand in for some components, each read as if it were that one's folder."""
 
-import logging
-import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,20 +10,12 @@ import torch
 from torch import Tensor
 
 from finetune.errors import UserError
+from finetune.weights.single_file import mix_ups
 from finetune.weights.single_file.matching import find_tensors, needed_shapes
-from finetune.weights.single_file.scaled_fp8 import FP8, scale_name
+from finetune.weights.single_file.names import text_layers
+from finetune.weights.single_file.quantised import Stored, Unreadable
 from finetune.weights.source import ModelSource, local_path
-from finetune.weights.tensors import Header, SafetensorsWeights, read_header
-
-log = logging.getLogger(__name__)
-
-_OTHER_EXPERT = {"transformer": "low", "transformer_2": "high"}
-
-# LTX-Video got a new latent space in 0.9.5, while its 2B denoiser kept every name and shape.
-# By whether the VAE is the newer one. Its encoder downsamples with a residual, in a module around the convolution.
-_LTX_RELEASES = {True: "0.9.5 or later", False: "0.9.0 or 0.9.1"}
-_LTX_PIPELINES = {True: "Lightricks/LTX-Video-0.9.5", False: "Lightricks/LTX-Video"}
-_LTX_DOWNSAMPLER = re.compile(r"vae\.encoder\.down_blocks\.\d+\.(?:downsamplers\.0\.)?conv\.(conv\.)?weight")
+from finetune.weights.tensors import SafetensorsWeights, TensorFile
 
 
 class _Piece(NamedTuple):
@@ -33,25 +23,24 @@ class _Piece(NamedTuple):
 
     start: int
     stop: int
-    stored: str
+    stored: Stored
     offset: int
 
 
 class SingleFileWeights(SafetensorsWeights):
-    """Renames, splits and dequantises only the rows that are asked for. fp8 comes out as fp32, which is exact."""
+    """Renames, splits and dequantises only the rows that are asked for. fp8 and int8 come out as fp32."""
 
-    def __init__(self, path: Path, model: Any, pipeline: str) -> None:
-        """`model` is the component on the meta device. Raises a UserError if the file holds anything else."""
-        self.path = path
-        self.header = read_header(path)
+    def __init__(self, files: Sequence[TensorFile], model: Any, pipeline: str) -> None:
+        """`model` is the component on the meta device. Raises a UserError if the first file holds anything else."""
+        found = find_tensors(files, model, pipeline)
+        self.files = tuple(dict.fromkeys(stored.file.path for stored in found))
         self._shapes = needed_shapes(model)
-        self._pieces: dict[str, list[_Piece]] = {name: [] for name in self._shapes}
-        for stored, pieces in find_tensors(path, self.header, model, pipeline).items():
+        self._pieces: dict[str, list[_Piece]] = {}
+        for stored, pieces in found.items():
             offset = 0
             for name, start, stop in pieces:
-                self._pieces[name].append(_Piece(start, stop, stored, offset))
+                self._pieces.setdefault(name, []).append(_Piece(start, stop, stored, offset))
                 offset += stop - start
-        super().__init__([path])
 
     def keys(self) -> Collection[str]:
         return self._shapes.keys()
@@ -60,35 +49,33 @@ class SingleFileWeights(SafetensorsWeights):
         return self._shapes[name]
 
     def read(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
+        if name not in self._pieces:
+            return self._absent(name)[part].contiguous()
         shape, pieces = self._shapes[name], sorted(self._pieces[name])
         if not shape:
-            return super().read(pieces[0].stored).float().reshape(())
+            return pieces[0].stored.read().float().reshape(())
         first, last, step = (part[0] if part else slice(None)).indices(shape[0])
         blocks = []
         for start, stop, stored, offset in pieces:
             low, high = max(first, start), min(last, stop)
             if low < high:
-                blocks.append(self._rows(stored, slice(low - start + offset, high - start + offset), part[1:]))
+                blocks.append(stored.read((slice(low - start + offset, high - start + offset), *part[1:])))
         # An empty part, as a rank's share of a small tensor can be, still has the dtype and width of the others.
-        blocks = blocks or [self._rows(pieces[0].stored, slice(0, 1), part[1:])[:0]]
+        blocks = blocks or [pieces[0].stored.read((slice(0, 1), *part[1:]))[:0]]
         tensor = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
         return tensor.reshape(tensor.shape[: len(shape)])[::step].contiguous()
 
     def elements(self) -> dict[str, int]:
         counts: Counter[str] = Counter()
         for name, pieces in self._pieces.items():
-            dtype = self.header.dtypes[pieces[0].stored]
-            counts["F32" if dtype in FP8 else dtype] += prod(self._shapes[name])
+            counts[pieces[0].stored.dtype] += prod(self._shapes[name])
         return counts
 
-    def _rows(self, stored: str, rows: slice, rest: tuple[slice, ...]) -> Tensor:
-        tensor = super().read(stored, (rows, *rest))
-        if name := scale_name(stored, self.header):
-            scale = super().read(name).float().flatten()
-            if len(scale) > 1:
-                scale = scale[rows]
-            return tensor.float().mul_(scale.reshape(-1, *[1] * (tensor.ndim - 1)))
-        return tensor.float() if self.header.dtypes[stored] in FP8 else tensor
+    def _absent(self, name: str) -> Tensor:
+        """The length that leaves a normalised weight as it is stored, or zeros for a layer that is never read."""
+        if name.endswith(".weight_g"):
+            return torch.norm_except_dim(self.read(f"{name.removesuffix('_g')}_v").float())
+        return torch.zeros((), dtype=torch.bfloat16).expand(self._shapes[name])
 
 
 class SingleFileSource(ModelSource):
@@ -96,9 +83,21 @@ class SingleFileSource(ModelSource):
 
     def __init__(self, path: str, files: Mapping[Any, str], revision: str | None = None) -> None:
         super().__init__(path, revision)
-        self.replaced = {
-            name: self._open(name, local_path(file, f"model.files.{name}")) for name, file in sorted(files.items())
-        }
+        self._text_layers: int | None = None  # in the text encoder's file, if it has fewer than the pipeline's
+        self._files = {name: self._file(name, file) for name, file in sorted(files.items())}
+        self.replaced = {name: self._open(name) for name in self._files}
+
+    def leave_out(self, *names: str) -> None:
+        super().leave_out(*names)
+        mix_ups.check_left_out(self._files, self.components)
+
+    def check_cut(self, read: int | None) -> None:
+        """`read` is the number of the text encoder's layers that the family needs, if that is not all."""
+        if self._text_layers is not None and (read is None or self._text_layers < read):
+            raise UserError(
+                f"`model.files.text_encoder`: {self._files['text_encoder'].path} ends after {self._text_layers} "
+                f"layers, and this model reads {read or 'all'} of them. Use a file that has those."
+            )
 
     def variant(self, name: str) -> str | None:
         return None if name in self.replaced else super().variant(name)
@@ -110,54 +109,43 @@ class SingleFileSource(ModelSource):
         return () if name in self.replaced else super().own_weight_files(name)
 
     def weight_files(self, name: str) -> tuple[Path, ...]:
-        return (self.replaced[name].path,) if name in self.replaced else super().weight_files(name)
+        return self.replaced[name].files if name in self.replaced else super().weight_files(name)
 
     def files(self, name: str) -> tuple[Path, ...]:
         if name not in self.replaced:
             return super().files(name)
-        return (self.folder / name / "config.json", self.replaced[name].path)
+        return (self.location(name) / "config.json", *self.replaced[name].files)
 
     def weights(self, name: str) -> SafetensorsWeights:
         return self.replaced[name] if name in self.replaced else super().weights(name)
 
-    def _open(self, name: str, path: Path) -> SingleFileWeights:
+    def _file(self, name: str, text: str) -> TensorFile:
+        path = local_path(text, f"model.files.{name}")
         if name not in self.components:
             raise UserError(f"`model.files.{name}`: {self.path} has no {name}. Remove the key, or change `model.path`.")
+        try:
+            return TensorFile(path)
+        except UserError as error:
+            raise UserError(f"`model.files.{name}`: {error}") from None
+
+    def _open(self, name: str) -> SingleFileWeights:
+        file = self._files[name]
+        if (name, self.index[name][1]) == ("text_encoder", "Qwen3VLForConditionalGeneration"):
+            self._cut(name, text_layers(file.header.shapes))
         with torch.device("meta"):
             model = self._build(name)
         try:
-            weights = SingleFileWeights(path, model, self.path)
-            if self.index[name][1] == "LTXVideoTransformer3DModel":
-                _check_ltx_release(path, weights.header, self.config("vae"), self.path)
+            weights = SingleFileWeights([file, *self._files.values()], model, self.path)
+            mix_ups.check_file(self, name, file)
+        except Unreadable as error:
+            raise UserError(f"`model.files.{name}`: {error} {mix_ups.what_to_take(name, model)}") from None
         except UserError as error:
             raise UserError(f"`model.files.{name}`: {error}") from None
-        # The two experts have one shape, so only a file's name can show that they were mixed up.
-        other = _OTHER_EXPERT.get(name) if "transformer_2" in self.components else None
-        if other and re.search(rf"(?<![a-z]){other}(?:noise|(?![a-z]))", path.name.lower()):
-            log.warning(
-                "`model.files.%s` is %s, which sounds like the %s-noise expert. `transformer` takes the high-noise "
-                "file, and `transformer_2` the low-noise one.",
-                name,
-                path.name,
-                other,
-            )
         return weights
 
-
-def _check_ltx_release(path: Path, header: Header, vae_config: Mapping[str, Any], pipeline: str) -> None:
-    """Refuse a denoiser's file that was made for another VAE than that of the pipeline `pipeline`, if it shows it."""
-    newer = _has_newer_vae(header)
-    if newer is not None and newer != ("LTXVideo095DownBlock3D" in vae_config["down_block_types"]):
-        raise UserError(
-            f"{path} is LTX-Video {_LTX_RELEASES[newer]}, but {pipeline} has the VAE of {_LTX_RELEASES[not newer]}. "
-            f"Their latents differ, so the pair would give noise. Set `model.path` to {_LTX_PIPELINES[newer]}."
-        )
-
-
-def _has_newer_vae(header: Header) -> bool | None:
-    """From the VAE that the file holds, or else from the configs in its metadata. None if it has neither."""
-    for name in header.shapes:
-        if downsampler := _LTX_DOWNSAMPLER.fullmatch(name):
-            return downsampler[1] is not None
-    kinds = re.findall(r'"compress_(?:all|space|time)(_res)?"', header.metadata.get("config", ""))
-    return any(kinds) if kinds else None
+    def _cut(self, name: str, layers: int) -> None:
+        """transformers normalises the last layer's output, so the model gets one layer more, of zeros."""
+        config = self.config(name)["text_config"]
+        if 0 < layers < config["num_hidden_layers"]:
+            self._text_layers = layers
+            self.amend(name, text_config=config | {"num_hidden_layers": layers + 1})
