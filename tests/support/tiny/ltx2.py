@@ -68,7 +68,7 @@ def autoencoders():
     vae = AutoencoderKLLTX2Video(
         latent_channels=CHANNELS,
         block_out_channels=(4, 4, 8, 8),
-        decoder_block_out_channels=(4, 8, 16),
+        decoder_block_out_channels=(8, 16, 32),
         layers_per_block=(1,) * 5,
         decoder_layers_per_block=(1,) * 4,
         decoder_causal=False,
