@@ -44,6 +44,7 @@ VARIANTS = {
 ONE_OF_EACH_CLASS = (
     *("wan22-a14b-i2v", "skyreels-df", "ltx-i2v", "ltx-condition", "hunyuan-video", "hunyuan-video15"),
     *("cogvideox15-i2v", "cosmos1-i2v", "cosmos2-i2v", "cosmos25-i2v", "flux", "wan21-vace-edit", "ltx25"),
+    "h3",
 )
 # wan21-t2v with two blocks in place of four. A tiny run's time goes with its number of tensors.
 SHALLOW = "wan21-shallow"

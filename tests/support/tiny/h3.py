@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import torch
 from diffusers import (
     AutoencoderKLMiniMaxH3,
     AutoencoderKLMiniMaxH3Audio,
@@ -60,7 +61,7 @@ def audio_vae():
 
 
 def transformer():
-    return MiniMaxH3Transformer3DModel(
+    model = MiniMaxH3Transformer3DModel(
         num_attention_heads=4,
         attention_head_dim=8,
         hidden_size=28,
@@ -75,6 +76,9 @@ def transformer():
         time_embed_dim=12,
         rope_freq_dim=1,
     )
+    for block in model.transformer_blocks:  # Gates near 0 would hide what the blocks do.
+        torch.nn.init.normal_(block.adaln_proj.linear.bias)
+    return model
 
 
 def qwen():
@@ -176,13 +180,89 @@ def load_stock(folder, kind=ShortClips):
     return pipeline
 
 
-def _levels(scheduler, step):
-    return float(scheduler.sigmas[step])
+def _pixels(pixels):
+    mean, std = (torch.tensor(one).view(3, 1, 1, 1) for one in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+    return ((pixels + 1) / 2 - mean) / std
 
 
-@Contract(size=SIZE, levels=_levels)
+def _sound(stock, waveform):
+    return stock.audio_vae.encode(waveform[0, :, None]).latent_dist.mode()
+
+
+_CONTRACT = Contract(
+    size=SIZE,
+    stock=load_stock,
+    extra_steps=1,
+    pixels=_pixels,
+    sound=_sound,
+    respelled=("timestep", "timestep_indices"),
+    levels=lambda scheduler, step: float(scheduler.sigmas[step]),
+)
+
+
+@_CONTRACT
 def t2v():
     return Saved()
 
 
-RELEASED = {"MiniMaxAI/MiniMax-H3": Released("h3", 33.1, {})}
+# The denoiser's and the VAE's are those of diffusers' convert_minimax_h3_to_diffusers.py. That script copies the other
+# two from the release, so they are the audio VAE's defaults and the published Qwen3-VL 32B.
+RELEASED = {
+    "MiniMaxAI/MiniMax-H3": Released(
+        "h3",
+        33.123,
+        {
+            "num_attention_heads": 56,
+            "attention_head_dim": 128,
+            "hidden_size": 5376,
+            "ffn_dim": 14336,
+            "num_layers": 50,
+            "num_refiner_layers": 2,
+            "in_channels": 24,
+            "audio_in_channels": 32,
+            "patch_size": [1, 2, 2],
+            "text_dim": 5120,
+            "freq_dim": 256,
+            "rope_freq_dim": 16,
+            "time_embed_hidden_dim": 5376,
+            "time_embed_dim": 2688,
+        },
+        vae={
+            "latent_channels": 24,
+            "block_out_channels": [128, 256, 256, 512, 512, 1024],
+            "layers_per_block": 2,
+            "spatial_downsample_factors": [2, 2, 2, 2, 1, 1],
+            "temporal_downsample_factors": [1, 2, 2, 1, 1, 1],
+            "decoder_num_layers": 36,
+            "decoder_num_attention_heads": 32,
+            "decoder_attention_head_dim": 64,
+            "clip_length": 17,
+            "token_drop": 3,
+        },
+        others={
+            "audio_vae": {"latent_channels": 32, "latents_mean": [0.0] * 32, "latents_std": [1.0] * 32},
+            "text_encoder": {
+                "model_type": "qwen3_vl",
+                "dtype": "bfloat16",
+                "text_config": {
+                    "vocab_size": 151936,
+                    "hidden_size": 5120,
+                    "intermediate_size": 25600,
+                    "head_dim": 128,
+                    "num_hidden_layers": 64,
+                    "num_attention_heads": 64,
+                    "num_key_value_heads": 8,
+                    "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
+                },
+                "vision_config": {
+                    "depth": 27,
+                    "hidden_size": 1152,
+                    "intermediate_size": 4304,
+                    "num_heads": 16,
+                    "out_hidden_size": 5120,
+                    "deepstack_visual_indexes": [8, 16, 24],
+                },
+            },
+        },
+    )
+}
