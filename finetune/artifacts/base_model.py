@@ -23,7 +23,7 @@ _OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
 
 def used_components(family: Family) -> list[str]:
     """Those whose weights training depends on."""
-    source, names = family.source, (*family.media_components, *family.text_components)
+    source, names = family.source, family.encoder_components
     encoders = [name for name in names if name in source.components and source.has_weights(name)]
     return [denoiser.name for denoiser in family.denoisers] + encoders
 

@@ -22,6 +22,7 @@ from finetune.data.file_index import FileIndex, code_digest, forget_checks, key_
 from finetune.data.media.facts import Location
 from finetune.data.media.reading import digest_of
 from finetune.data.sample import Attachment, Sample
+from finetune.data.sounds import may_have_sound, sound_key
 from finetune.data.surveying import Survey
 from finetune.errors import TrainingError
 
@@ -72,7 +73,7 @@ class Cache:
     def name(self) -> str:
         """Stands for the names of all the entries that the samples need."""
         encoding = [self.media_encoder, self.text_encoder, dict(self.reads), repr(self.survey.geometry)]
-        return key_of(code_digest(), self.survey.table.name, encoding)
+        return key_of(code_digest(), self.survey.table.name, encoding, self.audio_encoder, repr(self.audio))
 
     def read(self, sample: Sample) -> CachedSample:
         import torch
@@ -127,12 +128,19 @@ class Cache:
         clip = Attachment("video", "aligned", sample.media, sample.cut)
         return [one for one in (clip, *sample.inputs) if one.name in names]
 
+    def sound_entry(self, sample: Sample) -> Path:
+        """Of a sample that `may_have_sound`, where sound is trained."""
+        assert self.audio
+        return self._entry("sounds", self.audio_encoder, sound_key(sample, self.audio))
+
     def text_entry(self, caption: str) -> Path:
         return self._entry("text", self.text_encoder, caption)
 
     def _sound(self, sample: Sample, audio: AudioGeometry) -> CachedSound:
         import torch
 
+        if may_have_sound(sample) and (stored := self._read(self.sound_entry(sample), f"the sound of {sample.path}")):
+            return CachedSound(**stored)
         shape = audio.latent_shape(sample.bucket.frames, self.survey.settings.fps or self.survey.geometry.fps)
         return CachedSound(torch.zeros(shape), torch.zeros(shape[1], dtype=torch.bool))
 
@@ -171,10 +179,13 @@ def estimate_size(survey: Survey, family: "Family") -> CacheSize:
     inputs = {sample.attachment_key(one): one.cut.size for sample in survey.distinct for one in sample.inputs}
     # The posterior's mean and deviation; image-to-video keeps about one more latent as its condition.
     media = latent_bytes(clips.values()) * (3 if family.task == "i2v" else 2) + latent_bytes(inputs.values()) * 2
+    if audio := family.audio if family.trains_audio else None:
+        windows = {sound_key(sample, audio): sample.cut for sample in survey.distinct if may_have_sound(sample)}
+        media += sum(prod(audio.latent_shape(cut.frames, cut.fps)) for cut in windows.values()) * 4
     captions = sorted({"", *(caption for sample in survey.distinct for caption in sample.captions)}, key=len)
     measured = captions[:: max(1, len(captions) // _CAPTIONS_MEASURED)]
     text = sum(map(family.text_bytes, measured)) * len(captions) // len(measured)
-    shards = [shard for kind in ("media", "inputs", "text") for shard in folder.glob(f"{kind}/??")]
+    shards = [shard for kind in ("media", "inputs", "sounds", "text") for shard in folder.glob(f"{kind}/??")]
     taken = sum(entry.stat().st_size for shard in shards for entry in os.scandir(shard) if entry.name[0] != ".")
     existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     return CacheSize(media + text, taken, shutil.disk_usage(existing).free)

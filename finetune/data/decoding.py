@@ -9,6 +9,7 @@ import numpy as np
 
 from finetune.data.file_index import stamp_of
 from finetune.data.media.facts import Crop, Cut, Media
+from finetune.data.media.tasks import Reply
 from finetune.data.workers import run_jobs, worker_count
 from finetune.errors import UserError
 
@@ -42,14 +43,19 @@ def decode(requests: Sequence[Request], workers: int | None) -> Iterator[tuple[i
             media, askers = files[job]
             if reply is None:
                 continue
-            if trouble := reply.trouble or _changed(media):
-                raise UserError(f"{media.location.file}: {trouble}. Run the same command again once it is in place.")
+            check_reply(reply, media)
             if reply.pixels is not None:
                 at, taken = reply.value
                 done.update(askers[at])
                 yield from ((index, Frames(reply.pixels, np.array(taken, np.int64))) for index in askers[at])
             else:
                 yield from ((index, str(reply.damage)) for index in chain(*askers) if index not in done)
+
+
+def check_reply(reply: Reply, media: Media) -> None:
+    """Raise UserError if it says nothing of the content that was probed."""
+    if trouble := reply.trouble or _changed(media):
+        raise UserError(f"{media.location.file}: {trouble}. Run the same command again once it is in place.")
 
 
 def _changed(media: Media) -> str | None:

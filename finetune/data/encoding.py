@@ -30,7 +30,7 @@ Write = Callable[[Path, "Tensors"], None]
 CAPTIONS_PER_BATCH = 16
 _STILLS_PER_BATCH, _PIXELS_PER_BATCH = 8, 2**21
 _WAITING_ENTRIES = 16
-_FREE_MEMORY = "Close other programs that use the device, or use one with more memory"
+FREE_MEMORY = "Close other programs that use the device, or use one with more memory"
 _LOWER_BUCKET = "Lower `data.resolution` or `data.frames`, or that size in `data.buckets`, or set `memory.tile_vae`"
 
 
@@ -43,7 +43,7 @@ class PixelEncoder:
 
     def load(self) -> "Callable[[torch.Tensor], Tensors]":
         if self._encode is None:
-            with _in_memory("loading the VAE", _FREE_MEMORY):
+            with in_memory("loading the VAE", FREE_MEMORY):
                 self._encode = self._family.media_encoder(self._device)
         return self._encode
 
@@ -84,7 +84,7 @@ class PixelEncoder:
     @contextmanager
     def explaining(self, subject: str, sample: Sample) -> Iterator[None]:
         shape = "{} frames, height {}, width {}".format(*sample.bucket.size)
-        with _in_memory(f"encoding {subject} in its bucket ({shape})", _LOWER_BUCKET):
+        with in_memory(f"encoding {subject} in its bucket ({shape})", _LOWER_BUCKET):
             yield
 
 
@@ -119,14 +119,14 @@ def encode_captions(
 ) -> Failures:
     from finetune.core.memory import free_memory
 
-    with _in_memory("loading the text encoder", _FREE_MEMORY):
+    with in_memory("loading the text encoder", FREE_MEMORY):
         encode = family.text_encoder(device)
     size = CAPTIONS_PER_BATCH if _takes_batches(encode, device) else 1
     if size > 1:
         captions = sorted(captions, key=len)
     batches = [captions[start : start + size] for start in range(0, len(captions), size)]
     work = partial(_encode_filled, encode, size=size)
-    with _in_memory("encoding captions", _FREE_MEMORY), progress("Encoding captions", len(captions), comm) as bar:
+    with in_memory("encoding captions", FREE_MEMORY), progress("Encoding captions", len(captions), comm) as bar:
         for batch, results in zip(batches, getattr(encode, "map", map)(work, batches), strict=True):
             for caption, encoded in zip(batch, results, strict=True):
                 write(cache.text_entry(caption), encoded)
@@ -181,7 +181,7 @@ def _encode_filled(encode: Any, values: list[Any], size: int) -> "list[Tensors]"
 
 
 @contextmanager
-def _in_memory(doing: str, remedy: str) -> Iterator[None]:
+def in_memory(doing: str, remedy: str) -> Iterator[None]:
     import torch
 
     try:

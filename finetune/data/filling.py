@@ -16,6 +16,8 @@ from finetune.data.input_encoding import encode_attachments
 from finetune.data.inventory import Inventory, deal
 from finetune.data.sample import Attachment, Sample
 from finetune.data.scan import rare_garbage_collection, remember_failures
+from finetune.data.sound_encoding import encode_sounds
+from finetune.data.sounds import may_have_sound
 from finetune.data.surveying import ALONE, Survey
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ def build_cache(
     comm: Communicator = ALONE,
     prompts: Iterable[str] = (),
 ) -> Cache:
-    """Encode what is missing or damaged: all samples with their attachments and captions, `prompts` and "".
+    """Encode what is missing or damaged: all samples with their attachments, sound and captions, `prompts` and "".
 
     The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
     """
@@ -43,6 +45,8 @@ def build_cache(
     builder.add_clips()
     builder.add_attachments()
     builder.pixels.free()
+    if builder.cache.audio:
+        builder.add_sounds()
     builder.add_text(prompts)
     return replace(builder.cache, encoded=builder.encoded)
 
@@ -85,6 +89,13 @@ class _Builder:
 
         with self._missing("attachments", wanted) as missing:
             self._share(_by_file(missing, lambda pair: pair[1]), partial(encode_attachments, self._family, self.pixels))
+
+    def add_sounds(self) -> None:
+        def wanted() -> dict[Path, Sample]:
+            return {self.cache.sound_entry(one): one for one in self.cache.survey.distinct if may_have_sound(one)}
+
+        with self._missing("sounds", wanted) as missing:
+            self._share(_by_file(missing, lambda sample: sample), partial(encode_sounds, self._family, self._device))
 
     def add_text(self, prompts: Iterable[str]) -> None:
         def wanted() -> dict[Path, str]:

@@ -12,12 +12,13 @@ from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.recipe import Recipe
 from finetune.data import open_cache, survey
 from finetune.data.file_index import FILLED, index_folder
+from finetune.data.sounds import may_have_sound
 from finetune.engine.validation import validation_prompts
 from finetune.errors import UserError, writing_to
 from finetune.families.cost import cost_of
 from finetune.families.downloads import pending_download
 
-_ENTRY_KINDS = ("media", "inputs", "masks", "text")
+_ENTRY_KINDS = ("media", "inputs", "masks", "sounds", "text")
 
 
 @dataclass
@@ -118,6 +119,8 @@ def _used_cache_files(folder: RunFolder) -> set[Path]:
     for sample in found.distinct:
         used.add(cache.media_entry(sample))
         used.update(cache.attachment_entry(sample, attachment) for attachment in sample.attachments)
+        if cache.audio and may_have_sound(sample):
+            used.add(cache.sound_entry(sample))
         used.update(map(cache.text_entry, sample.captions))
     return used
 

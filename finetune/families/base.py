@@ -260,6 +260,11 @@ class Family(ABC):
     def text_identity(self) -> EncoderIdentity:
         return self._identity(self.text_components, self.text_settings())
 
+    @property
+    def encoder_components(self) -> tuple[str, ...]:
+        """All that fill this run's cache."""
+        return *self.media_components, *(self.audio_components if self.trains_audio else ()), *self.text_components
+
     def audio_identity(self) -> EncoderIdentity:
         return self._identity(self.audio_components, {})
 

@@ -34,7 +34,7 @@ def pending_download(recipe: Recipe, family: Family, *, training: bool = True) -
     source = family.source
     if source.hub is None:
         return None
-    names = {*family.media_components, *family.text_components}
+    names = set(family.encoder_components)
     if training:
         names |= {denoiser.name for denoiser in family.denoisers}
         # Sample videos run an expert that does not train, and a full finetune's export copies every component.

@@ -79,20 +79,20 @@ def probe_media(location: Location) -> Probe:
 
 
 def inspect_media(location: Location) -> Inspection:
-    with _reader(location) as reader:
+    with open_reader(location) as reader:
         return reader.inspect()
 
 
 def is_blank(location: Location, probe: Probe) -> bool:
     """Whether every frame is black or transparent."""
-    with _reader(location) as reader:
+    with open_reader(location) as reader:
         return not any(render(probe.height, probe.width, 0).max() > NOISE_LEVEL for _, render in reader.frames(probe))
 
 
 @contextmanager
 def open_frames(location: Location, probe: Probe) -> Iterator[Iterator[tuple[float, Render]]]:
     """Every frame's time, and a function that draws it."""
-    with _reader(location) as reader:
+    with open_reader(location) as reader:
         yield _to_the_end(reader.frames(probe), probe)
 
 
@@ -117,7 +117,7 @@ def read_cuts(
     picks: Sequence[Sequence[float]] = numbers or [moments(cut, probe) for cut in cuts]
     wanted = sorted((when, index, at) for index, row in enumerate(picks) for at, when in enumerate(row))
     started: dict[int, tuple[np.ndarray, list[int]]] = {}
-    with _reader(location) as reader:
+    with open_reader(location) as reader:
         stream = enumerate(_to_the_end(reader.frames(probe), probe))
         frames = ((number if numbers else time, (number, render)) for number, (time, render) in stream)
         shown = shown_at([when for when, _, _ in wanted], frames)
@@ -184,7 +184,7 @@ def _to_the_end(frames: Iterator[tuple[float, Render]], probe: Probe) -> Iterato
 
 
 @contextmanager
-def _reader(location: Location) -> Iterator[ImageReader | VideoReader]:
+def open_reader(location: Location) -> Iterator[ImageReader | VideoReader]:
     with open_location(location) as file:
         head = file.read(64)
         file.seek(0)

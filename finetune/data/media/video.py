@@ -30,10 +30,10 @@ _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FU
 
 class VideoReader:
     def __init__(self, file: BinaryIO) -> None:
-        self._container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
-        streams = [s for s in self._container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        self.container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
+        streams = [s for s in self.container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         if not streams:
-            raise BadMedia("it has no video stream" + (", only audio" if self._container.streams.audio else ""))
+            raise BadMedia("it has no video stream" + (", only audio" if self.container.streams.audio else ""))
         self._stream, self._tracks = streams[0], len(streams)
         self._decoder: Any = self._stream.codec_context
         if self._decoder is None:
@@ -44,16 +44,16 @@ class VideoReader:
             self._decoder = av.CodecContext.create(_ALPHA_DECODERS[self._decoder.name], "r")
         self._decoder.options = {"max_pixels": str(MAX_PIXELS)}
         self._tick = float(self._stream.time_base or 0)
-        self._is_avi, self._has_started = self._container.format.name == "avi", False
+        self._is_avi, self._has_started = self.container.format.name == "avi", False
         self._scaler, self._packer = VideoReformatter(), VideoReformatter()
 
     def close(self) -> None:
-        self._container.close()
+        self.container.close()
 
     def inspect(self) -> Inspection:
         """Count the packets, since headers omit or overstate the count, and decode only the first frame."""
         first, spans, clock = None, [], []
-        for packet in self._container.demux(self._stream):
+        for packet in self.container.demux(self._stream):
             if first is None:
                 first = next(iter(self._decode(packet)), None)
             if packet.size and not packet.is_discard:
@@ -71,7 +71,7 @@ class VideoReader:
         notices = []
         if self._tracks > 1:
             notices.append("it has several video tracks, and only the first is used")
-        if _asks_for_a_crop(self._container):
+        if _asks_for_a_crop(self.container):
             notices.append("its container tells players to hide the edges, which train unless its row has a `crop`")
         if any(later < earlier for earlier, later in pairwise(clock)):
             notices.append("its timestamps go back, as in joined files, so its speed may be wrong; encode it again")
@@ -79,7 +79,7 @@ class VideoReader:
 
     def frames(self, probe: Probe) -> Iterator[tuple[float, Render]]:
         """Each frame's time, and a function that draws it. Frames that are not drawn cost only their decoding."""
-        decoded = (frame for packet in self._container.demux(self._stream) for frame in self._decode(packet))
+        decoded = self._decoded()
         if (first := next(decoded, None)) is None:
             return
         origin, orientation, time = first.pts, _orientation(first), -inf
@@ -93,6 +93,16 @@ class VideoReader:
                 yield time, partial(_refuse, f"its frames change shape, {change}; split it there")
             else:
                 yield time, partial(self._render, frame, orientation)
+
+    def first_time(self) -> float:
+        """When the first frame appears, on the clock that the file's streams share."""
+        if self._is_avi:  # whose frames bear the time at which the decoder gave them up
+            return next((one.dts or 0 for one in self.container.demux(self._stream) if one.is_keyframe), 0) * self._tick
+        first = next(self._decoded(), None)
+        return (first.pts or 0) * self._tick if first else 0.0
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        return (frame for packet in self.container.demux(self._stream) for frame in self._decode(packet))
 
     def _shown_size(self, frame: av.VideoFrame) -> tuple[int, int]:
         """Before any rotation. A broadcast changes the shape of its pixels between programmes."""
