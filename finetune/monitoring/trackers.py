@@ -18,6 +18,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from finetune.artifacts.report.history import NORMS_BY_KIND
 from finetune.artifacts.run_folder import RunFolder
+from finetune.config.monitoring import STREAM_LOSSES
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 
@@ -132,8 +133,13 @@ def _summarize(lines: Sequence[Mapping[str, Any]]) -> dict[str, float]:
             series[_tag("train", line, name)].append(line.get(name))
         if expert := line.get("expert"):
             series[_tag("train", line, f"loss_{expert}")].append(line.get("loss"))
+        # Pooled by sample, since steps hold unlike numbers of clips with sound.
+        streams = {name: line[f"{name}_losses"] for name in STREAM_LOSSES.values() if f"{name}_losses" in line}
+        for name, losses in streams.items():
+            series[_tag("train", line, f"loss_{name}")] += losses
         for name, value in line.get("values", {}).items():
-            series[_tag("values", line, name)].append(value)
+            if name not in streams:
+                series[_tag("values", line, name)].append(value)
     finite = {tag: list(filter(_is_number, values)) for tag, values in series.items()}
     counts = {"train/skipped": len(lines) - len(applied), "train/dropped": sum(len(line["dropped"]) for line in lines)}
     return {tag: fmean(values) for tag, values in finite.items() if values} | counts

@@ -131,6 +131,18 @@ def test_a_skipped_update_is_counted_and_not_averaged():
     assert trackers._summarize([good, bad]) == {f"train/{name}": value for name, value in expected.items()}
 
 
+def test_the_audio_loss_is_a_mean_over_the_clips_with_sound_whatever_steps_held_them():
+    def line(video, audio):
+        values = {"video": fmean(video), "worst": 5.0} | ({"audio": 9.0} if any(audio) else {})
+        return {"skipped": False, "dropped": [], "video_losses": video, "audio_losses": audio, "values": values}
+
+    silent = line([3.0], [None])
+    found = trackers._summarize([line([1.0, 1.0], [2.0, 4.0]), line([2.0, 3.0], [None, 6.0]), silent])
+    counts = {"train/skipped": 0, "train/dropped": 0}
+    assert found == {"train/loss_video": 2, "train/loss_audio": 4, "values/worst": 5} | counts
+    assert "train/loss_audio" not in trackers._summarize([silent])
+
+
 def test_each_role_has_tags_of_its_own():
     def line(role, size):
         numbers = {"loss": size, "grad_norm": 2 * size, "lr": 3 * size, "seconds": size, "values": {"gap": 4 * size}}
