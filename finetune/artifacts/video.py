@@ -1,7 +1,10 @@
 """Video files that browsers and players show in their true colours, with their sound in time."""
 
+from collections.abc import Iterable
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -23,6 +26,14 @@ _AAC_RATES = (16000, 22050, 24000, 32000, 44100, 48000)  # those that all browse
 _BIT_RATE = 96_000  # of each channel
 
 
+class Take(NamedTuple):
+    """Pictures and their sound, as `write_video` describes them."""
+
+    frames: ArrayLike
+    audio: ArrayLike | None = None
+    sample_rate: int | None = None
+
+
 def write_video(
     path: Path | str,
     frames: ArrayLike,
@@ -37,12 +48,15 @@ def write_video(
     Browsers need even sides, so an odd side gets its last row or column twice. A `draft` is coarser, and quicker.
     `audio` is [channels,samples] in [-1, 1], from the first frame on. It is cut or padded to end with the last.
     """
-    pixels = np.asarray(frames)
-    if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3 or not pixels.size:
-        raise ValueError(f"Frames must be uint8 [F,H,W,3] and not empty, not {pixels.dtype} {list(pixels.shape)}.")
+    write_takes(path, [Take(frames, audio, sample_rate)], fps, draft=draft)
+
+
+def write_takes(path: Path | str, takes: Iterable[Take], fps: float, *, draft: bool = False) -> None:
+    """One video of takes of one size, read one at a time. If the first has sound all must, at any rates."""
     if not 0.01 <= fps <= 1000:
         raise ValueError(f"The frame rate must be from 0.01 to 1000, not {fps}.")
-    sound = None if audio is None else _sound(audio, sample_rate, len(pixels) / fps)
+    checked = (_checked(take, fps) for take in takes)
+    pixels, sound = next(checked)
     padding = ((0, pixels.shape[1] % 2), (0, pixels.shape[2] % 2), (0, 0))
     with (
         atomic_file(Path(path)) as partial,
@@ -52,18 +66,28 @@ def write_video(
         stream = container.add_stream("libx264", rate=rate, options=dict(_DRAFT if draft else _OPTIONS))
         stream.height, stream.width = pixels.shape[1] + padding[0][1], pixels.shape[2] + padding[1][1]
         stream.pix_fmt = "yuv420p"
-        if sound is not None:
-            _write_sound(container, sound)
-        for picture in pixels:
-            frame = av.VideoFrame.from_ndarray(np.pad(picture, padding, mode="edge"), format="rgb24")
-            frame = frame.reformat(
-                format="yuv420p",
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=ColorRange.MPEG,
-                interpolation=_EXACT,
-            )
-            container.mux(stream.encode(frame))
+        soundtrack = None if sound is None else _Soundtrack(container, sound)
+        for pictures, own_sound in chain([(pixels, sound)], checked):
+            if soundtrack:
+                soundtrack.add(own_sound)
+            for picture in pictures:
+                container.mux(stream.encode(_as_yuv(np.pad(picture, padding, mode="edge"))))
         container.mux(stream.encode())
+        if soundtrack:
+            soundtrack.finish()
+
+
+def _checked(take: Take, fps: float) -> tuple[np.ndarray, av.AudioFrame | None]:
+    pixels = np.asarray(take.frames)
+    if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3 or not pixels.size:
+        raise ValueError(f"Frames must be uint8 [F,H,W,3] and not empty, not {pixels.dtype} {list(pixels.shape)}.")
+    return pixels, None if take.audio is None else _sound(take.audio, take.sample_rate, len(pixels) / fps)
+
+
+def _as_yuv(picture: np.ndarray) -> av.VideoFrame:
+    return av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(
+        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG, interpolation=_EXACT
+    )
 
 
 def _sound(audio: ArrayLike, sample_rate: int | None, seconds: float) -> av.AudioFrame:
@@ -80,12 +104,25 @@ def _sound(audio: ArrayLike, sample_rate: int | None, seconds: float) -> av.Audi
     return sound
 
 
-def _write_sound(container: OutputContainer, sound: av.AudioFrame) -> None:
+class _Soundtrack:
     """AAC starts with a frame of padding. The muxer's edit list skips it, as long as the sound starts at time 0."""
-    rate = sound.sample_rate if sound.sample_rate in _AAC_RATES else _AAC_RATES[-1]
-    stream = container.add_stream("aac", rate=rate, layout=sound.layout)
-    stream.bit_rate = _BIT_RATE * sound.layout.nb_channels
-    container.mux([*stream.encode(sound), *stream.encode()])
+
+    def __init__(self, container: OutputContainer, like: av.AudioFrame) -> None:
+        rate = like.sample_rate if like.sample_rate in _AAC_RATES else _AAC_RATES[-1]
+        self._container, self._stream = container, container.add_stream("aac", rate=rate, layout=like.layout)
+        self._stream.bit_rate = _BIT_RATE * like.layout.nb_channels
+        self._samples = 0
+
+    def add(self, sound: av.AudioFrame | None) -> None:
+        stream = self._stream
+        resampler = av.AudioResampler("fltp", stream.layout, stream.rate)
+        for part in (*resampler.resample(sound), *resampler.resample(None)):
+            part.pts, part.time_base = self._samples, Fraction(1, stream.rate)
+            self._samples += part.samples
+            self._container.mux(stream.encode(part))
+
+    def finish(self) -> None:
+        self._container.mux(self._stream.encode())
 
 
 def write_picture(path: Path, frames: np.ndarray, fps: float) -> None:

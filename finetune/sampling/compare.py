@@ -16,7 +16,7 @@ from finetune.artifacts.export.run import Step, check_run_base, choose_step, ope
 from finetune.artifacts.run_folder import RunFolder, step_name
 from finetune.artifacts.run_names import named_runs
 from finetune.artifacts.sizes import run_sample_size
-from finetune.artifacts.video import write_video
+from finetune.artifacts.video import Take, write_takes, write_video
 from finetune.config.monitoring import PromptSettings
 from finetune.config.recipe import Recipe
 from finetune.core.bars import show_sampling
@@ -93,17 +93,17 @@ def sample_runs(
     row_labels = [_row_label(runs, place, step, ema) for place, step in rows]
     grid = Grid(row_labels, [_column_label(prompts, *column) for column in columns], runs[0].specs[0].size)
     for place, run in enumerate(runs):
+        in_time = run.fps == runs[0].fps
+        if run.family.audio and not in_time:
+            log.warning("The grid plays %s at the first run's frame rate, and so without its sound.", run.name)
         for video, made in _generate(run, [video for video in files if video.run == place]):
             with writing_to(folder, _ELSEWHERE):
                 write_video(folder / files[video], made.frames, run.fps, audio=made.audio, sample_rate=made.sample_rate)
             log.info("Wrote %s", folder / files[video])
-            grid.place(rows.index((place, video.step)), columns.index((video.prompt, video.strength)), made.frames)
-    # Several soundtracks at once would be noise, and any one of them would seem to be that of all.
-    audio = made.audio if len(files) == 1 else None
-    if len(files) > 1 and any(run.family.audio for run in runs):
-        log.info("The grid has no sound. To hear a video, play its own file.")
+            cell = rows.index((place, video.step)), columns.index((video.prompt, video.strength))
+            grid.place(*cell, Take(made.frames, made.audio if in_time else None, made.sample_rate))
     with writing_to(folder, _ELSEWHERE):
-        write_video(folder / _GRID, grid.frames, runs[0].fps, audio=audio, sample_rate=made.sample_rate)
+        write_takes(folder / _GRID, grid.takes(), runs[0].fps)
         write_text(folder / _SETTINGS, json.dumps(_settings(runs, files, ema), indent=1) + "\n")
     return folder / _GRID
 

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune import Trainer
+from finetune.artifacts.video import Take, write_takes
 from finetune.cli import main
 from finetune.engine import sample_videos as sampling
 from finetune.families.base import Family
@@ -22,7 +23,7 @@ from tests.support.media import write_clip, write_still
 from tests.support.runs import FULL
 from tests.support.tiny import SHALLOW
 from tests.support.variants import Variant, matrix
-from tests.support.videos import difference, exact_frames, read_video, stock_frames
+from tests.support.videos import difference, exact_frames, read_sound, read_video, stock_frames
 
 pytestmark = pytest.mark.shallow
 
@@ -262,5 +263,29 @@ def test_a_grid_fits_a_4k_screen_and_has_its_labels(rows, columns, size):
     assert grid.frames.shape[1] <= 2304 and grid.frames.shape[2] <= 4096
     top, left = grid._corner(rows - 1, columns - 1)
     assert grid.frames[0, top:, : grid._left].max() > 200 and grid.frames[0, : grid._top, left:].max() > 200
-    grid.place(rows - 1, columns - 1, np.full((1, 8, 8, 3), 99, np.uint8))
+    grid.place(rows - 1, columns - 1, Take(np.full((1, 8, 8, 3), 99, np.uint8)))
     assert (grid.frames[0, top:-4, left:-4] == 99).all()
+
+
+def test_a_grid_plays_once_for_each_sound_in_time_with_the_outlined_cell(tmp_path):
+    """Each cell flashes and clicks at a frame of its own, at its own sample rate. One has no sound."""
+    grid, fps, count = Grid(["a", "b"], ["c", "d"], (12, 16, 16)), 24, 12
+    cells = {(1, 1): (9, 48000, 2), (0, 0): (2, 24000, 2), (0, 1): (4, None, 0), (1, 0): (6, 32000, 1)}
+    for cell, (at, rate, channels) in cells.items():
+        frames, audio = np.zeros((count, 16, 16, 3), np.uint8), None
+        frames[at] = 255
+        if rate:
+            audio = np.zeros((channels, rate))  # too long, as a decoder's may be
+            audio[:, rate * at // fps] = 1
+        grid.place(*cell, Take(frames, audio, rate))
+    write_takes(tmp_path / "grid.mp4", grid.takes(), fps)
+
+    frames, (sound, rate) = read_video(tmp_path / "grid.mp4")[0], read_sound(tmp_path / "grid.mp4")
+    assert len(frames) == 3 * count
+    for turn, heard in enumerate([(0, 0), (1, 0), (1, 1)]):
+        shown, corners = frames[turn * count :][:count], {cell: grid._corner(*cell) for cell in cells}
+        edges = [shown[:, [y - 2, y + 130, y + 64], [x + 64, x + 64, x - 2], 0] for y, x in corners.values()]
+        assert [edge.min() > 200 for edge in edges] == [cell == heard for cell in cells]
+        flash = shown[:, corners[heard][0] + 64, corners[heard][1] + 64, 0].argmax()
+        click = sound[0, turn * count * rate // fps :][: count * rate // fps].argmax()
+        assert click / rate == pytest.approx(flash / fps, abs=1e-4)

@@ -8,6 +8,8 @@ from unittest.mock import patch
 import av
 import numpy as np
 
+from finetune.artifacts.video import write_takes
+
 
 def read_video(path):
     """uint8 frames [F,H,W,3], and the frame rate."""
@@ -40,7 +42,12 @@ def exact_frames(module):
         written[Path(path)] = np.array(frames, copy=True) if isinstance(frames, np.ndarray) else frames.numpy()
         write(path, frames, fps, **sound)
 
-    with patch.object(module, "write_video", record):
+    def record_takes(path, takes, fps):
+        takes = [take._replace(frames=take.frames.copy()) for take in takes]
+        written[Path(path)] = np.concatenate([take.frames for take in takes])
+        write_takes(path, takes, fps)
+
+    with patch.object(module, "write_video", record), patch.object(module, "write_takes", record_takes, create=True):
         yield written
 
 
