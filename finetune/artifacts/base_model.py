@@ -15,9 +15,11 @@ from finetune.data.file_index import key_of, stamp_of
 from finetune.data.progress import progress
 from finetune.errors import UserError
 from finetune.families.base import Family
+from finetune.weights.lora import Adapters
 from finetune.weights.tensors import Weights
 
 SCHEDULER = "scheduler"  # a component without weights, from which training takes its noise schedule
+_HELPERS = "training helpers"  # they are known as one more component
 _OF_THE_SCHEDULE = re.compile("shift|beta|prediction")
 
 
@@ -52,6 +54,23 @@ def check_base(
             raise _another_model(family, name, "its weights differ", remedy)
         found[name] = Fingerprint(digest=digest, stamp=stamp, config=config)
     return found
+
+
+def check_helpers(helpers: Mapping[str, Adapters], known: Mapping[str, Fingerprint]) -> dict[str, Fingerprint]:
+    """As `check_base`, for the training helpers by denoiser. They are known by their values, in any file format."""
+    digests = {
+        f"{denoiser}/{layer}": [_tensor_digest(tensor) for tensor in pair]
+        for denoiser, adapters in helpers.items()
+        for layer, pair in adapters.items()
+    }
+    found = Fingerprint(digest=key_of(sorted(digests.items()))) if digests else None
+    if known and found != known.get(_HELPERS):
+        before = "other weights or strengths there" if _HELPERS in known else "none"
+        raise UserError(
+            f"`model.helpers.training` cannot change in a run, and this one has trained with "
+            f"{before if found else 'such a helper'}. Undo the change, or choose another `output_dir` for a new run."
+        )
+    return {_HELPERS: found} if found else {}
 
 
 def _another_model(family: Family, name: str, difference: str, remedy: str) -> UserError:

@@ -43,6 +43,7 @@ class RunFolder:
         self.identity_file = path / "run.json"
         self.summary_file = path / "summary.json"
         self.report_file = path / "report.html"
+        self.drift_file = path / "base-predictions.safetensors"  # what a full finetune measures its drift from
         self.checkpoints = path / "checkpoints"
         self.diverged = path / "diverged"  # a checkpoint from after a streak of skipped updates
         self.snapshots = path / "snapshots"

@@ -78,6 +78,7 @@ class Plan:
             "skipped": [skipped._asdict() for skipped in self.survey.skipped],
             "warnings": self._warnings(),
             "noise_levels": self._levels,
+            "helpers": self._recipe.model.helpers.model_dump(),
             "idle": self._idle and self._idle._asdict(),
             "download": self._download and asdict(self._download) | {"folder": str(self._download.folder)},
             "memory": self._memory,
@@ -143,7 +144,7 @@ class Plan:
         used, offered = self.survey.seconds_used, self.survey.seconds_offered
         masked = sum(sample.mask is not None for sample in self.survey.samples)
         needed, _, free = self._cache_size
-        denoisers = self._family.denoisers
+        denoisers, objective = self._family.denoisers, self._recipe.objective
         more = "; `windows: all` takes more" if used < offered / 2 else ""
         shares = (f"{d.label or d.name} {d.share / sum(other.share for other in denoisers):.0%}" for d in denoisers)
         checked, total = len(self._windows.checked), len(self.survey.distinct)
@@ -152,6 +153,8 @@ class Plan:
             "Epoch": self._epoch(),
             "Idle": self._idle and idle_text(self._idle, self._recipe),
             "Updates": len(denoisers) > 1 and ", ".join(shares),
+            "Helpers": str(self._recipe.model.helpers),
+            "Guidance": objective.guided and f"{objective.guidance:g}, built in and kept by a second forward pass",
             "Held out": self.survey.holdout and self._held_out(),
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
             "Inputs": ", ".join(map(self._input_text, self._recipe.data.inputs)),

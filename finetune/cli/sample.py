@@ -39,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add("--seed", type=int, metavar="N", help="of the noise, which all the videos share")
     add("--ema", action="store_true", help="use the moving average of the weights")
+    add("--no-helpers", action="store_true", help="leave the run's model.helpers.samples off, such as a turbo LoRA")
     add(
         "--output", type=Path, metavar="DIR", help="where to write (default: a new folder in the first RUN_DIR/samples)"
     )
@@ -68,6 +69,7 @@ def run(args: Namespace) -> None:
         steps=args.step or (),
         strengths=args.strength or (),
         ema=args.ema,
+        helpers=not args.no_helpers,
         output=args.output.expanduser() if args.output else None,
     )
     print(f"The grid is {grid}")

@@ -26,7 +26,10 @@ FORMS = (
     ("train", BATCH_FORMS),
     ("train", (("steps",), ("epochs",))),
 )
-_SHORT_FORMS = {"data.sources": "path", "validation.prompts": "prompt"}
+_SHORT_FORMS = {
+    **dict.fromkeys(("data.sources", "model.helpers.training", "model.helpers.samples"), "path"),
+    "validation.prompts": "prompt",
+}
 ABSENT = object()  # as the value of an override, it takes the key out
 
 

@@ -1,10 +1,11 @@
 """Recipe keys that say what is trained: `model` and `lora`."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from finetune.config.section import PathText, Section, key
 
@@ -49,6 +50,45 @@ def _read_blocks(value: Any) -> str:
     """One spelling for each set of blocks, so that a resume sees no change in another."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return spell_blocks(number for numbers in _block_ranges(text) for number in numbers)
+
+
+class HelperSettings(Section):
+    path: PathText = key(..., "The LoRA: a file, a folder or a Hub id.", min_length=1)
+    strength: float = key(1.0, "The factor of the LoRA's output.", ge=-100, le=100)
+    experts: Literal["both", "high", "low"] = key(
+        "both", "Which experts it is for, where a model has two. `both` takes a pair of files."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+class HelpersSettings(Section):
+    training: list[HelperSettings] = key(
+        [],
+        "LoRAs that are on in training and off in samples, such as a de-distilling adapter. Write each one's path, or "
+        "{path, strength}.",
+        on_resume="checked",
+    )
+    samples: list[HelperSettings] = key(
+        [], "LoRAs that are on in samples and off in training, such as a turbo LoRA.", on_resume="free"
+    )
+
+    @field_validator("training", "samples", mode="before")
+    @classmethod
+    def _accept_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | os.PathLike | dict) else value
+
+    def __str__(self) -> str:
+        uses = (("training", self.training), ("samples", self.samples))
+        return "; ".join(
+            f"{one.path} in {use}, at strength {one.strength:g}"
+            + ("" if one.experts == "both" else f", on the {one.experts}-noise expert")
+            for use, helpers in uses
+            for one in helpers
+        )
 
 
 class ModelSettings(Section):
@@ -100,6 +140,7 @@ class ModelSettings(Section):
         ge=1,
         le=16,
     )
+    helpers: HelpersSettings = key(HelpersSettings(), "Frozen LoRAs that are in no checkpoint and no export.")
     trainable: list[str] | None = key(
         None,
         "In a full finetune, glob patterns of the modules or parameters that train. The others stay frozen.",

@@ -107,6 +107,14 @@ class ValidationSettings(SampleSettings):
         ge=0,
         le=MAX_COUNT,
     )
+    drift: int | None = _free(
+        None,
+        "The number of clips on which to measure the drift from the base model: held-out ones, or else those that "
+        "train. 0 is off.",
+        unset="`4` if clips are held out, and else off",
+        ge=0,
+        le=MAX_COUNT,
+    )
     metrics: dict[str, str] = _free(
         {}, "Functions that score each rollout, besides PSNR, such as {lpips: package.module:name}."
     )

@@ -134,7 +134,7 @@ class ObjectiveSettings(Section):
         None,
         "For a guidance-distilled model: the CFG scale that it has built in, and that training keeps. It costs a "
         "second forward pass, without gradients. 1 is the plain loss.",
-        unset="off; on for MiniMax H3",
+        unset="off; `3.5` for MiniMax H3, unless it has `model.helpers.training`",
         ge=1,
         le=100,
     )

@@ -107,6 +107,7 @@ def _detached(recipe: Recipe, folder: Path) -> Recipe:
     changes: dict[str, Any] = {"output_dir": folder / "rehearsal", "data.cache_dir": None}
     changes |= {"logging.trackers": [], "logging.profile": [], "validation.prompts": [], "validation.image": None}
     changes |= {"checkpoint.every": None, "checkpoint.every_minutes": None}
+    changes |= {"model.helpers.samples": [], "validation.drift": 0}
     if recipe.lora:
         changes["lora.init_from"] = None
     if METHODS.get(recipe.method.name, Method) is not Method:

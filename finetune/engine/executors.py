@@ -1,7 +1,7 @@
 """Running one rank's share of an update: the method's loss for each work item, and its backward pass."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,7 @@ from finetune.methods.method import Method
 from finetune.methods.roles import Models, RoleModel
 from finetune.methods.work_item import WorkItem
 from finetune.models.forwards import Forwards
+from finetune.models.helpers import helping
 from finetune.parallel.norms import scale_gradients_
 from finetune.parallel.pipeline import Stage
 from finetune.parallel.runtime import Runtime
@@ -72,9 +73,10 @@ class Executor:
         return losses
 
     @torch.no_grad()
-    def evaluate(self, method: Method, update: Update, groups: Groups) -> LossRecorder:
+    def evaluate(self, method: Method, update: Update, groups: Groups, *, helped: bool = True) -> LossRecorder:
+        """`helped`: with the training helpers on."""
         losses = LossRecorder()
-        with _running(self._models[update.denoiser.name], training=False):
+        with _running(self._models[update.denoiser.name], training=False, helped=helped):
             for group in groups:
                 self._run_group(method, update, group, losses)
         return losses
@@ -145,13 +147,14 @@ class PipelineExecutor(Executor):
 
 
 @contextmanager
-def _running(roles: Mapping[str, RoleModel], *, training: bool) -> Iterator[None]:
+def _running(roles: Mapping[str, RoleModel], *, training: bool, helped: bool = True) -> Iterator[None]:
     """Frozen roles are in training mode too, since that is what takes the fast path. So all roles round alike."""
-    modules = list(dict.fromkeys(role.module for role in roles.values()))
-    for module in modules:
-        module.train(training)
+    modules = {role.module: role.helper if helped else {} for role in roles.values()}
     try:
-        yield
+        with ExitStack() as stack:
+            for module, helper in modules.items():
+                stack.enter_context(helping(module.train(training), helper))
+            yield
     finally:
         for module in modules:
             module.eval()

@@ -9,13 +9,12 @@ from finetune.artifacts.sizes import run_sample_size
 from finetune.core.batch import Tensors
 from finetune.core.memory import free_memory
 from finetune.engine.run import Run
-from finetune.engine.sample_videos import live_pipeline, watched_modules
+from finetune.engine.sample_videos import generate_live, live_pipeline, watched_modules
 from finetune.errors import UserError
 from finetune.families.requests import Generated
 from finetune.memory.out_of_memory import explaining
 from finetune.parallel.gathering import all_ranks
 from finetune.parallel.lockstep import Lockstep
-from finetune.sampling.rollout import generate
 from finetune.sampling.specs import VideoSpec, frame_rate
 from finetune.sampling.video import Video, asked_spec
 
@@ -47,7 +46,7 @@ def _generate(run: Run, spec: VideoSpec, stop: Callable[[], bool]) -> Generated:
     texts = comm.together(lambda: _encode_texts(run, [spec.prompt, spec.negative_prompt]))
     request = spec.request(texts.__getitem__, family, recipe)
     pipeline = comm.together(lambda: live_pipeline(run))
-    work = partial(generate, family, pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device)
+    work = partial(generate_live, run, pipeline, request)
     return comm.together(lambda: Lockstep(comm, stop).run(work, watched_modules(run, pipeline)))
 
 

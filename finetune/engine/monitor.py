@@ -100,6 +100,8 @@ class Monitor:
         if line["loss"] is not None:
             parts = ", ".join(f"{name} {loss:.5g}" for name, loss in line.get("by_stream", {}).items())
             log.info("Step %d: the held-out loss is %.5g%s.", line["step"], line["loss"], parts and f" ({parts})")
+        if drift := ", ".join(f"{name} {share:.1%}" for name, share in line.get("drift", {}).items()):
+            log.info("Step %d: the drift from the base model is: %s.", line["step"], drift)
         if scores := ", ".join(f"{score_label(name)} {score:.5g}" for name, score in line.get("scores", {}).items()):
             log.info("Step %d: the held-out rollouts score %s.", line["step"], scores)
         with self._writing(self._run.folder.validation.path):

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     """Fill the unset keys from the model's family, and refuse what it cannot train. Reads no weights."""
     family = load_family(recipe.model)
+    if recipe.model.helpers.training:  # A de-distilled model has no guidance to take out.
+        recipe = recipe.with_defaults({"objective": {"guidance": 1.0}})
     recipe = with_method_defaults(recipe).with_defaults(family.defaults())
     if "optimizer.lr" in origin_of(recipe).values and kind_of(recipe.optimizer).estimates_rate:
         recipe = recipe.with_overrides({"optimizer.lr": None})  # the bundled recipe's rate is for AdamW
@@ -74,6 +76,8 @@ def _absolute_paths(recipe: Recipe) -> dict[str, str]:
     """So that `finetune export RUN_DIR` finds the model from any working directory. Hub ids stay as they are."""
     paths: dict[str, Any] = {"model.path": recipe.model.path, "lora.init_from": recipe.lora and recipe.lora.init_from}
     paths |= {f"model.files.{name}": path for name, path in recipe.model.files.items()}
+    for use, helpers in recipe.model.helpers:
+        paths |= {f"model.helpers.{use}.{index}.path": helper.path for index, helper in enumerate(helpers)}
     if recipe.method.name in METHODS:
         paths |= {f"method.{role}": getattr(recipe.method, role, None) for role in ("teacher", "critic")}
     prompts = {f"validation.prompts.{index}": prompt for index, prompt in enumerate(recipe.validation.prompts)}

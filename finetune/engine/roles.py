@@ -4,9 +4,10 @@ The roles of a LoRA run are adapters on one frozen model. Otherwise each role ha
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from finetune.families.base import Family
 from finetune.methods.roles import Role, RoleModel
 from finetune.methods.starts import Start, blaming, shares_base, starts_of
 from finetune.models.adapters import DEFAULT_ADAPTER, AdapterSwitch, add_further_adapter, further_values, read_lora
+from finetune.models.helpers import placed
 from finetune.models.meta import MetaModel, build_meta_model
 from finetune.optim.state import TrainingState
 from finetune.parallel.runtime import Runtime
@@ -97,18 +99,24 @@ class Roles:
         optimizer: OptimizerSettings,
         ema: float | None,
         runtime: Runtime,
+        helpers: Mapping[str, Adapters],
+        dtype: torch.dtype,
     ) -> None:
+        """The training `helpers`, by denoiser, are for every role that has the run's own pretrained weights."""
         self.models: dict[str, dict[str, RoleModel]] = {}  # by denoiser, then by role
         self.states: dict[str, TrainingState] = {}  # of the roles that train
         self.optimizers: dict[str, OptimizerSettings] = {}
         self._frozen: dict[str, Tensor] = {}  # the LoRA that a frozen role started from, whose file may go
-        prepared: dict[nn.Module, tuple[nn.Module, AdapterSwitch]] = {}
+        prepared: dict[nn.Module, RoleModel] = {}
         for one in metas:
             name, first = one.role.name, one is metas[0]
             for meta in one.denoisers:
                 if meta.model not in prepared:
-                    prepared[meta.model] = prepare(meta, one.family), AdapterSwitch(meta.model)
-                self.models.setdefault(meta.name, {})[name] = RoleModel(*prepared[meta.model], one.adapter)
+                    module = prepare(meta, one.family)
+                    helper = helpers.get(meta.name, {}) if one.family is metas[0].family else {}
+                    helper = placed(helper, module, runtime.device, dtype)
+                    prepared[meta.model] = RoleModel(module, AdapterSwitch(meta.model), None, helper)
+                self.models.setdefault(meta.name, {})[name] = replace(prepared[meta.model], adapter=one.adapter)
             for key, parameter in one.parameters().items():
                 if key in one.values and local(parameter).numel():
                     local(parameter).copy_(one.values[key][own_part(parameter)])

@@ -1,5 +1,6 @@
 """The parts of a started run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -18,6 +19,7 @@ from finetune.models.forwards import Forwards
 from finetune.models.prepare import with_other_experts
 from finetune.optim.state import TrainingState
 from finetune.parallel.runtime import Runtime
+from finetune.weights.lora import Adapters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class Run:
     identity: Identity
     cache: Cache
     roles: Roles
+    sample_helpers: Mapping[str, Adapters]  # by denoiser
     progress: Progress
     forwards: Forwards
     executor: Executor

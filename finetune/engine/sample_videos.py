@@ -18,6 +18,7 @@ from finetune.core.memory import free_memory
 from finetune.engine.run import Run
 from finetune.errors import UserError
 from finetune.families.requests import Generated, SampleRequest
+from finetune.models.helpers import helping_samples
 from finetune.parallel.lockstep import Lockstep, PeerLeft
 from finetune.sampling.rollout import generate
 from finetune.sampling.specs import VideoSpec, frame_rate, pictures_of
@@ -171,10 +172,7 @@ class VideoSampler:
             self._made[index] = outcome
 
     def _generate(self, request: SampleRequest) -> Generated:
-        run, recipe = self._run, self._run.recipe
-        return generate(
-            run.family, self._pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device
-        )
+        return generate_live(self._run, self._pipeline, request)
 
     def _describe(self, error: Exception) -> str:
         runtime = self._run.runtime
@@ -190,6 +188,13 @@ def live_pipeline(run: Run) -> Any:
     _pin_device(pipeline, run.runtime.device)
     show_sampling(pipeline, hidden=not run.runtime.is_main)
     return pipeline
+
+
+def generate_live(run: Run, pipeline: Any, request: SampleRequest) -> Generated:
+    """From a `live_pipeline`, with the sampling helpers on."""
+    recipe = run.recipe
+    with helping_samples(pipeline, run.sample_helpers):
+        return generate(run.family, pipeline, request, recipe.objective, recipe.train.precision, run.runtime.device)
 
 
 def watched_modules(run: Run, pipeline: Any) -> list[nn.Module]:

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from finetune.artifacts.base_model import SCHEDULER, check_base, used_components
+from finetune.artifacts.base_model import SCHEDULER, check_base, check_helpers, used_components
 from finetune.artifacts.checkpoint import Checkpoints
 from finetune.artifacts.identity import Fingerprint, Identity
 from finetune.artifacts.rewind import rewind
@@ -46,7 +46,8 @@ from finetune.models.checks import check_weight_options
 from finetune.models.compiling import compiles
 from finetune.models.fast_path import has_fast_path
 from finetune.models.forwards import Forwards
-from finetune.models.meta import MetaModel
+from finetune.models.helpers import Helpers
+from finetune.models.meta import DTYPES, MetaModel
 from finetune.models.prepare import prepare_model
 from finetune.optim.kinds import check_optimizer
 from finetune.parallel.checks import check_added_modules, check_layout, wrapped_classes
@@ -135,6 +136,9 @@ def _assemble(
 
     # 2. Read the data's facts and build the models without weights. Refuse whatever cannot work.
     metas = build_meta_roles(method.roles, family, portable, point.adapters(portable.lora))
+    dtype = DTYPES[recipe.train.precision]
+    helpers = comm.together(partial(Helpers.read, family, dtype))
+    helped = check_helpers(helpers.training, point.identity.base)
     found = survey_data(portable, family, runtime, stored, dataset)
     check_samples(method, portable, family, found)
     recipe, context = settle_context(portable, family, runtime.layout, found)
@@ -148,7 +152,7 @@ def _assemble(
     compiled = compiles(about_as_long, runtime.device, _mean_work(family, metas[0].denoisers[0], found), comm)
     comm.each(partial(check_download, recipe, family))
     base = check_base(family, [SCHEDULER, *used_components(family)], point.identity.base, _ANOTHER_MODEL, comm)
-    base |= _check_other_bases(metas, point.identity.base, comm)
+    base |= _check_other_bases(metas, point.identity.base, comm) | helped
 
     # 3. Encode the data, and free the encoders.
     cache = fill_cache(recipe, family, runtime, found, method.prompts)
@@ -167,9 +171,11 @@ def _assemble(
     batch_note = batch_origin(asked, earlier, runtime.layout)
     choices = Choices(policy, str(forwards), batch_note, context, attention)
     summary = summarize(recipe, family, runtime, method, metas[0], cache, sampler, choices)
-    prepare = partial(prepare_model, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory)
+    prepare = partial(
+        prepare_model, runtime=runtime, forwards=forwards, train=recipe.train, memory=recipe.memory, helpers=helpers
+    )
     with explaining_loading(recipe, runtime.layout, runtime.device):
-        roles = Roles(metas, prepare, recipe.optimizer, recipe.train.ema, runtime)
+        roles = Roles(metas, prepare, recipe.optimizer, recipe.train.ema, runtime, helpers.training, dtype)
     if checkpoint := point.checkpoint:
         comm.each(lambda: roles.restore(checkpoint))
         log.info("Resuming from step %d.", progress.step)
@@ -194,6 +200,7 @@ def _assemble(
         identity=identity,
         cache=cache,
         roles=roles,
+        sample_helpers=helpers.samples,
         progress=progress,
         forwards=forwards,
         executor=kind(runtime, family, roles.models, forwards, policy, lora=recipe.lora is not None),

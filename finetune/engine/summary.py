@@ -77,6 +77,8 @@ def summarize(
     kind = f"LoRA of rank {recipe.lora.rank}, alpha {recipe.lora.alpha:g}" if recipe.lora else "full finetune"
     rows = [
         ("Model", f"{recipe.model.path} ({family.name}, {family.task})"),
+        ("Helpers", str(recipe.model.helpers)),
+        ("Guidance", f"{recipe.objective.guidance:g}, built in and kept" if recipe.objective.guided else None),
         ("Method", None if is_plain(method) else f"{name_of(method)}: {roles}"),
         ("Layout", f"{summary['layout']}, {train.precision}"),
         ("Context", context and f"{context.size} (auto): {context.reason}"),

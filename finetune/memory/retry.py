@@ -105,6 +105,7 @@ def _remember(failure: OomRecord, recipe: Recipe, runtime: Runtime) -> bool:
 def _circumstances(recipe: Recipe, runtime: Runtime) -> str:
     device = runtime.device
     capacity = torch.get_device_module(device).mem_get_info(device)[1] if device.type in ("cuda", "xpu") else None
-    settings = recipe.model_dump(mode="json", include=_BEARING, exclude={"lora": {"init_from"}})
+    idle: dict[str, Any] = {"lora": {"init_from"}, "model": {"helpers": {"samples"}}}
+    settings = recipe.model_dump(mode="json", include=_BEARING, exclude=idle)
     facts = [settings, str(runtime.layout), device.type, capacity]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]

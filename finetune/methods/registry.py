@@ -182,6 +182,12 @@ def _check_guidance(method: Method, recipe: Recipe) -> None:
             f"{subject}, and so needs two forward passes, but `parallel.pipeline` runs one. Remove that key: FSDP2 "
             "shards the model too."
         )
+    if recipe.model.helpers.training:
+        log.warning(
+            "%s, beside `model.helpers.training`. If that de-distils the model, its guidance is taken out twice: "
+            "set the key to 1.",
+            subject,
+        )
 
 
 def _check_streams(method: Method, family: Family, inputs: Mapping[str, str]) -> None:

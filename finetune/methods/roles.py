@@ -1,7 +1,7 @@
 """The models of a method, by the role that each plays, and the one way to call them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from finetune.families.base import Family
 from finetune.methods.work_item import WorkItem
 from finetune.models.adapters import AdapterSwitch
 from finetune.models.forwards import Forwards, TensorWatch
+from finetune.weights.lora import Adapters
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class RoleModel:
     module: nn.Module  # prepared
     switch: AdapterSwitch
     adapter: str | None
+    helper: Adapters = field(default_factory=dict)  # `model.helpers.training`, on the device
 
 
 class Models:

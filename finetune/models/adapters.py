@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -79,8 +80,12 @@ def read_lora(reference: str, family: Family, denoiser: Denoiser | str) -> Adapt
     if isinstance(denoiser, str):
         denoiser = next(item for item in family.denoisers if item.name == denoiser)
     path = locate(str(reference), denoiser.label, alone=len(family.denoisers) == 1)
+    return read_lora_file(path, family, denoiser.name)
+
+
+def read_lora_file(path: Path, family: Family, denoiser: str) -> Adapters:
     convert = getattr(family.pipeline_class, "lora_state_dict", None)
-    return read_adapters(path, skeleton(family, denoiser.name), convert)
+    return read_adapters(path, skeleton(family, denoiser), convert)
 
 
 def add_adapters(

@@ -15,6 +15,7 @@ from finetune.models.adapters import adapter_of
 from finetune.models.attention import keep_one_dtype, set_backend
 from finetune.models.fast_path import install_fast_path
 from finetune.models.forwards import Forwards
+from finetune.models.helpers import Helpers, make_room
 from finetune.models.meta import DTYPES, MetaModel, set_dtypes
 from finetune.models.offload import offload_activations
 from finetune.models.quantize import quantize_blocks
@@ -29,7 +30,13 @@ from finetune.weights.tensors import Weights
 
 
 def prepare_model(
-    meta: MetaModel, family: Family, runtime: Runtime, forwards: Forwards, train: TrainSettings, memory: MemorySettings
+    meta: MetaModel,
+    family: Family,
+    runtime: Runtime,
+    forwards: Forwards,
+    train: TrainSettings,
+    memory: MemorySettings,
+    helpers: Helpers,
 ) -> nn.Module:
     """This rank's part of a denoiser, for training. The order matters: each step wraps what those before have made."""
     model, layout, device, dtype = meta.model, runtime.layout, runtime.device, DTYPES[train.precision]
@@ -49,8 +56,9 @@ def prepare_model(
         offload_activations(blocks, device, lambda: forwards.plan.resident_activations)
 
     with ExitStack() as loading:
-        # 3. How the weights are stored: their dtypes, quantised, streamed from the host.
+        # 3. How the weights are stored: their dtypes, quantised, streamed from the host. Helpers add to that.
         weights = _store(meta, family, dtype, memory, device, loading, forwards.residents)
+        make_room(model, helpers.layers(meta.name))
 
         # 4. Model parallelism: pipeline stages, then split layers, then split tokens.
         if stages and layout.pipeline > 1:

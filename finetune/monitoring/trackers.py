@@ -92,7 +92,8 @@ class Trackers:
         losses = {"loss": line["loss"]} | {f"loss_at_{level}": loss for level, loss in line["by_level"].items()}
         parts = line.get("by_expert", {}) | line.get("by_stream", {})
         losses |= {f"loss_{part}": loss for part, loss in parts.items()}
-        scores = losses | line.get("scores", {})
+        drifts = {f"drift_{stream}": drift for stream, drift in line.get("drift", {}).items()}
+        scores = losses | drifts | line.get("scores", {})
         numbers = {f"validation/{name}": score for name, score in scores.items() if _is_number(score)}
         videos = {
             f"samples/{Path(sample['file']).stem}": (self._folder.path / sample["file"], sample["prompt"])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, zeros
+from torch.distributed.tensor import DTensor, Replicate, zeros
 
 from finetune.parallel.workarounds import local_part
 
@@ -30,6 +30,13 @@ def joiner(tensor: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda part: part
     layout: dict[str, Any] = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
     return partial(DTensor.from_local, **layout, shape=tensor.shape, stride=tensor.stride())
+
+
+def replicated_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """A tensor that all ranks hold whole, in a form that computes with `other`, which may be split."""
+    if not isinstance(other, DTensor):
+        return tensor
+    return DTensor.from_local(tensor, other.device_mesh, [Replicate()] * other.device_mesh.ndim)
 
 
 def pieces(tensor: Tensor) -> list[int]:

@@ -27,11 +27,14 @@ from finetune.families.base import Family
 from finetune.families.requests import Generated, SampleRequest
 from finetune.memory.out_of_memory import explaining_sampling
 from finetune.models.checks import check_library
+from finetune.models.helpers import helping_samples, read_helpers
+from finetune.models.meta import DTYPES
 from finetune.models.prepare import with_other_experts
 from finetune.sampling.grid import Grid
 from finetune.sampling.rollout import generate
 from finetune.sampling.saved_model import SavedModel, SavedStep
 from finetune.sampling.specs import VideoSpec, check_video, frame_rate, video_spec
+from finetune.weights.lora import Adapters
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class _Run:
     family: Family
     specs: list[VideoSpec]  # one for each prompt
     saved: dict[int, SavedStep]
+    helpers: dict[str, Adapters]  # for its samples, by denoiser
 
     @property
     def fps(self) -> float:
@@ -77,13 +81,15 @@ def sample_runs(
     steps: Sequence[Step] = (),
     strengths: Sequence[float] = (),
     ema: bool = False,
+    helpers: bool = True,
     output: Path | None = None,
 ) -> Path:
     """Write a video for each run, step (default: the latest), prompt and strength (default: 1). Returns their grid.
 
     What a prompt leaves unset comes from each run's `validation` keys. The runs may still be training.
+    Without `helpers`, their `model.helpers.samples` stay off.
     """
-    runs = _open_runs(paths, prompts, steps or [None], ema)
+    runs = _open_runs(paths, prompts, steps or [None], ema, helpers)
     strengths = list({f"{strength + 0.0:g}": strength + 0.0 for strength in strengths or [1.0]}.values())
     rows = [(place, step) for place, run in enumerate(runs) for step in run.saved]
     columns = list(product(range(len(prompts)), strengths))
@@ -109,7 +115,7 @@ def sample_runs(
 
 
 def _open_runs(
-    paths: Sequence[Path], prompts: Sequence[PromptSettings], steps: Sequence[Step], ema: bool
+    paths: Sequence[Path], prompts: Sequence[PromptSettings], steps: Sequence[Step], ema: bool, helpers: bool
 ) -> list[_Run]:
     """Whatever would fail in the last run is refused before the first one loads."""
     runs: list[_Run] = []
@@ -128,7 +134,8 @@ def _open_runs(
         chosen = dict.fromkeys(choose_step(path, step, checkpoints, ema) for step in steps)
         saved = {step: SavedStep.of_run(recipe, family, step, ema) for step in chosen}
         check_run_base(path, family, used_components(family))
-        runs.append(_Run(name, path, recipe, family, specs, saved))
+        helping = read_helpers(family, "samples", DTYPES[recipe.train.precision]) if helpers else {}
+        runs.append(_Run(name, path, recipe, family, specs, saved, helping))
     first, *others = (asdict(run.specs[0]) for run in runs)
     if unlike := [flag_of(key) for key, value in first.items() if any(other[key] != value for other in others)]:
         log.warning("Each run samples with its own `validation` keys. To make them alike, give %s.", ", ".join(unlike))
@@ -152,7 +159,11 @@ def _generate(run: _Run, videos: Sequence[_Video]) -> Iterator[tuple[_Video, Gen
     for video in videos:
         is_base = video.strength == 0 and same_base
         if not is_base or (made := base.get(video.prompt)) is None:
-            with explaining_sampling(device), model.at(run.saved[video.step], video.strength):
+            with (
+                explaining_sampling(device),
+                model.at(run.saved[video.step], video.strength),
+                helping_samples(pipeline, run.helpers),
+            ):
                 made = generate(family, pipeline, requests[video.prompt], recipe.objective, precision, device)
         if is_base:
             base[video.prompt] = made
@@ -208,5 +219,7 @@ def _settings(runs: Sequence[_Run], files: dict[_Video, str], ema: bool) -> dict
         run = runs[video.run]
         own = {key: value for key, value in asdict(run.specs[video.prompt]).items() if value != first[key]}
         own |= {"run": str(run.path), "prompt": run.specs[video.prompt].prompt}
+        if run.helpers:
+            own["helpers"] = run.recipe.model.helpers.model_dump()["samples"]
         videos.append({**own, "step": video.step, "strength": video.strength, "file": file})
     return {"version": SETTINGS_VERSION, **first, "ema": ema, "videos": videos}

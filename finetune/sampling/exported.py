@@ -15,6 +15,8 @@ from finetune.families.base import configure_family
 from finetune.memory.out_of_memory import explaining
 from finetune.methods.registry import with_method_defaults
 from finetune.models.checks import check_library
+from finetune.models.helpers import helping_samples, read_helpers
+from finetune.models.meta import DTYPES
 from finetune.models.prepare import with_other_experts
 from finetune.sampling.rollout import generate
 from finetune.sampling.saved_model import SavedModel, SavedStep
@@ -34,6 +36,7 @@ class ExportedModel:
         self._precision = recipe.train.precision
         if self._precision == "auto":
             self._precision = "fp32" if device.type == "cpu" else "bf16"
+        self._helpers = read_helpers(family, "samples", DTYPES[self._precision])
         self._saved = SavedStep.of_lora(folder, family) if not whole else SavedStep.unchanged(family)
         with explaining(lambda _: _OUT_OF_MEMORY):
             self._model = SavedModel(family, self._precision, recipe.memory, device)
@@ -50,7 +53,8 @@ class ExportedModel:
         with explaining(lambda _: _OUT_OF_MEMORY), self._model.at(self._saved, 1.0):
             request = spec.request(self._text_encoder(), family, recipe)
             free_memory(device)
-            made = generate(family, self._pipeline, request, recipe.objective, self._precision, device)
+            with helping_samples(self._pipeline, self._helpers):
+                made = generate(family, self._pipeline, request, recipe.objective, self._precision, device)
         return Video.of(made, frame_rate(recipe.data, family))
 
     def _text_encoder(self) -> Any:

@@ -152,7 +152,7 @@ def test_each_expert_takes_its_own_file_from_a_folder_or_the_hub(tiny_model, tmp
                 assert_same(deltas(root, both, name), true_deltas(trained[name]))
             for one in (f"{root}/low_noise", f"{root}/low_noise/pytorch_lora_weights.safetensors"):
                 assert_same(deltas(one, low, "transformer_2"), true_deltas(trained["transformer_2"]))
-                with pytest.raises(UserError, match="trains two experts"):
+                with pytest.raises(UserError, match="has two experts"):
                     deltas(one, both)
         with pytest.raises(UserError, match="hf auth login"):
             deltas("me/missing", both)
@@ -201,7 +201,7 @@ def test_two_files_are_a_pair_only_if_their_names_say_so(tmp_path):
     with pytest.raises(UserError, match="has no pair of files among high_heels"):
         chosen(tmp_path / "unlike")
     write_named(tmp_path / "half", "fox_high_noise", "cat_low_noise")
-    with pytest.raises(UserError, match="is one LoRA, and this run trains two experts"):
+    with pytest.raises(UserError, match="is one LoRA, and this run has two experts"):
         chosen(tmp_path / "half/fox_high_noise.safetensors")
 
 

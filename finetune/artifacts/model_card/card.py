@@ -12,6 +12,7 @@ from finetune.artifacts.model_card.rollout import rollout_snippet
 from finetune.artifacts.model_card.snippet import snippet
 from finetune.artifacts.run_folder import RunFolder, steps_in
 from finetune.config.data import DataSettings
+from finetune.config.model import HelperSettings
 from finetune.config.objective import CausalSettings, ChunkSettings
 from finetune.config.recipe import Recipe
 from finetune.core.files import write_text
@@ -51,6 +52,8 @@ def write_card(
     if samples:
         sections += ["## Samples", _samples_text(sampled_at, averaged=averaged, ema=ema)]
         sections += ["\n".join(f"- {link(Path(file).name, file)}: {code(text)}" for file, text in samples.items())]
+    if samples and (helpers := recipe.model.helpers.samples):
+        sections += [f"They were made with {_helpers_text(helpers)} on top, which this export does not hold."]
     if recipe.objective.chunks:
         sections += ["## Chunks", _chunks_text(recipe.objective.chunks)]
     if family.student:
@@ -152,6 +155,10 @@ def _table(recipe: Recipe, step: int, ema: bool) -> str:
         rows["Method"] = plain(recipe.method.name)
     if recipe.lora:
         rows["Rank"] = f"{recipe.lora.rank}; strength 1.0 is the trained strength"
+    if recipe.objective.guided:
+        rows["Built-in guidance"] = f"kept, at a scale of {recipe.objective.guidance:g}"
+    if helpers := recipe.model.helpers.training:
+        rows["Trained through"] = f"{_helpers_text(helpers)}, which this export neither holds nor needs"
     rows["Optimizer"] = plain(recipe.optimizer.name)
     if recipe.optimizer.lr:
         rows["Learning rate"] = f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}"
@@ -160,6 +167,12 @@ def _table(recipe: Recipe, step: int, ema: bool) -> str:
     for name, file in recipe.model.files.items():
         rows[f"Base weights of `{name}`"] = code(Path(file).name)
     return table("Training", rows)
+
+
+def _helpers_text(helpers: list[HelperSettings]) -> str:
+    """Of a local path, only the last name."""
+    names = (Path(one.path).name if Path(one.path).is_absolute() else one.path for one in helpers)
+    return " and ".join(f"{code(name)} at strength {one.strength:g}" for name, one in zip(names, helpers, strict=True))
 
 
 def _licence_text(licence: dict[str, str]) -> str:

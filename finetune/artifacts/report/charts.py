@@ -13,6 +13,7 @@ MAX_OWN_CHARTS = 48
 
 _HELD_OUT = "The same files, noise and levels every time, so steps compare. A rise means overfitting."
 _ROLLOUTS = "The mean over held-out clips, each generated from its first frame and scored against the real one."
+_DRIFT = "How far the predictions have moved from the base model's, as a share of their size. Learning moves them too."
 _OF_STREAM = {"video": "The picture alone.", "audio": "The sound alone, as a mean over the clips that have any."}
 _TRAINING = "Mostly the luck of each step's noise. The line is a mean; the faint trace keeps every spike."
 
@@ -61,6 +62,7 @@ def learning_charts(history: History) -> list[Chart]:
             chart(title, _ROLLOUTS, _series({"held out": points}), mark=best)
             for title, points in _rollout_scores(history).items()
         ),
+        chart("Drift from the base model", _DRIFT, _series(_drift(history)), mark=best, linear=True),
         chart("Training loss", _TRAINING, _series(_training_losses(history), noisy=True)),
         *(
             chart(f"Training loss, {name}", _OF_STREAM[name], _series({name: points}, noisy=True))
@@ -106,6 +108,7 @@ def comparison_charts(runs: Mapping[str, History]) -> list[Chart]:
     for place, (name, run) in enumerate(runs.items()):
         curves = {
             "Held-out loss": {"": _held_out(run)} | _held_out_by_expert(run) | _held_out_by_stream(run),
+            "Drift": _drift(run),
             "Training loss": _training_losses(run, plain="") | _training_by_stream(run),
             "Gradient norm": {role or "": one.metrics["grad_norm"] for role, one in run.roles.items()},
             "Learning rate": {role or "": one.metrics["lr"] for role, one in run.roles.items()},
@@ -113,11 +116,17 @@ def comparison_charts(runs: Mapping[str, History]) -> list[Chart]:
         }
         for kind, parts in curves.items():
             for part, points in parts.items():
-                noisy = kind not in ("Held-out loss", "Learning rate")
+                noisy = kind not in ("Held-out loss", "Drift", "Learning rate")
                 series[kind, part].append(Series(name, points.x, points.y, noisy, place))
-    notes = {"Held-out loss": _HELD_OUT, "Training loss": _TRAINING, "Gradient norm": "Before clipping."}
+    notes = {
+        "Held-out loss": _HELD_OUT,
+        "Drift": _DRIFT,
+        "Training loss": _TRAINING,
+        "Gradient norm": "Before clipping.",
+    }
+    linear = ("Drift", "Learning rate")
     charts = [
-        chart(f"{kind}, {part}" if part else kind, notes.get(kind, ""), lines, linear=kind == "Learning rate")
+        chart(f"{kind}, {part}" if part else kind, notes.get(kind, ""), lines, linear=kind in linear)
         for (kind, part), lines in sorted(series.items(), key=lambda item: list(curves).index(item[0][0]))
     ]
     scores: dict[str, list[Series]] = defaultdict(list)
@@ -158,6 +167,15 @@ def _held_out_by_stream(history: History) -> dict[str, Points]:
         for name, points in curves.items():
             points.add(line.step, line.by_stream.get(name))
     return {name: points for name, points in curves.items() if points}
+
+
+def _drift(history: History) -> dict[str, Points]:
+    """By stream."""
+    curves = defaultdict[str, Points](Points)
+    for line in history.validations:
+        for name, drift in line.drift.items():
+            curves[name].add(line.step, drift)
+    return dict(list(curves.items())[:MAX_CURVES])
 
 
 def _training_by_stream(history: History) -> dict[str, Points]:

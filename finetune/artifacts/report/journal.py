@@ -68,6 +68,7 @@ class ValidationLine(BaseModel):
     by_level: dict[str, float | None] = {}
     by_expert: dict[str, float | None] = {}
     by_stream: dict[str, float | None] = {}  # `video` and `audio`, in a run with sound
+    drift: dict[str, float | None] = {}  # from the base model, by stream
     samples: list[SampleVideo] = []
     scores: dict[str, float | None] = {}  # means over the rollouts
     rollouts: list[SampleVideo] = []

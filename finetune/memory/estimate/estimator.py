@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import ceil
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.data import Bucket, Cache, Survey
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, undisturbed
+from finetune.memory.estimate.helpers import HelperMemory
 from finetune.memory.estimate.inputs import Inputs
 from finetune.memory.estimate.resident import narrow_layers, resident_bytes, stage_share
 from finetune.memory.estimate.roles import further_roles, further_starts
@@ -22,6 +23,7 @@ from finetune.memory.estimate.tracing import Trace, Tracer
 from finetune.memory.policy import Shape
 from finetune.methods.custom import Functions, levels_per_frame
 from finetune.methods.registry import METHODS
+from finetune.models.helpers import helping
 from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import DTYPES, build_meta_model, set_dtypes
 from finetune.models.skeleton import skeleton
@@ -97,6 +99,8 @@ class Estimator:
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
             offloads = bool(recipe.memory.offload_activations)
             self._tracer = Tracer(model, family, recipe.train, layout, fakes, offloads=offloads, gpu=gpu)
+            self._helpers = HelperMemory(family, DTYPES[recipe.train.precision])
+            self._helping = partial(helping, model, self._helpers.stand_ins(model, fakes))
         if self._others.widest_trained > 1:
             raise NoEstimate("the critic is a larger model than the student")
 
@@ -118,6 +122,7 @@ class Estimator:
         host += others.streamed + others.trained + others.state
         if recipe.parallel.cpu_offload:
             host, weights, state = host + weights + state + held.trained, 0, 0
+        weights, host = weights + round(self._helpers.device * self._stage), host + self._helpers.host
         step = activations + max(held.visiting, others.visiting) + fetched + self._gradients().standing
         return Footprint(weights=weights, state=state, step=step, host=host)
 
@@ -188,7 +193,7 @@ class Estimator:
         return self._traced(alike[0], mode).towards(largest, (own - least) / (most - least))
 
     def _trace(self, shape: Shape, mode: str) -> Trace:
-        with _attempt():
+        with _attempt(), self._helping():
             batch = self._inputs.batch(shape, per_frame=self._per_frame)
             return self._tracer.trace(batch, mode, self._gradients().share)
 
