@@ -129,9 +129,10 @@ def mask_weights(pixels: np.ndarray) -> np.ndarray:
 
 
 def pool_mask(weights: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """The mean over the pixels of each latent cell, [1,F,H,W]. The VAE gives the first frame a latent frame alone."""
+    """The mean over the pixels of each latent cell, [1,F,H,W]."""
     frames, height, width = geometry.latent_size((weights.shape[0], weights.shape[1], weights.shape[2]))
     cells = weights.reshape(-1, height, geometry.space, width, geometry.space).mean((2, 4))
-    later = cells[1:].reshape(-1, geometry.time, height, width).mean(1)
+    holders = np.array([geometry.latent_frame(frame) for frame in range(len(cells))])
+    pooled = [cells[holders == holder].mean(0) for holder in np.unique(holders)]
     # A model that patches in time may repeat the first latent frame to fill a patch.
-    return np.concatenate([cells[:1]] * (frames - len(later)) + [later])[None]
+    return np.stack(pooled[:1] * (frames - len(pooled)) + pooled)[None]

@@ -16,6 +16,7 @@ from finetune.config.data import MASK
 from finetune.core.audio import AudioGeometry
 from finetune.core.files import atomic_file
 from finetune.core.geometry import Size
+from finetune.core.pictures import PictureSets, Text
 from finetune.data.blobs import BlobStore, unwritable
 from finetune.data.extras import cut_extra
 from finetune.data.file_index import FileIndex, code_digest, forget_checks, key_of, stamp_of
@@ -24,6 +25,7 @@ from finetune.data.media.reading import digest_of
 from finetune.data.sample import Attachment, Sample
 from finetune.data.sounds import may_have_sound, sound_key
 from finetune.data.surveying import Survey
+from finetune.data.texts import SampleText, all_texts
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -68,11 +70,13 @@ class Cache:
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # `StreamSpec.reads`, by input
     audio: AudioGeometry | None = None  # None: sound is not trained
     audio_encoder: str = ""
+    text_pictures: PictureSets = ((),)  # the family's
 
     @property
     def name(self) -> str:
         """Stands for the names of all the entries that the samples need."""
         encoding = [self.media_encoder, self.text_encoder, dict(self.reads), repr(self.survey.geometry)]
+        encoding.append(repr(self.text_pictures))
         return key_of(code_digest(), self.survey.table.name, encoding, self.audio_encoder, repr(self.audio))
 
     def read(self, sample: Sample) -> CachedSample:
@@ -107,9 +111,10 @@ class Cache:
         """The number of each of the sample's frames in its file."""
         return self._read(self.media_entry(sample), sample.path)[SOURCE_FRAMES].numpy()
 
-    def text(self, caption: str) -> "Tensors":
+    def text(self, text: Text | SampleText) -> "Tensors":
         """What the text encoder returned."""
-        return self._read(self.text_entry(caption), f"the caption {caption[:60]!r}")
+        caption = text if isinstance(text, str) else text.caption
+        return self._read(self.text_entry(text), f"the caption {caption[:60]!r}")
 
     def media_entry(self, sample: Sample) -> Path:
         return self._entry("media", self.media_encoder, sample.pixel_key)
@@ -133,8 +138,9 @@ class Cache:
         assert self.audio
         return self._entry("sounds", self.audio_encoder, sound_key(sample, self.audio))
 
-    def text_entry(self, caption: str) -> Path:
-        return self._entry("text", self.text_encoder, caption)
+    def text_entry(self, text: Text | SampleText) -> Path:
+        parts = (text,) if isinstance(text, str) else (text.caption, text.key)
+        return self._entry("text", self.text_encoder, *parts)
 
     def _sound(self, sample: Sample, audio: AudioGeometry) -> CachedSound:
         import torch
@@ -182,13 +188,22 @@ def estimate_size(survey: Survey, family: "Family") -> CacheSize:
     if audio := family.audio if family.trains_audio else None:
         windows = {sound_key(sample, audio): sample.cut for sample in survey.distinct if may_have_sound(sample)}
         media += sum(prod(audio.latent_shape(cut.frames, cut.fps)) for cut in windows.values()) * 4
-    captions = sorted({"", *(caption for sample in survey.distinct for caption in sample.captions)}, key=len)
-    measured = captions[:: max(1, len(captions) // _CAPTIONS_MEASURED)]
-    text = sum(map(family.text_bytes, measured)) * len(captions) // len(measured)
+    text = _text_bytes(survey, family)
     shards = [shard for kind in ("media", "inputs", "sounds", "text") for shard in folder.glob(f"{kind}/??")]
     taken = sum(entry.stat().st_size for shard in shards for entry in os.scandir(shard) if entry.name[0] != ".")
     existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     return CacheSize(media + text, taken, shutil.disk_usage(existing).free)
+
+
+def _text_bytes(survey: Survey, family: "Family") -> int:
+    """A picture's tokens take as much as a caption's do, and are about as many as the denoiser makes of it."""
+    texts, geometry = list(all_texts(survey.distinct, family.text_pictures)), survey.geometry
+    pictured = {(one.caption, one.key): one for one in texts if isinstance(one, SampleText)}.values()
+    captions = sorted([*{one for one in texts if isinstance(one, str)}, *(one.caption for one in pictured)], key=len)
+    measured = captions[:: max(1, len(captions) // _CAPTIONS_MEASURED)]
+    words = sum(map(family.text_bytes, measured)) * len(captions) // len(measured)
+    tokens = sum(geometry.tokens(geometry.latent_size((1, *size[1:]))) for one in pictured for size in one.sizes)
+    return words + (2 * tokens * family.text_width if pictured else 0)
 
 
 def write_entry(entry: Path, tensors: "Tensors") -> None:

@@ -169,8 +169,9 @@ class Cutter:
             if name in self._letterboxed:
                 first = letterbox_cut(media.probe, cut.height, cut.width)
                 return Attachment(name, "free", media, first._replace(height=cut.height, width=cut.width), True)
-            frames = self._geometry.longest_length(min(frames_in(media.probe.duration, self._fps), cut.frames))
-            return Attachment(name, "free", media, self._cut_of(media.probe, 0.0, (frames, cut.height, cut.width)))
+            own = frames_in(media.probe.duration, self._fps), media.probe.height, media.probe.width
+            size = self._geometry.free_size(own, cut.size)
+            return Attachment(name, "free", media, self._cut_of(media.probe, 0.0, size))
         return align(name, media, clip, cut, self._background(media.probe))
 
     def _captions(self, record: Record) -> tuple[str, ...]:

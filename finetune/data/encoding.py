@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from finetune.core.communicator import Communicator
+from finetune.core.pictures import Text
 from finetune.data.cache import SOURCE_FRAMES, Cache, write_entry
 from finetune.data.decoding import Frames, Request, decode
 from finetune.data.progress import progress
 from finetune.data.sample import Sample
+from finetune.data.texts import SampleText, with_pixels
 from finetune.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -115,7 +118,12 @@ def encode_clips(
 
 
 def encode_captions(
-    family: "Family", device: "torch.device", captions: list[str], cache: Cache, write: Write, comm: Communicator
+    family: "Family",
+    device: "torch.device",
+    texts: list[Text | SampleText],
+    cache: Cache,
+    write: Write,
+    comm: Communicator,
 ) -> Failures:
     from finetune.core.memory import free_memory
 
@@ -123,14 +131,14 @@ def encode_captions(
         encode = family.text_encoder(device)
     size = CAPTIONS_PER_BATCH if _takes_batches(encode, device) else 1
     if size > 1:
-        captions = sorted(captions, key=len)
-    batches = [captions[start : start + size] for start in range(0, len(captions), size)]
+        texts = sorted(texts, key=lambda text: len(text if isinstance(text, str) else text.caption))
+    ready = with_pixels(texts, cache.survey.settings.workers)
+    batches = iter(lambda: list(islice(ready, size)), [])
     work = partial(_encode_filled, encode, size=size)
-    with in_memory("encoding captions", FREE_MEMORY), progress("Encoding captions", len(captions), comm) as bar:
-        for batch, results in zip(batches, getattr(encode, "map", map)(work, batches), strict=True):
-            for caption, encoded in zip(batch, results, strict=True):
-                write(cache.text_entry(caption), encoded)
-            bar.update(len(batch))
+    with in_memory("encoding captions", FREE_MEMORY), progress("Encoding captions", len(texts), comm) as bar:
+        for text, encoded in zip(texts, chain.from_iterable(getattr(encode, "map", map)(work, batches)), strict=True):
+            write(cache.text_entry(text), encoded)
+            bar.update()
     del encode, work
     free_memory(device)
     return {}

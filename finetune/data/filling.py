@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from finetune.core.communicator import Communicator
+from finetune.core.pictures import Text
 from finetune.data.cache import Cache, encoder_digest, read_entry
 from finetune.data.encoding import Failures, PixelEncoder, Write, encode_captions, encode_clips, writing_entries
 from finetune.data.file_index import FileIndex, key_of
@@ -19,6 +20,7 @@ from finetune.data.scan import rare_garbage_collection, remember_failures
 from finetune.data.sound_encoding import encode_sounds
 from finetune.data.sounds import may_have_sound
 from finetune.data.surveying import ALONE, Survey
+from finetune.data.texts import SampleText, all_texts
 
 if TYPE_CHECKING:
     import torch
@@ -36,10 +38,14 @@ def build_cache(
     device: "torch.device",
     comm: Communicator = ALONE,
     prompts: Iterable[str] = (),
+    sample_texts: Callable[[Survey], Iterable[Text]] = lambda _: (),
 ) -> Cache:
     """Encode what is missing or damaged: all samples with their attachments, sound and captions, `prompts` and "".
 
     The ranks share the work. An encoder is loaded only if it has work, and is freed before the next one.
+
+    Args:
+        sample_texts: more text, from the survey that is left once the clips are encoded. Rank 0 alone calls it.
     """
     builder = _Builder(open_cache(survey, family, folder, comm), family, device, comm)
     builder.add_clips()
@@ -47,7 +53,7 @@ def build_cache(
     builder.pixels.free()
     if builder.cache.audio:
         builder.add_sounds()
-    builder.add_text(prompts)
+    builder.add_text(lambda: [*prompts, *sample_texts(builder.cache.survey)])
     return replace(builder.cache, encoded=builder.encoded)
 
 
@@ -56,7 +62,16 @@ def open_cache(survey: Survey, family: "Family", folder: Path, comm: Communicato
     reads = {name: spec.reads for name, spec in family.streams.items()}
     media, text, sound = comm.first(lambda: _digests(family, Path(folder)))
     audio = family.audio if family.trains_audio else None
-    return Cache(Path(folder), survey, media, text, reads=reads, audio=audio, audio_encoder=sound)
+    return Cache(
+        Path(folder),
+        survey,
+        media,
+        text,
+        reads=reads,
+        audio=audio,
+        audio_encoder=sound,
+        text_pictures=family.text_pictures,
+    )
 
 
 def _digests(family: "Family", folder: Path) -> tuple[str, str, str]:
@@ -97,16 +112,20 @@ class _Builder:
         with self._missing("sounds", wanted) as missing:
             self._share(_by_file(missing, lambda sample: sample), partial(encode_sounds, self._family, self._device))
 
-    def add_text(self, prompts: Iterable[str]) -> None:
-        def wanted() -> dict[Path, str]:
-            captions = ["", *(caption for sample in self.cache.survey.distinct for caption in sample.captions)]
-            return {self.cache.text_entry(caption): caption for caption in captions}
+    def add_text(self, prompts: Callable[[], Iterable[Text]]) -> None:
+        cache = self.cache
+
+        def wanted() -> dict[Path, Text | SampleText]:
+            texts = dict.fromkeys(all_texts(cache.survey.distinct, cache.text_pictures))
+            return {cache.text_entry(text): text for text in texts}
 
         # Prompts are few and often edited, so they stay out of the list of entries, and are read at every start.
-        new = self._comm.first(lambda: [one for one in prompts if read_entry(self.cache.text_entry(one)) is None])
+        new = self._comm.first(lambda: [one for one in prompts() if read_entry(cache.text_entry(one)) is None])
         with self._missing("captions", wanted) as missing:
-            captions = [[caption] for caption in dict.fromkeys([*new, *missing])]
-            self._share(captions, partial(encode_captions, self._family, self._device))
+            groups: dict[object, list[Text | SampleText]] = {}
+            for text in dict.fromkeys([*new, *missing]):  # One rank decodes a sample's pictures for all its texts.
+                groups.setdefault(text.sample if isinstance(text, SampleText) else text, []).append(text)
+            self._share(list(groups.values()), partial(encode_captions, self._family, self._device))
 
     def _missing(self, kind: str, wanted: Callable[[], Mapping[Path, T]]) -> AbstractContextManager[list[T]]:
         return self._inventory.missing(f"{self.cache.name}-{kind}", rare_garbage_collection()(wanted))

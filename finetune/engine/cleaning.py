@@ -13,6 +13,7 @@ from finetune.config.recipe import Recipe
 from finetune.data import open_cache, survey
 from finetune.data.file_index import FILLED, index_folder
 from finetune.data.sounds import may_have_sound
+from finetune.data.texts import all_texts
 from finetune.engine.validation import validation_prompts
 from finetune.errors import UserError, writing_to
 from finetune.families.cost import cost_of
@@ -113,7 +114,8 @@ def _used_cache_files(folder: RunFolder) -> set[Path]:
         recipe, family.geometry, letterboxed=family.letterboxed, cost=cost_of(family, recipe), held_so_far=held
     )
     cache = open_cache(found, family, recipe.cache_dir)
-    used = {cache.text_entry(text) for text in ("", *validation_prompts(recipe))}
+    texts = {*all_texts(found.distinct, family.text_pictures), *validation_prompts(recipe, family, found)}
+    used = set(map(cache.text_entry, texts))
     if found.table.file:
         used.add(found.table.file)
     for sample in found.distinct:
@@ -121,7 +123,6 @@ def _used_cache_files(folder: RunFolder) -> set[Path]:
         used.update(cache.attachment_entry(sample, attachment) for attachment in sample.attachments)
         if cache.audio and may_have_sound(sample):
             used.add(cache.sound_entry(sample))
-        used.update(map(cache.text_entry, sample.captions))
     return used
 
 

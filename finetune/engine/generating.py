@@ -8,6 +8,7 @@ from typing import Any
 from finetune.artifacts.sizes import run_sample_size
 from finetune.core.batch import Tensors
 from finetune.core.memory import free_memory
+from finetune.core.pictures import Text
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import generate_live, live_pipeline, watched_modules
 from finetune.errors import UserError
@@ -43,14 +44,14 @@ def generate_video(run: Run, arguments: Mapping[str, Any], stop: Callable[[], bo
 
 def _generate(run: Run, spec: VideoSpec, stop: Callable[[], bool]) -> Generated:
     recipe, family, comm = run.recipe, run.family, run.runtime.comm
-    texts = comm.together(lambda: _encode_texts(run, [spec.prompt, spec.negative_prompt]))
+    texts = comm.together(lambda: _encode_texts(run, spec.texts(family, recipe)))
     request = spec.request(texts.__getitem__, family, recipe)
     pipeline = comm.together(lambda: live_pipeline(run))
     work = partial(generate_live, run, pipeline, request)
     return comm.together(lambda: Lockstep(comm, stop).run(work, watched_modules(run, pipeline)))
 
 
-def _encode_texts(run: Run, texts: list[str]) -> dict[str, Tensors]:
+def _encode_texts(run: Run, texts: list[Text]) -> dict[Text, Tensors]:
     """The text encoder is loaded only for what the cache lacks, and is gone before the VAE comes."""
     stored = {text: run.cache.text(text) for text in texts if run.cache.text_entry(text).exists()}
     if missing := [text for text in texts if text not in stored]:

@@ -18,6 +18,7 @@ from finetune.core.batch import Tensors
 from finetune.data import Sample
 from finetune.data.attachments import decode_attachments
 from finetune.data.decoding import Request, decode
+from finetune.data.texts import text_of
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import Generate, cached_text, sound_entry, write_inputs
 from finetune.errors import UserError, counted
@@ -116,8 +117,11 @@ class HeldOutRollout:
             if isinstance(pixels, str):
                 raise UserError(f"{sample.path} can no longer be used: {pixels}.")
             inputs[one.name] = torch.tensor(pixels)
+        spec, text = _spec(sample, run.recipe), cached_text(run)
         return replace(
-            _spec(sample, run.recipe).request(cached_text(run), run.family, run.recipe),
+            spec.request(lambda _: {}, run.family, run.recipe),
+            text=text(text_of(sample, spec.prompt, run.family.text_pictures[0])),
+            negative=text(spec.negative_prompt),
             **_given_frames(real, run.family),
             inputs=dict(sorted(inputs.items())),
             extras=run.cache.read(sample).extras,

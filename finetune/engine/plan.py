@@ -66,12 +66,15 @@ def build_update(
     geometry: Geometry,
     *,
     truncate: bool = False,
+    singly: bool = False,
 ) -> Update:
+    """With `singly`, each sample is a micro-batch of its own. It keeps its position, and so its draws."""
     slots, count = [], 0
     for batch in batches:
-        positions = tuple(range(count, count + len(batch.samples)))
-        count += len(batch.samples)
-        slots.append(Slot(tuple(batch.samples), positions, geometry.latent_size(batch.bucket.size)))
+        for samples in [[sample] for sample in batch.samples] if singly else [list(batch.samples)]:
+            positions = tuple(range(count, count + len(samples)))
+            count += len(samples)
+            slots.append(Slot(tuple(samples), positions, geometry.latent_size(batch.bucket.size)))
     lost = 0
     if truncate:
         shortest = min((slot.size[0] for slot in slots if slot.size[0] > 1), default=1)

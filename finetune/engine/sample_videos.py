@@ -15,6 +15,8 @@ from finetune.core.bars import show_sampling
 from finetune.core.batch import Tensors
 from finetune.core.communicator import StopRequested
 from finetune.core.memory import free_memory
+from finetune.core.pictures import Text
+from finetune.data.texts import SampleText
 from finetune.engine.run import Run
 from finetune.errors import UserError
 from finetune.families.requests import Generated, SampleRequest
@@ -74,7 +76,7 @@ def sound_entry(made: Generated) -> dict[str, Any]:
     return {} if made.audio is None else {"audio": True}
 
 
-def cached_text(run: Run) -> Callable[[str], Tensors]:
+def cached_text(run: Run) -> Callable[[Text | SampleText], Tensors]:
     return lambda prompt: run.family.restore_text(run.cache.text(prompt))
 
 

@@ -91,8 +91,10 @@ def survey_data(
 
 
 def fill_cache(recipe: Recipe, family: Family, runtime: Runtime, found: Survey, prompts: Sequence[str] = ()) -> Cache:
-    prompts = [*validation_prompts(recipe), *prompts]
-    return build_cache(found, family, recipe.cache_dir, device=runtime.device, comm=runtime.comm, prompts=prompts)
+    texts, device = partial(validation_prompts, recipe, family), runtime.device
+    return build_cache(
+        found, family, recipe.cache_dir, device=device, comm=runtime.comm, prompts=prompts, sample_texts=texts
+    )
 
 
 def start_run(recipe: Recipe, dataset: Any, method: Method, functions: Functions, stack: ExitStack) -> Run:

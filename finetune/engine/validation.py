@@ -9,6 +9,7 @@ from typing import Any
 from finetune.artifacts.sizes import sample_size
 from finetune.config.monitoring import LOSS, STREAM_LOSSES
 from finetune.config.recipe import Recipe
+from finetune.core.pictures import Text
 from finetune.data import Survey
 from finetune.engine.drift import Drift, drift_clips
 from finetune.engine.held_out_loss import held_out_losses, levels_of
@@ -25,10 +26,9 @@ from finetune.sampling.specs import VideoSpec, check_video, video_spec
 log = logging.getLogger(__name__)
 
 
-def validation_prompts(recipe: Recipe) -> list[str]:
+def validation_prompts(recipe: Recipe, family: Family, found: Survey) -> list[Text]:
     """All the text that validation needs from the cache."""
-    specs = [video_spec(prompt, recipe.validation, (1, 1, 1)) for prompt in recipe.validation.prompts]
-    texts = [text for spec in specs for text in (spec.prompt, spec.negative_prompt)]
+    texts = [text for spec in _specs(recipe, family, found) for text in spec.texts(family, recipe)]
     if recipe.validation.rollouts:
         texts.append(recipe.validation.negative_prompt or "")
     return list(dict.fromkeys(texts))

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from finetune.config.data import DataSettings
 from finetune.config.model import ModelSettings
 from finetune.config.objective import CausalSettings
 from finetune.config.recipe import Recipe
@@ -22,6 +22,7 @@ from finetune.core.audio import AudioGeometry
 from finetune.core.batch import Batch, StreamSpec, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.core.objective import Process
+from finetune.core.pictures import PictureSets, Text
 from finetune.core.splits import ContextSplit, PipelineSplit, TensorSplit
 from finetune.core.tuning import FastPath
 from finetune.errors import UserError
@@ -99,7 +100,8 @@ class Family(ABC):
     denoisers: tuple[Denoiser, ...] = (Denoiser(),)  # those that this run trains
     lora_targets: tuple[str, ...]  # globs of module names
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
-    takes_batches = True  # whether a forward pass can hold more than one sample
+    takes_batches = True  # whether a forward pass can hold more than one sample; if not, each gets its own
+    takes_guidance = True  # whether the stock pipeline has a guidance scale and a negative prompt
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame
     causal: CausalSettings | None = None  # the recipe's `objective.causal`
@@ -113,9 +115,9 @@ class Family(ABC):
     fp32_modules: tuple[str, ...] = ()  # of the denoiser's `_keep_in_fp32_modules`, those that also compute in fp32
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
-    # The pictures that the text encoder reads before a caption, in order, where a sample is given them.
-    text_pictures: tuple[str, ...] = ()  # `encode_text` then gets an `Illustrated`
-    noised_conditions: tuple[str, ...] = ()  # conditions that come with a fresh draw of their shape, as NAME_noise
+    # What the text encoder reads before a sample's caption: one set, or one without the last frame and one with it.
+    # `encode_text` then gets an `Illustrated`. Each picture is a condition too, with a fresh draw as NAME_noise.
+    text_pictures: PictureSets = ((),)
     text_length: int  # tokens that the text encoder takes
     text_layers: int | None = None  # if only the text encoder's state after so many layers is read
     device_bytes: float | None = None  # the recipe's `memory.device_gb`
@@ -299,7 +301,7 @@ class Family(ABC):
         is_own = self.encode_media.__module__.startswith("finetune.families.")
         return Encoder(one, many if is_own and self.vae_takes_batches else None)
 
-    def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
+    def text_encoder(self, device: torch.device) -> Callable[[Text], Tensors]:
         """Load the encoders of text. The function returns what is cached: unbatched CPU tensors."""
         parts, sweep = load_text_parts(self, device)
 
@@ -307,7 +309,7 @@ class Family(ABC):
             with encoding(device):
                 return [_row(encoded) for encoded in self.encode_texts(parts, captions)]
 
-        def one(caption: str) -> Tensors:
+        def one(caption: Any) -> Tensors:
             with encoding(device):
                 return _row(self.encode_text(parts, caption))
 
@@ -448,9 +450,9 @@ class Family(ABC):
         """Raise a UserError if no video can be generated from these inputs together."""
         return
 
-    def check_request(self, request: SampleRequest, subject: str, name: Callable[[str], str]) -> None:
-        """Raise a UserError if the sampler has no use for a setting. `name` spells one as the user would give it."""
-        return
+    def given_pictures(self, request: SampleRequest) -> list[np.ndarray]:
+        """Those of a video's that the text encoder reads before its prompt, each uint8 [H,W,3]."""
+        return []
 
     def call_steps(self, steps: int) -> int:
         """The `num_inference_steps` with which the stock pipeline takes this many steps."""
@@ -521,8 +523,6 @@ def configure_family(family: Family, recipe: Recipe) -> None:
     if recipe.data.audio and family.audio is None:
         raise UserError(f"`data.audio`: this {family.name} model has no sound. Remove the key, or use LTX-2 or H3.")
     family.trains_audio = family.audio is not None and recipe.data.audio is not False
-    if not family.takes_batches:
-        _refuse_batches(family, recipe.data)
     family.device_bytes = recipe.memory.device_gb and recipe.memory.device_gb * 10**9
     family.causal = recipe.objective.causal
     if family.causal and (type(family).make_causal is Family.make_causal or not family.takes_frame_levels):
@@ -538,26 +538,13 @@ def configure_family(family: Family, recipe: Recipe) -> None:
             )
         family.student = Student(steps, shift, scheduler)
     family.configure(recipe)
-    if recipe.memory.tile_vae and not can_tile(vae := family.source.component_class("vae")):
+    if recipe.memory.tile_vae and not family.tile_vae and not can_tile(vae := family.source.component_class("vae")):
         raise UserError(
             f"`memory.tile_vae`: this {family.name} model's VAE, {vae.__name__}, cannot work in tiles. Remove the key, "
             "and lower `data.resolution` or `data.frames` if the VAE does not fit."
         )
     if recipe.memory.tile_vae is not None:
         family.tile_vae = recipe.memory.tile_vae
-
-
-def _refuse_batches(family: Family, data: DataSettings) -> None:
-    places = {"data": data, **{f"data.sources.{index}": source for index, source in enumerate(data.sources)}}
-    sizes = {place: shapes.batch_size for place, shapes in places.items()}
-    for place, shapes in places.items():
-        sizes |= {f"{place}.buckets.{index}": one.batch_size for index, one in enumerate(shapes.buckets or ())}
-    for place, size in sizes.items():
-        if isinstance(size, int) and size > 1:
-            raise UserError(
-                f"`{place}.batch_size` is {size}, but {family.name} takes one sample in a forward pass. Set it to 1. "
-                "For more samples in an update, raise `train.batches_per_step`."
-            )
 
 
 def new_denoiser(family: Family, name: str) -> nn.Module:

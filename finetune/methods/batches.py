@@ -20,6 +20,7 @@ from finetune.core.objective import Objective
 from finetune.core.seeding import generator
 from finetune.data import Bucket, Cache, Sample
 from finetune.data.cache import CachedSound
+from finetune.data.texts import text_of
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.methods.causal import causal_batch
@@ -88,13 +89,15 @@ class BatchBuilder:
         dropout = self.caption_dropout if sample.options.caption_dropout is None else sample.options.caption_dropout
         dropped = level is None and chance("caption dropout") < dropout
         caption = "" if dropped else sample.captions[int(chance("caption") * len(sample.captions))]
-        text, null_text = self._text(sample, caption), {}
+        with_last = chance("last frame") < self.settings.last_frame
+        pictures = self.family.text_pictures[-1 if with_last else 0]
+        text, null_text = self.cache.text(text_of(sample, caption, pictures)), {}
         if self.settings.guided:
-            null_text = self.family.restore_text(self._text(sample, ""))
+            null_text = self.family.restore_text(self.cache.text(text_of(sample, "", pictures)))
 
         frames = cached.mean.shape[1]
         conditions = cached.conditions | self.family.restore_text(text)
-        with_last = chance("last frame") < self.settings.last_frame
+        conditions |= {f"{name}_noise": gaussian(conditions[name], f"noise of {name}") for name in pictures}
         if self.settings.last_frame and not self.family.takes_frames_anywhere:
             conditions["has_last_image"], with_last = torch.tensor(with_last), False
         given, later = self._draw_given(frames, source, with_last=with_last)
@@ -188,9 +191,6 @@ class BatchBuilder:
             guidance=self.settings.guidance or 1.0,
             null_text=_stacked([sample.null_text for sample in samples], filler),
         )
-
-    def _text(self, sample: Sample, caption: str) -> Tensors:
-        return self.cache.text(caption)
 
     def _draw_sound(self, cached: CachedSound, level: Tensor, source: Source) -> DrawnSound:
         """`level` is the video's: that of its noisiest frame, where they differ."""

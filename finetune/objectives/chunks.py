@@ -15,7 +15,7 @@ class Chunk(NamedTuple):
 
     def pixels(self, geometry: Geometry) -> slice:
         """Its frames among those of the clip. Its first latent frame stands for one pixel frame, as a clip's does."""
-        return slice(self.start * geometry.time, (self.stop - 1) * geometry.time + 1)
+        return slice(self.start * geometry.time, geometry.pixel_frames(self.stop))
 
 
 def chunks_of(frames: int, chunks: ChunkSettings | None) -> list[Chunk]:

@@ -39,7 +39,7 @@ def read_input(
     file = _File(given, name)
     available = file.frames_at(fps)
     if not aligned:
-        frames = geometry.longest_length(min(available, frames))
+        frames, height, width = geometry.free_size((available, file.probe.height, file.probe.width), size)
     elif file.probe.frames > 1 and available < frames:
         raise UserError(
             f"The {name} {given} is too short: it fills {available} frames at {fps:g} fps, and the video has {frames}."

@@ -16,6 +16,7 @@ from finetune.config.objective import ObjectiveSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
 from finetune.core.geometry import Size
+from finetune.core.pictures import Text, illustrated
 from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.families.requests import SampleRequest
@@ -55,10 +56,20 @@ class VideoSpec:
         """Equal for two videos that are made by the same sampler in the same passes."""
         return self.last_image is None, *self.keyframes, self.extend, *sorted(self.inputs), *sorted(self.extras)
 
+    def texts(self, family: Family, recipe: Recipe) -> list[Text]:
+        """Those whose conditions `request` asks for."""
+        pictures = family.given_pictures(self._read(family, recipe, str)) if any(family.text_pictures) else []
+        return [illustrated(self.prompt, pictures), self.negative_prompt]
+
     def request(
-        self, text: Callable[[str], Tensors], family: Family, recipe: Recipe, name: Name = str
+        self, text: Callable[[Text], Tensors], family: Family, recipe: Recipe, name: Name = str
     ) -> SampleRequest:
         """Read all that the video is given. `text` gives a prompt's conditions."""
+        request = self._read(family, recipe, name)
+        prompt = illustrated(self.prompt, family.given_pictures(request))
+        return replace(request, text=text(prompt), negative=text(self.negative_prompt))
+
+    def _read(self, family: Family, recipe: Recipe, name: Name) -> SampleRequest:
         known: dict[int, np.ndarray] = {}
         stills, inputs, extras = {}, {}, {}
         fps, data = frame_rate(recipe.data, family), recipe.data
@@ -87,8 +98,8 @@ class VideoSpec:
             with _correct(name("extras")):
                 extras[key] = read_extra(key, given, self.frames, per_frame=data.extras[key] == "per_frame")
         return SampleRequest(
-            text=text(self.prompt),
-            negative=text(self.negative_prompt),
+            text={},
+            negative={},
             frames=self.frames,
             height=self.height,
             width=self.width,
@@ -145,6 +156,10 @@ def check_video(spec: VideoSpec, recipe: Recipe, family: Family, name: Name) -> 
     subject = f"The video for {spec.prompt[:60]!r}"
     _check_size(spec, recipe.objective, family, subject, name)
     _check_frames(spec, family, subject, name)
+    if spec.negative_prompt and not family.takes_guidance:
+        raise UserError(
+            f"{subject} has a negative prompt, which {family.name} cannot take. Remove {name('negative_prompt')}."
+        )
     _check_inputs(spec, recipe.data, family, subject, name)
     request = spec.request(lambda _: {}, family, recipe, name)
     _check_overlap(request, family, subject, name)
@@ -155,6 +170,8 @@ def check_sampler(request: SampleRequest, recipe: Recipe, family: Family, subjec
     """Refuse a video that neither the stock pipeline nor a rollout can make."""
     if request.shift is not None and not family.takes_sampling_shift:
         raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
+    if request.guidance not in (None, 1) and not family.takes_guidance:
+        raise UserError(f"{subject} has a guidance scale, but {family.name}'s is built in. Remove {name('guidance')}.")
     if needs_rollout(request, recipe.objective, family):
         refusal = f"{subject} cannot be made: the stock pipeline cannot run it, and a rollout needs"
         if family.process.kind != "flow":

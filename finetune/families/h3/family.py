@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from math import prod
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from diffusers.modular_pipelines.minimax_h3 import MiniMaxH3ImageReference
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
@@ -16,6 +17,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.audio import AudioGeometry
 from finetune.core.batch import Batch, StreamSpec, Tensors
 from finetune.core.geometry import Size
+from finetune.core.pictures import FIRST_FRAME, LAST_FRAME, Illustrated, Text
 from finetune.core.splits import ContextSplit, TokenStream
 from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family, Licence, Parts
@@ -23,7 +25,6 @@ from finetune.families.h3 import sequence, text
 from finetune.families.h3.geometry import GroupedFrames
 from finetune.families.h3.sampling import run_blocks
 from finetune.families.parts.schedule import shifted_scheduler
-from finetune.families.pictures import FIRST_FRAME, LAST_FRAME, Illustrated, Text
 from finetune.families.requests import Generated, SampleRequest, to_frames
 from finetune.weights.source import ModelSource
 
@@ -58,7 +59,8 @@ class H3(Family):
     text_length = joint_text = 256  # a usual caption's; none is cut or padded
     text_layers = text.LAYER
     tile_vae = True  # as the stock VAE does by default
-    takes_batches = False
+    takes_batches = False  # a batch would share one layout and one noise level, and text cannot be padded
+    takes_guidance = False
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
         denoiser, other = "transformer", "transformer_ref"
@@ -70,7 +72,7 @@ class H3(Family):
         self.takes_last_image = self.task == "i2v"
         self.vae_takes_batches = self.task == "t2v"  # each given picture has a draw of its own
         self.geometry, self.audio = self._geometry(), self._audio_geometry()
-        self._declare(())
+        self._declare((), last_frame=0.0)
 
     def _geometry(self) -> GroupedFrames:
         vae = self.source.config("vae")
@@ -100,15 +102,24 @@ class H3(Family):
             shift=self.source.config("audio_scheduler")["shift"] / self.source.config("scheduler")["shift"],
         )
 
-    def _declare(self, inputs: Collection[str]) -> None:
-        self.references = [name for name in _REFERENCES if name in {"reference", *inputs} and self.task == "ref2v"]
-        self.streams = {name: StreamSpec(aligned=False, optional=name != "reference") for name in self.references}
-        self.pipeline_inputs = dict.fromkeys(self.references, "references")
-        self.text_pictures = (FIRST_FRAME, LAST_FRAME) if self.task == "i2v" else tuple(self.references)
-        self.noised_conditions = self.text_pictures
+    def _declare(self, inputs: Collection[str], last_frame: float) -> None:
+        """What a sample is given: these `data.inputs`, and its last frame with this probability."""
+        if self.task == "ref2v":
+            references = tuple(name for name in _REFERENCES if name in {"reference", *inputs})
+            self.streams = {name: StreamSpec(aligned=False, optional=name != "reference") for name in references}
+            self.pipeline_inputs = dict.fromkeys(references, "references")
+            self.text_pictures = (references,)
+        elif self.task == "i2v":
+            chances = {(FIRST_FRAME,): 1 - last_frame, (FIRST_FRAME, LAST_FRAME): last_frame}
+            self.text_pictures = tuple(pictures for pictures, chance in chances.items() if chance)
+            self.needs_last_image = last_frame == 1
 
     def defaults(self) -> dict[str, Any]:
-        return {"data": {"fps": FPS, "resolution": 512, "frames": STOCK_LENGTHS[0]}, "objective": {"guidance": 3.5}}
+        """The sampler's shift of 12 would put most steps above a noise level of 0.9."""
+        return {
+            "data": {"fps": FPS, "resolution": 512, "frames": STOCK_LENGTHS[0]},
+            "objective": {"timesteps": "uniform", "shift": 8.0, "guidance": 3.5},
+        }
 
     def configure(self, recipe: Recipe) -> None:
         if recipe.data.fps != FPS:
@@ -121,7 +132,7 @@ class H3(Family):
                 raise UserError(f"`data.inputs.{name}` needs H3's denoiser for references. Set `model.task: ref2v`.")
             if name not in _REFERENCES:
                 raise UserError(f"`data.inputs.{name}`: H3 takes nine: name them reference, reference_2 and so on.")
-        self._declare(recipe.data.inputs)
+        self._declare(recipe.data.inputs, recipe.objective.last_frame)
 
     # Encoding
 
@@ -145,7 +156,7 @@ class H3(Family):
         return encoded
 
     def encode_input(self, encode: Callable[[Tensor], Tensors], name: str, pixels: Tensors) -> Tensors:
-        if name not in self.references:
+        if name not in self.streams:
             return super().encode_input(encode, name, pixels)
         return {name: encode(pixels[name])["picture"]}
 
@@ -172,15 +183,16 @@ class H3(Family):
         return 2 * self.count_tokens(caption) * self.text_width
 
     def blank_conditions(self, caption: str, size: Size, inputs: Mapping[str, Size]) -> Tensors:
-        sizes = {name: inputs.get(name, size) for name in self.text_pictures}
-        shapes = {name: self.geometry.latent_size((1, height, width)) for name, (_, height, width) in sizes.items()}
-        # The text encoder makes as many tokens of a picture as the denoiser does, and labels it.
-        labelled = sum(self.geometry.tokens(one) + self.count_tokens("<Picture 1>: ") + 2 for one in shapes.values())
-        length = max(1, self.count_tokens(caption) + labelled)
-        return {
+        geometry, conditions = self.geometry, {}
+        length = max(1, self.count_tokens(caption))
+        for name in self.text_pictures[-1]:
+            shape = geometry.latent_size((1, *inputs.get(name, size)[1:]))
+            conditions[name] = conditions[f"{name}_noise"] = torch.empty(geometry.channels, *shape, device="meta")
+            # The text encoder makes as many tokens of a picture as the denoiser does, delimits them and labels them.
+            length += geometry.tokens(shape) + 2 + self.count_tokens(text.label(1))
+        return conditions | {
             "prompt_embeds": torch.empty(length, self.text_width, dtype=torch.bfloat16, device="meta"),
             "text_token_tags": torch.empty(length, dtype=torch.long, device="meta"),
-            **{name: torch.empty(self.geometry.channels, *shape, device="meta") for name, shape in shapes.items()},
         }
 
     # The denoiser
@@ -189,6 +201,10 @@ class H3(Family):
         lists = ("token_refiner.refiner_blocks", "transformer_blocks")
         return [block for name in lists for block in model.get_submodule(name).children()]
 
+    def lora_metadata(self) -> dict[str, str]:
+        """The two denoisers have the same layers, so nothing else in a file says which it is for."""
+        return {"denoiser": self.denoisers[0].name}
+
     def unused_modules(self, model: nn.Module) -> tuple[str, ...]:
         return () if self.trains_audio else ("audio_proj_in", "audio_proj_out")
 
@@ -196,11 +212,11 @@ class H3(Family):
         """The latents stay in fp32, as do the layers that take them."""
         if len(batch.noisy) > 1:
             raise UserError(f"H3 takes one sample in a forward pass, and not {len(batch.noisy)}. Call it for each.")
-        conditions, time = batch.conditions, sequence.PICTURE_TIME
+        conditions = batch.conditions
         pictures = {
-            name: time * conditions[name] + (1 - time) * conditions.get(f"{name}_noise", 0.0)
-            for name in self.text_pictures
-            if name in conditions
+            name: torch.lerp(noise, conditions[name], sequence.PICTURE_TIME)
+            for name in self.text_pictures[-1]
+            if (noise := conditions.get(f"{name}_noise")) is not None
         }
         return {
             **sequence.pack(batch, pictures, self.geometry.patch, self.audio.channels),
@@ -229,11 +245,17 @@ class H3(Family):
             pipeline.update_components(reference_image_short_edge=edge)
         return pipeline
 
-    def check_request(self, request: SampleRequest, subject: str, name: Callable[[str], str]) -> None:
-        if request.guidance not in (None, 1):
-            raise UserError(
-                f"{subject} has a guidance scale, but H3's guidance is built in. Remove {name('guidance')}."
-            )
+    def given_pictures(self, request: SampleRequest) -> list[np.ndarray]:
+        if self.task != "ref2v":
+            return [np.array(image) for image in (request.image, request.last_image) if image is not None]
+        stills = [request.inputs[name][0].numpy() for name in self.streams if name in request.inputs]
+        return [self._sized_reference(still) for still in stills]
+
+    def _sized_reference(self, pixels: np.ndarray) -> np.ndarray:
+        """One that was read from a file has this size already."""
+        own = (1, pixels.shape[0], pixels.shape[1])
+        _, height, width = self.geometry.free_size(own, own)
+        return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.LANCZOS))
 
     def call_frames(self, frames: int) -> int:
         return max(frames, STOCK_LENGTHS[0])
@@ -255,8 +277,8 @@ class H3(Family):
         if self.task == "i2v":
             arguments |= {"image": request.image, "last_image": request.last_image}
         if self.task == "ref2v":
-            stills = [request.inputs[name][0].numpy() for name in self.references if name in request.inputs]
-            arguments["references"] = [MiniMaxH3ImageReference(Image.fromarray(still)) for still in stills]
+            images = map(Image.fromarray, self.given_pictures(request))
+            arguments["references"] = [MiniMaxH3ImageReference(image) for image in images]
         return arguments
 
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
@@ -269,8 +291,8 @@ class H3(Family):
         frames = to_frames(state.get("videos")[0, : request.frames])
         if request.frames == 1:
             return Generated(frames)
-        sound = state.get("audio")[0, :, : self.audio.samples(request.frames, FPS)]
-        return Generated(frames, sound.cpu(), state.get("sampling_rate"))
+        rate, seconds = state.get("sampling_rate"), self.audio.latents(request.frames, FPS) / self.audio.latent_rate
+        return Generated(frames, state.get("audio")[0, :, : round(rate * seconds)].cpu(), rate)
 
     def _schedulers(self, pipeline: Any, shift: float | None) -> Mapping[str, Any]:
         """The sound's shift follows the picture's, so that their levels stay paired as they are in training."""

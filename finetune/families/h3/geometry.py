@@ -5,6 +5,8 @@ from math import ceil
 
 from finetune.core.geometry import Geometry, Size
 
+_WIDEST = 4  # the ratio of a reference's sides, beyond which the stock pipeline refuses it
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedFrames(Geometry):
@@ -41,7 +43,8 @@ class GroupedFrames(Geometry):
         if self.reference_edge is None:
             return super().free_size(own, clip)
         scale = self.reference_edge / min(own[1:])
-        height, width = (round(side * scale / step) * step for side, step in zip(own[1:], self.multiple, strict=True))
+        sides = (min(side * scale, _WIDEST * self.reference_edge) for side in own[1:])
+        height, width = (round(side / step) * step for side, step in zip(sides, self.multiple, strict=True))
         return 1, height, width
 
     @property

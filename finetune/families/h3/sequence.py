@@ -16,8 +16,8 @@ from torch import Tensor
 from finetune.core.audio import AUDIO
 from finetune.core.batch import VIDEO, Batch, Tensors
 from finetune.core.geometry import Size
+from finetune.core.pictures import FIRST_FRAME, LAST_FRAME
 from finetune.families.h3.text import AUDIO_TAG, TEXT_TAG, VIDEO_TAG
-from finetune.families.pictures import FIRST_FRAME, LAST_FRAME
 
 PICTURE_TIME = 0.999  # H3's timesteps run from 0 (noise) to 1 (clean), and a given picture is not quite clean
 STEREO = 2
