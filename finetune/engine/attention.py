@@ -113,7 +113,7 @@ def _shapes(recipe: Recipe, family: Family, found: Survey, heads: int, head_size
     """The pass on which attention spends most of an epoch, and the shortest, which some kernels refuse."""
     work: Counter[tuple[int, int]] = Counter()
     for bucket, count in found.samples.buckets.items():
-        shape = Shape.largest(bucket, family.geometry, recipe.objective.chunks)
+        shape = Shape.largest(bucket, family, recipe.objective.chunks)
         tokens = family.geometry.tokens(shape.size) + family.joint_text
         work[shape.batch, tokens] += count * tokens**2
     (batch, tokens), _ = work.most_common(1)[0]

@@ -116,7 +116,7 @@ class Family(ABC):
     media_components: tuple[str, ...] = ("vae",)
     text_components: tuple[str, ...] = ("tokenizer", "text_encoder")
     # What the text encoder reads before a sample's caption: one set, or one without the last frame and one with it.
-    # `encode_text` then gets an `Illustrated`. Each picture is a condition too, with a fresh draw as NAME_noise.
+    # `encode_text` then gets an `Illustrated`. Each is a condition too, and those that are drawn get NAME_noise.
     text_pictures: PictureSets = ((),)
     text_length: int  # tokens that the text encoder takes
     text_layers: int | None = None  # if only the text encoder's state after so many layers is read

@@ -78,7 +78,7 @@ def _heeding(
         return planned
     policy, notes = planned.after(*failures), dict(planned.notes)
     for bucket in survey.samples.buckets:
-        shape = Shape.largest(bucket, family.geometry, recipe.objective.chunks)
+        shape = Shape.largest(bucket, family, recipe.objective.chunks)
         if policy.of(shape) != planned.of(shape):
             notes[bucket] = f"{policy.of(shape)}, as {planned.of(shape)} ran out of memory"
     return replace(policy, notes=notes)

@@ -8,8 +8,9 @@ from pydantic import BaseModel, NonNegativeInt
 
 from finetune.config.objective import ChunkSettings
 from finetune.core.batch import Batch
-from finetune.core.geometry import Geometry, Size
+from finetune.core.geometry import Size
 from finetune.data import Bucket
+from finetune.families.base import Family
 from finetune.models.memory_plan import MODES, MemoryPlan
 from finetune.objectives.chunks import chunks_of
 
@@ -23,9 +24,10 @@ class Shape(NamedTuple):
     width: int
 
     @classmethod
-    def largest(cls, bucket: Bucket, geometry: Geometry, chunks: ChunkSettings | None) -> "Shape":
-        frames, height, width = geometry.latent_size(bucket.size)
-        return cls(bucket.batch_size, max(one.stop - one.start for one in chunks_of(frames, chunks)), height, width)
+    def largest(cls, bucket: Bucket, family: Family, chunks: ChunkSettings | None) -> "Shape":
+        frames, height, width = family.geometry.latent_size(bucket.size)
+        longest = max(one.stop - one.start for one in chunks_of(frames, chunks))
+        return cls(bucket.batch_size if family.takes_batches else 1, longest, height, width)
 
     @classmethod
     def of(cls, batch: Batch) -> "Shape":

@@ -21,7 +21,7 @@ class PoolingFamily:
     """Its latents are block averages and its text embeddings are bytes, so a test can read both."""
 
     geometry, streams, encode_input = GEOMETRY, Family.streams, Family.encode_input
-    audio, trains_audio = None, False
+    audio, trains_audio, text_pictures = None, False, Family.text_pictures
 
     def __init__(self, vae=(), text=(), task="t2v"):
         self.vae, self.text, self.task = tuple(vae), tuple(text), task

@@ -12,6 +12,6 @@ def variants(tiny_model):
     return cache(lambda name: Variant(name, tiny_model(name)))
 
 
-@pytest.fixture(params=matrix(VARIANTS.keys() - {"wan21-vace-inpaint", "wan22-a14b-flf2v"}))
+@pytest.fixture(params=matrix(VARIANTS.keys() - {"wan21-vace-inpaint", "wan22-a14b-flf2v", "h3-i2v"}))
 def variant(request, variants):
     return variants(request.param)

@@ -47,7 +47,8 @@ def follow(variant, caption):
                 hook = _answer_with_target(variant, caption, name, trace)
                 stack.enter_context(model.register_forward_hook(hook, with_kwargs=True))
         # Some pipelines sample the image's posterior, and others take its mode.
-        stack.enter_context(patch.object(DiagonalGaussianDistribution, "sample", lambda self, *_, **__: self.mean))
+        if not variant.contract.seeds_pictures:
+            stack.enter_context(patch.object(DiagonalGaussianDistribution, "sample", lambda self, *_, **__: self.mean))
         decode = stack.enter_context(patch.object(stock.vae, "decode", wraps=stock.vae.decode))
         if variant.family.audio:
             hear = stack.enter_context(patch.object(stock.audio_vae, "decode", wraps=stock.audio_vae.decode))

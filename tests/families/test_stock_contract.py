@@ -11,7 +11,7 @@ from finetune.core.audio import AUDIO
 from finetune.families.base import SampleRequest, to_frames
 from tests.families.oracle import STEPS, follow
 from tests.support.tiny import ONE_OF_EACH_CLASS, VARIANTS
-from tests.support.variants import CAPTION, CPU, NEGATIVE, contract_of, matrix
+from tests.support.variants import CAPTION, CPU, NEGATIVE, contract_of, matrix, sample_of
 
 LONG = "a caption that goes on and on, " * 40
 traced = cache(follow)
@@ -53,9 +53,14 @@ def test_text_latents_and_conditions_reach_the_denoiser_as_in_the_stock_pipeline
             assert_same(*outputs, "the denoiser's output", variant.contract.inputs)
 
 
+def timesteps(arguments):
+    """H3 is given a few values, and for each row the index of one."""
+    return arguments["timestep"][arguments.get("timestep_indices", ...)]
+
+
 def test_timesteps_are_the_stock_ones(variant):
     for step in traced(variant, CAPTION).steps:
-        ours, stock = (side["timestep"].reshape(1, -1) for side in (step.ours, step.stock))
+        ours, stock = (timesteps(side).reshape(1, -1) for side in (step.ours, step.stock))
         # UniPC cuts its timesteps to whole numbers.
         cut = variant.family.process.kind == "flow" and not variant.stock.scheduler.timesteps.is_floating_point()
         tolerance = 1.0 if cut and stock.max() > 1 else 1e-3
@@ -142,6 +147,8 @@ def test_sampling_from_cached_text_equals_the_stock_call(variant):
 
 
 def test_a_batch_is_its_samples_one_by_one(variant):
+    if not variant.family.takes_batches:
+        pytest.skip("Each of its samples has a forward pass of its own.")
     model, clean = variant.denoiser(), variant.media["mean"]
     batch = variant.batch(torch.tensor([[0.3], [0.9]]), clean=torch.stack([clean, clean.flip(-1)]))
     with torch.no_grad():
@@ -150,10 +157,6 @@ def test_a_batch_is_its_samples_one_by_one(variant):
             alone = variant.predict_streams(model, sample_of(batch, index))
             assert_close({name: one[index : index + 1] for name, one in together.items()}, alone, atol=1e-4, rtol=0)
     assert all(one.shape == batch.streams.get(name, batch).target.shape for name, one in together.items())
-
-
-def sample_of(batch, index):
-    return replace(batch.map(lambda tensor: tensor[index : index + 1]), silent=batch.silent[index : index + 1])
 
 
 def test_a_family_with_sound_has_its_sound_checked(variant):
@@ -175,7 +178,8 @@ def test_the_picture_hears_its_sound_unless_its_sample_is_silent(with_sound):
 def test_a_low_precision_never_rounds_the_timestep(variant):
     batch = variant.batch(0.9984)
     exact, low = (variant.family.pack(batch, dtype) for dtype in (torch.float32, torch.bfloat16))
-    assert low["hidden_states"].dtype == low["encoder_hidden_states"].dtype == torch.bfloat16
+    assert low["encoder_hidden_states"].dtype == torch.bfloat16
+    assert low["hidden_states"].dtype == (torch.float32 if "proj_in" in variant.family.fp32_modules else torch.bfloat16)
     assert_close(low["timestep"], exact["timestep"], atol=0, rtol=0)
 
 
@@ -204,10 +208,9 @@ def assert_gradients(variant, batch):
 def test_captions_are_measured_without_the_encoder(variant):
     family = variant.family
     assert family.tokens_cut("a fox") == 0
-    assert family.tokens_cut(LONG + "xyz") - family.tokens_cut(LONG + "x") == 2
-    assert {name: value.shape for name, value in variant.text("").items()} == {
-        name: value.shape for name, value in variant.text(LONG).items()
-    }
+    assert family.tokens_cut(LONG + "xyz") - family.tokens_cut(LONG + "x") == 2 * variant.contract.cuts_text
+    short, long = ({name: value.shape for name, value in variant.text(one).items()} for one in ("", LONG))
+    assert (short == long) == variant.contract.cuts_text
     stored = sum(2 * value.numel() for value in variant.text_encoder(CAPTION).values())
     assert stored / 2 <= family.text_bytes(CAPTION) <= 2 * stored
 

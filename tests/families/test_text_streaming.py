@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from finetune.config.model import ModelSettings
+from finetune.core.pictures import Illustrated
 from finetune.families import load_family, text_streaming
-from finetune.families.pictures import Illustrated
 from finetune.weights.layers import LayerStack
 from tests.support.variants import CPU
 
@@ -55,7 +55,7 @@ def test_many_captions_share_one_sweep_and_equal_the_whole_encoder(tiny_model, s
 def test_h3_reads_51_layers_and_takes_pictures(tiny_model, streamed):
     family = load_family(ModelSettings(path=tiny_model("h3"), task="i2v"))
     picture = torch.randint(256, (64, 96, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    texts = [Illustrated("a fox", "key", (picture,)), "a fox"]
+    texts = [Illustrated("a fox", "key", (picture.numpy(),)), "a fox"]
     expected = list(map(whole(family), texts))
     assert_equal(family.text_encoder(CPU)(texts[0]), expected[0])
     encode, reads = streamed(family)

@@ -1,7 +1,8 @@
 """A tiny variant as the contract suite handles it: its recipe, its family, and its stock pipeline."""
 
 import inspect
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from finetune import Batch, Recipe
 from finetune.artifacts.video import write_video
 from finetune.core.audio import AUDIO
 from finetune.core.batch import VIDEO, Stream
+from finetune.core.pictures import FIRST_FRAME, LAST_FRAME, illustrated
 from finetune.families import load_family
 from finetune.families.base import configure_family
 from finetune.methods.roles import unpack_streams
@@ -49,6 +51,10 @@ def as_pixels(frames):
 
 def as_images(frames):
     return [Image.fromarray(frame) for frame in frames.numpy()]
+
+
+def sample_of(batch, index):
+    return replace(batch.map(lambda tensor: tensor[index : index + 1]), silent=batch.silent[index : index + 1])
 
 
 class Variant:
@@ -137,8 +143,13 @@ class Variant:
     def text_encoder(self):
         return self.family.text_encoder(CPU)
 
-    def text(self, caption=CAPTION):
-        return self.family.restore_text(self.text_encoder(caption))
+    @cached_property
+    def text(self):
+        """A function from a caption to its conditions, with the pictures that the text encoder reads."""
+        given = {FIRST_FRAME: self.frames[:1], LAST_FRAME: self.frames[-1:]} | self.inputs
+        pictures = [given[name][0].numpy() for name in self.family.text_pictures[-1]]
+        encode = cache(self.text_encoder)
+        return lambda caption=CAPTION: self.family.restore_text(encode(illustrated(caption, pictures)))
 
     def denoiser(self, name=None):
         """The denoiser, built and loaded as the trainer does it."""
@@ -165,7 +176,7 @@ class Variant:
         """Call the stock pipeline as a user would. Arguments that it does not have are left out."""
         frames, height, width = self.size
         arguments = {
-            "prompt": caption,
+            "prompt": caption or self.contract.empty_prompt,
             "num_frames": frames,
             "height": height,
             "width": width,
@@ -309,4 +320,7 @@ class Variant:
         return self.predict_streams(model, batch)[VIDEO]
 
     def predict_streams(self, model, batch):
+        if len(batch.noisy) > 1 and not self.family.takes_batches:
+            each = [self.predict_streams(model, sample_of(batch, index)) for index in range(len(batch.noisy))]
+            return {name: torch.cat([one[name] for one in each]) for name in each[0]}
         return unpack_streams(self.family, model(**self.family.pack(batch, torch.float32)), batch)

@@ -80,8 +80,9 @@ class Estimator:
             raise NoEstimate(OWN_METHOD)
         self._recipe, self._family, self._layout, self._gpu = recipe, family, layout, gpu
         buckets = survey.samples.buckets
-        self.shapes = {bucket: Shape.largest(bucket, family.geometry, recipe.objective.chunks) for bucket in buckets}
+        self.shapes = {bucket: Shape.largest(bucket, family, recipe.objective.chunks) for bucket in buckets}
         chunks = max(len(chunks_of(family.geometry.latent_size(b.size)[0], recipe.objective.chunks)) for b in buckets)
+        chunks *= max(bucket.batch_size // shape.batch for bucket, shape in self.shapes.items())
         self._passes = ceil(int(recipe.train.batches_per_step) * chunks / layout.data_ranks)
         if per_frame is None:
             functions = Functions.gather(recipe.objective, noise_levels=None)
@@ -204,7 +205,7 @@ class Estimator:
 def upper_bound(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> int:
     """Several times what any mode needs, in no time. It spares small models the tracing."""
     geometry, total = family.geometry, 0
-    shapes = {Shape.largest(bucket, geometry, recipe.objective.chunks) for bucket in survey.samples.buckets}
+    shapes = {Shape.largest(bucket, family, recipe.objective.chunks) for bucket in survey.samples.buckets}
     with _attempt():
         families = [family, *(start.family for _, start in further_starts(recipe, family))]
         for model in (skeleton(one, denoiser.name) for one in families for denoiser in one.denoisers):

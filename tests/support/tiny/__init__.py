@@ -39,6 +39,9 @@ VARIANTS = {
     "cosmos25-i2v": "cosmos:predict25_i2v",
     "flux": "flux:dev",
     "h3": "h3:t2v",
+    "h3-i2v": "h3:i2v",
+    "h3-fl2v": "h3:fl2v",
+    "h3-ref": "h3:ref",
 }
 # One variant for each family class. `make test` trains these, and `make test-full` all.
 ONE_OF_EACH_CLASS = (

@@ -21,6 +21,9 @@ class Contract:
     pixels: Callable = lambda pixels: pixels  # from [-1, 1] to what the stock VAE takes
     sound: Callable | None = None  # (stock pipeline, waveform) -> the latents that its audio VAE decodes, time third
     respelled: tuple = ()  # the denoiser's arguments that `pack` may give in another form, if the output is the same
+    empty_prompt: str = ""  # what stands for it, where the stock pipeline cannot run without one
+    cuts_text: bool = True  # whether captions are cut and padded to one length
+    seeds_pictures: bool = False  # whether its draw from a given picture's posterior is the same every time
     levels: Callable | None = None  # (scheduler, step) -> that step's noise level
     given_level: float = 0.0  # of a given first frame
     masks: dict = field(default_factory=dict)  # the denoiser's arguments whose padding is not cached, and their masks

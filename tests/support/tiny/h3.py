@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from diffusers import (
     MiniMaxH3Scheduler,
     MiniMaxH3Transformer3DModel,
 )
+from diffusers.modular_pipelines.minimax_h3 import MiniMaxH3ImageReference
+from PIL import Image
 from transformers import Qwen2VLImageProcessorPil, Qwen3VLConfig, Qwen3VLForConditionalGeneration
 from transformers.utils import is_torchvision_available
 
@@ -189,10 +192,23 @@ def _sound(stock, waveform):
     return stock.audio_vae.encode(waveform[0, :, None]).latent_dist.mode()
 
 
+def _picture_noise(variant, caption):
+    """The first draws of the stock pipeline's generator."""
+    generator, shape = torch.Generator().manual_seed(3), (CHANNELS, 1, SIZE[1] // 16, SIZE[2] // 16)
+    return {f"{name}_noise": torch.randn(shape, generator=generator) for name in variant.family.text_pictures[-1]}
+
+
+def _references(variant):
+    return {"references": [MiniMaxH3ImageReference(Image.fromarray(one[0].numpy())) for one in variant.inputs.values()]}
+
+
 _CONTRACT = Contract(
     size=SIZE,
     stock=load_stock,
+    conditions=_picture_noise,
     extra_steps=1,
+    cuts_text=False,
+    seeds_pictures=True,
     pixels=_pixels,
     sound=_sound,
     respelled=("timestep", "timestep_indices"),
@@ -200,8 +216,27 @@ _CONTRACT = Contract(
 )
 
 
-@_CONTRACT
+@replace(_CONTRACT, empty_prompt=" ")
 def t2v():
+    return Saved()
+
+
+@replace(_CONTRACT, recipe={"model.task": "i2v"})
+def i2v():
+    return Saved()
+
+
+@replace(_CONTRACT, recipe={"model.task": "i2v", "objective.last_frame": 1.0})
+def fl2v():
+    return Saved()
+
+
+@replace(
+    _CONTRACT,
+    recipe={"model.task": "ref2v", "data.inputs": {"reference": "free", "reference_2": "free"}},
+    arguments=_references,
+)
+def ref():
     return Saved()
 
 
