@@ -26,7 +26,7 @@ from tests.support.variants import CPU, Variant, matrix
 def test_an_encoder_that_runs_out_of_memory_is_a_message(method, message, tmp_path):
     write_clip(tmp_path / "clips/fox.mp4", caption="a fox")
     family = PoolingFamily()
-    setattr(family, method, Mock(side_effect=torch.OutOfMemoryError))
+    setattr(family, method, Mock(spec=[], side_effect=torch.OutOfMemoryError))
     with pytest.raises(TrainingError, match=message):
         fill(look(tmp_path, workers=0), family)
 
