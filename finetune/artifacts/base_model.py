@@ -99,9 +99,9 @@ def _weights(family: Family, name: str) -> Weights:
 
 def _stamp(family: Family, name: str) -> str | None:
     """None for weights that a family makes up, and reads from no file."""
-    source = family.source
-    if source.revision and name not in family.settings.files:  # so that exporting a LoRA downloads no weights
-        return source.revision if source.subfolder(name) == name else f"{source.revision}/{source.subfolder(name)}"
+    place = family.source.place(name)
+    if place.revision and name not in family.settings.files:  # so that exporting a LoRA downloads no weights
+        return place.revision if place.subfolder == name else f"{place.revision}/{place.subfolder}"
     files: Iterable[Path] | None = getattr(_weights(family, name), "files", None)
     return None if files is None else key_of([(str(file.resolve()), stamp_of(file)) for file in files])
 

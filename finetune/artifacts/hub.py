@@ -1,5 +1,6 @@
 """Uploading an export to the Hugging Face Hub. It happens only on request."""
 
+import json
 from pathlib import Path
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
@@ -8,6 +9,7 @@ from huggingface_hub.utils import HFValidationError, httpx, validate_repo_id
 from finetune.artifacts.export.manifest import MANIFEST_FILE, Manifest
 from finetune.artifacts.model_card import CARD_FILE, export_line
 from finetune.errors import UserError
+from finetune.weights.index import MODULAR_INDEX, as_modular, read_index
 
 _NEW_REPOSITORY = {".gitattributes", CARD_FILE}  # what the Hub's own form puts into one
 
@@ -32,6 +34,8 @@ def push_export(folder: Path, repo: str, *, public: bool = False) -> str:
         card = (folder / CARD_FILE).read_text(encoding="utf-8").replace(export_line(), export_line(repo))
         contents: dict[str, Path | bytes] = {name: folder / name for name in (*manifest.files, MANIFEST_FILE)}
         contents[CARD_FILE] = card.encode()
+        if MODULAR_INDEX in contents:  # on the Hub, diffusers looks for each component only where this says
+            contents[MODULAR_INDEX] = json.dumps(as_modular(read_index(folder)[0], repo), indent=2).encode()
         operations: list[CommitOperation] = [CommitOperationAdd(name, content) for name, content in contents.items()]
         operations += map(CommitOperationDelete, sorted(stale))
         hub.create_commit(repo, operations, commit_message=f"Export {manifest.label}")

@@ -26,14 +26,12 @@ class Download:
 
 
 def pending_download(recipe: Recipe, family: Family, *, training: bool = True) -> Download | None:
-    """None for a model in a folder. Without `training`, only the encoders count. Downloads nothing.
+    """None for a model that is all in folders. Without `training`, only the encoders count. Downloads nothing.
 
     Raises:
         UserError: if weights are missing that the Hub would not give.
     """
     source = family.source
-    if source.hub is None:
-        return None
     names = set(family.encoder_components)
     if training:
         names |= {denoiser.name for denoiser in family.denoisers}
@@ -41,8 +39,12 @@ def pending_download(recipe: Recipe, family: Family, *, training: bool = True) -
         videos = recipe.validation.prompts or recipe.validation.rollouts
         if recipe.lora is None or (videos and recipe.parallel.pipeline == 1):
             names |= set(source.components)
-    needed = source.hub.bytes_to_fetch(file for name in sorted(names) for file in source.own_weight_files(name))
-    return Download(needed, shutil.disk_usage(source.folder).free, source.folder.parents[1])
+    hubs = {name: hub for name in source.components if name in names and (hub := source.place(name).hub)}
+    if not hubs:
+        return None
+    needed = sum(hub.bytes_to_fetch(source.own_weight_files(name)) for name, hub in hubs.items())
+    cached = (source.hub or next(iter(hubs.values()))).folder
+    return Download(needed, shutil.disk_usage(cached).free, cached.parents[1])
 
 
 def check_download(recipe: Recipe, family: Family, *, training: bool = True) -> None:

@@ -21,7 +21,7 @@ from finetune.errors import UserError
 from finetune.families.base import Denoiser, Family
 from finetune.models.skeleton import skeleton
 from finetune.parallel import workarounds
-from finetune.weights.lora import Adapters, locate, read_adapters
+from finetune.weights.lora import Adapters, locate, read_adapters, warn_of_other_settings
 from finetune.weights.lora.arithmetic import adapter_tensors
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,9 @@ def read_lora(reference: str, family: Family, denoiser: Denoiser | str) -> Adapt
 
 def read_lora_file(path: Path, family: Family, denoiser: str) -> Adapters:
     convert = getattr(family.pipeline_class, "lora_state_dict", None)
-    return read_adapters(path, skeleton(family, denoiser), convert)
+    adapters = read_adapters(path, skeleton(family, denoiser), convert, denoiser)
+    warn_of_other_settings(path, family.lora_metadata())
+    return adapters
 
 
 def add_adapters(

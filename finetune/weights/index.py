@@ -21,6 +21,7 @@ class Origin:
     repository: str | None = None  # a Hub id or a folder
     subfolder: str = ""
     variant: str | None = None
+    revision: str | None = None
 
 
 def is_pipeline(folder: Path) -> bool:
@@ -43,7 +44,10 @@ def read_index(folder: Path) -> tuple[dict[str, Any], dict[str, Origin]]:
         if isinstance(entry, list) and len(entry) == 3 and isinstance(spec := entry[2], dict):
             index[name] = spec.get("type_hint") or entry[:2]  # the first two are null if it was saved unloaded
             repository = spec.get("pretrained_model_name_or_path") or spec.get("repo")
-            origins[name] = Origin(repository, str(spec.get("subfolder") or ""), spec.get("variant"))
+            place = repository, spec.get("subfolder") or "", spec.get("variant"), spec.get("revision")
+            if not all(isinstance(value, str | None) for value in place):
+                raise UserError(f"`model.path`: the index in {folder} gives the {name} no valid place. Correct it.")
+            origins[name] = Origin(*place)
             subfolder = PurePosixPath(origins[name].subfolder.replace("\\", "/"))
             if subfolder.is_absolute() or ".." in subfolder.parts:
                 raise UserError(

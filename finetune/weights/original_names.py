@@ -71,6 +71,8 @@ class DenoiserNames:
     files: tuple[Naming, ...]  # every naming that its weights and LoRAs are met in, besides diffusers'
     comfyui_lora: Naming | None  # the one to write a LoRA for ComfyUI in; None if ComfyUI has no such model
     comfyui_prefix: str = "diffusion_model"
+    by_head: str | None = None  # a regular expression of the LoRA tensors whose rows hold q, k and v head by head
+    alpha_key: str | None = None  # of the metadata in which some of its LoRAs keep their alpha
 
 
 # The names in Wan's own release, which ComfyUI keeps.
@@ -158,7 +160,8 @@ _H3 = Naming(
     swapped=("*.ff.net.0.proj",),  # gate then value, where diffusers has value then gate
 )
 
-H3 = DenoiserNames(files=(_H3,), comfyui_lora=_H3)
+# DiffSynth trains on those shards. As in diffusers, its LoRAs are known by peft's `default` among the original names.
+H3 = DenoiserNames(files=(_H3,), comfyui_lora=_H3, by_head=r"qkv_proj\.lora_B\.default\.weight$", alpha_key="alpha")
 
 
 _DOUBLE = r"^(double_blocks\.\d+)\."

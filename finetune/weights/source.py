@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import reprlib
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
@@ -27,10 +26,10 @@ from finetune.weights.index import (
     read_index,
     read_json,
 )
+from finetune.weights.places import HUB_ID, SMALL_SUFFIXES, Place, open_origin
 from finetune.weights.tensors import SafetensorsWeights
 
 _TOKENIZER = "tokenizer.json"
-_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}  # of each library's weight files
 _VARIANTS = (None, "fp32", "bf16", "fp16")  # The first that a component has is read.
 _CONFIG_NAMES = ("config.json", "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json")
@@ -49,7 +48,7 @@ class ModelSource:
         self.path = path  # as the user wrote it
         self.folder = local_path(path, "model.path")
         self.hub: HubSnapshot | None = None
-        self.revision: str | None = None  # the Hub commit that every file comes from
+        self.revision: str | None = None  # the Hub commit that the pipeline's own files come from
         if not self.folder.is_dir():
             self.hub = self._open_hub(revision)
             self.folder, self.revision = self.hub.folder, self.hub.commit
@@ -64,6 +63,7 @@ class ModelSource:
                 "on the Hub, its name often ends in -Diffusers."
             )
         self.index, self._origins = read_index(self.folder)
+        self._places: dict[str, Place] = {}
         self.is_modular = is_modular(self.index)
         self.index_name = MODULAR_INDEX if self.is_modular else INDEX
         self.amended: dict[str, dict[str, Any]] = {}  # by component, what `amend` changed
@@ -78,14 +78,14 @@ class ModelSource:
     # A family makes these choices when it is built. Downloads, a run's identity and exports all follow them.
 
     def has_folder(self, subfolder: str) -> bool:
-        folder = self.folder / subfolder
-        return folder.is_dir() or bool(self.hub and any(file.parent == folder for file in self.hub.listing))
+        return Place(self.folder, subfolder, self.hub).exists()
 
     def read_from(self, name: str, subfolder: str) -> None:
         """Take the component from another folder of the pipeline than the one that its index names."""
         if not self.has_folder(subfolder):
             raise UserError(f"`model.path`: {self.path} has no folder {subfolder}. Download the whole pipeline.")
         self._origins[name] = Origin(subfolder=subfolder)
+        self._places.pop(name, None)
 
     def amend(self, name: str, **config: Any) -> None:
         """Change a config, such as a scheduler's that is not for the denoiser that trains."""
@@ -98,21 +98,19 @@ class ModelSource:
 
     # Reading
 
+    def place(self, name: str) -> Place:
+        """Where the component lies. Its configs are fetched."""
+        if name not in self._places:
+            place = self._find(name)
+            place.fetch_small_files()
+            self._places[name] = place
+        return self._places[name]
+
     def location(self, name: str) -> Path:
-        """The component's folder. The pipeline's own is read, whatever repository a modular index names."""
-        origin = self._origins.get(name, Origin())
-        subfolder = origin.subfolder or name
-        if origin.repository in (None, self.path) or self.has_folder(subfolder):
-            return self._with_small_files(self.folder / subfolder)
-        # No recipe pins a second repository, so a run could not be repeated from it.
-        there = "/".join(filter(None, (origin.repository, origin.subfolder)))
-        raise UserError(
-            f"`model.path`: {self.path} does not hold its {name}, and its index names {there} for it. A model is "
-            f"read from one place. In a local copy of the pipeline, put those files in {subfolder}/."
-        )
+        return self.place(name).folder
 
     def subfolder(self, name: str) -> str:
-        return self.location(name).relative_to(self.folder).as_posix()
+        return self.place(name).subfolder
 
     def library(self, name: str) -> str:
         """An index names a model that is defined beside its pipeline by that pipeline's package, such as `ltx2`."""
@@ -167,29 +165,27 @@ class ModelSource:
         if name not in self.components or self.library(name) not in WEIGHT_STEMS or not self.has_weights(name):
             return ()
         files = self._stored(name).files
-        if self.hub and self.hub.listing:
-            self._refuse_missing(name, [file for file in files if file not in self.hub.listing])
+        if listing := self.place(name).listing:
+            self._refuse_missing(name, [file for file in files if file not in listing])
         return files
 
     def weight_files(self, name: str) -> tuple[Path, ...]:
         """The component's safetensors files, downloaded if need be."""
         files = self._stored(name).files
-        if self.hub:
-            self.hub.fetch(files)
+        self.place(name).fetch(files)
         self._refuse_missing(name, [file for file in files if not file.is_file()])
         return files
 
     def files(self, name: str) -> tuple[Path, ...]:
         """Every file that loading the component reads."""
         weights = self.weight_files(name) if self.has_weights(name) else ()
-        small = [file for file in self.location(name).glob("*") if file.suffix in _SMALL_SUFFIXES]
+        small = [file for file in self.location(name).glob("*") if file.suffix in SMALL_SUFFIXES]
         return (*sorted(file for file in small if not file.name.startswith(".")), *weights)
 
     def optional_file(self, name: str, file: str) -> Path | None:
         """A file in the component's folder that most models do not have."""
         path = self.location(name) / file
-        if self.hub and path in self.hub.listing:
-            self.hub.fetch([path])
+        self.place(name).fetch(self.place(name).listing & {path})
         return path if path.is_file() else None
 
     def component_folder(self, name: str) -> Path:
@@ -264,8 +260,10 @@ class ModelSource:
 
     def _refuse_missing(self, name: str, missing: list[Path]) -> None:
         if missing:
+            place = self.place(name)
+            holder = self.path if place.root == self.folder else place.repository
             raise UserError(
-                f"`model.path`: {self.path} lacks {self.subfolder(name)}/{missing[0].name}. Download the whole "
+                f"`model.path`: {holder} lacks {missing[0].relative_to(place.root).as_posix()}. Download the whole "
                 "pipeline. Only safetensors weights are read; diffusers' `save_pretrained` converts .bin files."
             )
 
@@ -288,7 +286,7 @@ class ModelSource:
     def _stored(self, name: str) -> _Stored:
         """The first variant of which the pipeline has any file. An index alone may be left of one that it lacks."""
         self.component_class(name)  # refuses a component that is absent, or of another library
-        stem, listing = self.location(name) / WEIGHT_STEMS[self.library(name)], self.hub.listing if self.hub else ()
+        stem, listing = self.location(name) / WEIGHT_STEMS[self.library(name)], self.place(name).listing
         for variant in (self._origins.get(name, Origin()).variant, *_VARIANTS):
             files = _variant_files(stem, variant)
             if any(file in listing or file.is_file() for file in files):
@@ -307,20 +305,30 @@ class ModelSource:
         splitter = read_json(file).get("pre_tokenizer") or {}
         return any(step.get("type") == "ByteLevel" for step in splitter.get("pretokenizers", [splitter]))
 
-    def _with_small_files(self, folder: Path) -> Path:
-        """Opening the pipeline fetched those of its top folders alone."""
-        if self.hub and folder.parent != self.folder:
-            self.hub.fetch(
-                file for file in self.hub.listing if file.parent == folder and file.suffix in _SMALL_SUFFIXES
-            )
-        return folder
+    def _find(self, name: str) -> Place:
+        """The pipeline's own folder is read, whatever repository a modular index names."""
+        origin = self._origins.get(name, Origin())
+        own = Place(self.folder, origin.subfolder or name, self.hub)
+        # Another repository's `transformer` may serve as `transformer_ref`. The folder of that name here is not it.
+        is_anothers = self._origins.get(own.subfolder, origin).repository != origin.repository
+        if origin.repository in (None, "", self.path) or (own.exists() and not is_anothers):
+            return own
+        try:
+            return open_origin(origin, named_on_hub=self.hub is not None)
+        except UserError as error:
+            there = "/".join(filter(None, (origin.repository, origin.subfolder)))
+            raise UserError(
+                f"`model.path`: {self.path} does not hold its {name}, and its index names {there} for it. "
+                f"{str(error).removeprefix('`model.path`: ')} In a local copy of the pipeline, you can also correct "
+                f"{MODULAR_INDEX}, or add the files."
+            ) from None
 
     def _open_hub(self, revision: str | None) -> HubSnapshot:
         if self.folder.is_file():
             raise UserError(f"`model.path`: {self.path} is a file. Name the folder of a diffusers pipeline.")
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path):
+        if not HUB_ID.fullmatch(self.path):
             raise UserError(f"`model.path`: the folder {self.path} does not exist. Name a folder, or a Hub id.")
-        return HubSnapshot(self.path, revision, [*INDEXES, *(f"*/*{suffix}" for suffix in _SMALL_SUFFIXES)])
+        return HubSnapshot(self.path, revision, [*INDEXES, *(f"*/*{suffix}" for suffix in SMALL_SUFFIXES)])
 
 
 def local_path(text: str, key: str) -> Path:

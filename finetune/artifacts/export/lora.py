@@ -22,6 +22,7 @@ from finetune.models.skeleton import skeleton
 from finetune.weights.lora import Adapters, read_adapters
 from finetune.weights.lora.arithmetic import adapter_tensors, adapters_of, renamed, without_adapters
 from finetune.weights.lora.locate import ADDED_FILE, LORA_FILE
+from finetune.weights.lora.reading import lora_prefix
 from finetune.weights.original_names import original_names
 from finetune.weights.tensors import linear_shapes, read_header
 
@@ -52,7 +53,6 @@ def save_lora(
     prefix: str = "transformer",
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Every denoiser's prefix is `transformer`, because that is all that diffusers' loaders look for."""
     tensors = {f"{prefix}.{name}": tensor for name, tensor in adapter_tensors(adapters).items()}
     save_tensors(tensors, folder / LORA_FILE, metadata)
     if added:
@@ -63,8 +63,8 @@ def write_snapshot(folder: Path, denoisers: Iterable[Denoiser], trained: Trained
     """The LoRA files alone. It touches no global state, so a thread may call it while training goes on."""
     with staging(folder) as new:
         for denoiser in denoisers:
-            tensors = trained[denoiser.name]
-            save_lora(adapters_of(tensors, scale), without_adapters(tensors), lora_folder(denoiser, new))
+            tensors, prefix = trained[denoiser.name], lora_prefix(denoiser.name)
+            save_lora(adapters_of(tensors, scale), without_adapters(tensors), lora_folder(denoiser, new), prefix)
         place_snapshot(new, folder)
 
 
@@ -73,10 +73,11 @@ def read_snapshot(folder: Path, denoisers: Iterable[Denoiser]) -> TrainedTensors
     trained = {}
     for denoiser in denoisers:
         tensors: dict[str, Tensor] = {}
+        prefix = f"{lora_prefix(denoiser.name)}."
         with utf8_alias(lora_folder(denoiser, folder)) as place:
             for path in (place / LORA_FILE, *place.glob(ADDED_FILE)):
                 read_header(path)  # names the file if it is missing or damaged
-                tensors |= {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
+                tensors |= {name.removeprefix(prefix): tensor for name, tensor in load_file(path).items()}
         trained[denoiser.name] = tensors
     return trained
 
@@ -111,12 +112,15 @@ class LoraWriter:
                 raise UserError(
                     f"ComfyUI cannot run the modules that this family adds ({min(added)}). Use another format."
                 )
-            stored, prefix = _for_comfyui(adapters, model) if spec.format == "comfyui" else (adapters, "transformer")
-            save_lora(stored, added, place, prefix, metadata[denoiser] if metadata else None)
+            stored, prefix = adapters, lora_prefix(denoiser.name)
+            if spec.format == "comfyui":
+                stored, prefix = _for_comfyui(adapters, model)
+            facts = {**(metadata[denoiser] if metadata else {}), **self._family.lora_metadata()}
+            save_lora(stored, added, place, prefix, facts)
             if spec.format == "diffusers" and ask_diffusers:
                 loaded = load_stock(place, self._family, denoiser.name)
             else:
-                loaded = read_adapters(place / LORA_FILE, model)
+                loaded = read_adapters(place / LORA_FILE, model, denoiser=denoiser.name)
             if difference := lora_difference(loaded, adapters):
                 raise ExportMismatch(difference)
             if spec.format == "comfyui" and in_diffusers:

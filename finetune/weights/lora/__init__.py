@@ -2,6 +2,6 @@
 
 from finetune.weights.lora.arithmetic import Adapters
 from finetune.weights.lora.locate import locate
-from finetune.weights.lora.reading import read_adapters
+from finetune.weights.lora.reading import read_adapters, warn_of_other_settings
 
-__all__ = ["Adapters", "locate", "read_adapters"]
+__all__ = ["Adapters", "locate", "read_adapters", "warn_of_other_settings"]

@@ -5,6 +5,7 @@ assume the released widths, and lead only towards diffusers' names. Training on 
 """
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,11 +18,13 @@ from finetune.errors import UserError
 from finetune.weights.lora.arithmetic import Adapters, split
 from finetune.weights.lora.locate import PEFT_CONFIG
 from finetune.weights.original_names import Naming, Rows, original_names
-from finetune.weights.tensors import TensorFile, linear_shapes
+from finetune.weights.tensors import Header, TensorFile, linear_shapes, read_header
+
+log = logging.getLogger(__name__)
 
 # What trainers call the denoiser. `pipe.*` is DiffSynth's, `module` is DDP's, and `lora_*` is kohya's.
 _PREFIX = re.compile(
-    r"^(?:(?:base_model\.model|model|diffusion_model|transformer|unet|net|module|pipe\.(?:dit2?|vace2?))\."
+    r"^(?:(?:base_model\.model|model|diffusion_model|transformer(?:_ref)?|unet|net|module|pipe\.(?:dit2?|vace2?))\."
     r"|lora_(?:unet|transformer)_+|lycoris_)+"
 )
 # What torch.compile, activation checkpointing and FSDP put into a name, at any depth.
@@ -29,9 +32,17 @@ _WRAPPER = re.compile(r"_(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_modu
 _PART = re.compile(r"(?P<module>.+?)(?:[._]lora)?[._](?P<part>A|B|down|up)(?:\.\w+)?\.weight")
 # Where diffusers and finetrainers keep peft's settings in a file's metadata.
 _SETTINGS_KEYS = ("lora_adapter_metadata", "lora_config")
+_REFERENCE = "transformer_ref"  # the one denoiser that diffusers gives a prefix of its own
 
 
-def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | None = None) -> Adapters:
+def lora_prefix(denoiser: str) -> str:
+    """What diffusers' loaders look for in front of this denoiser's tensors."""
+    return denoiser if denoiser == _REFERENCE else "transformer"
+
+
+def read_adapters(
+    path: Path, model: nn.Module, convert: Callable[..., Any] | None = None, denoiser: str = "transformer"
+) -> Adapters:
     """The adapters in the file, by module of `model`, with their scale folded into B.
 
     `convert` is a stock pipeline's `lora_state_dict`. It is asked only about namings that we have no table of.
@@ -40,8 +51,14 @@ def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | No
     # Judged by the header, since a whole model that was named by mistake may not fit in memory.
     if not any(_PART.fullmatch(name) for name in file.header.shapes):
         raise _not_a_lora(path, file.header.shapes)
-    tensors = {name: file.read(name).float() for name in file.header.shapes}
-    stored = _pair(tensors, _settings(path, file.header.metadata), path)
+    names, metadata = original_names(model), file.header.metadata
+    tensors = {name: file.read(name).float() for name in _of_denoiser(file.header, denoiser, path)}
+    if names.by_head:
+        tensors |= _stacked(tensors, names.by_head, model.config)
+    settings = _settings(path, metadata, lora_prefix(denoiser))
+    if not settings and names.alpha_key in metadata:
+        settings = {"lora_alpha": _number(metadata[names.alpha_key], path)}
+    stored = _pair(tensors, settings, path)
     layers = _layers(model)
     if convert is not None and any(_plain(name) not in layers for name in stored):
         stored = _converted(tensors, convert, stored, path)
@@ -64,6 +81,45 @@ def read_adapters(path: Path, model: nn.Module, convert: Callable[..., Any] | No
             raise UserError(f"{path} has two adapters for {_some(twice)}. Keep one LoRA in a file.")
         adapters |= parts
     return adapters
+
+
+def warn_of_other_settings(path: Path, ours: Mapping[str, str]) -> None:
+    """`ours` is what this run would write into a LoRA's metadata."""
+    theirs = read_header(path).metadata
+    for key, value in ours.items():
+        if theirs.get(key, value) != value:
+            log.warning("%s was trained with %s %r, and this run has %r.", path, key, theirs[key], value)
+
+
+def _of_denoiser(header: Header, denoiser: str, path: Path) -> list[str]:
+    """The names of the denoiser's tensors. H3's two have the same shapes, and one file may hold a LoRA for each."""
+    marked = [name for name in header.shapes if name.startswith(f"{_REFERENCE}.")]
+    others = [name for name in header.shapes if not name.startswith(f"{_REFERENCE}.")]
+    if denoiser == _REFERENCE:
+        return marked or others
+    if not others or header.metadata.get("denoiser") == _REFERENCE:
+        raise UserError(
+            f"{path} was made for H3's denoiser for references, {_REFERENCE}, and this run has {denoiser}. "
+            "Use it with H3 and `model.task: ref2v`, or use another LoRA."
+        )
+    return others
+
+
+def _stacked(tensors: Mapping[str, Tensor], by_head: str, config: Any) -> dict[str, Tensor]:
+    """Those that match `by_head`, with all of q's rows, then k's, then v's. One of another size is refused later."""
+    shape = (config.num_attention_heads, 3, config.attention_head_dim)
+    return {
+        name: tensor.unflatten(0, shape).transpose(0, 1).flatten(0, 2)
+        for name, tensor in tensors.items()
+        if re.search(by_head, name) and tensor.shape[:1] == (math.prod(shape),)
+    }
+
+
+def _number(text: str, path: Path) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UserError(f"{path}: its stored alpha is not a number, so its scale is unknown. Use another LoRA.") from None
 
 
 def _plain(name: str) -> str:
@@ -103,14 +159,16 @@ def _layers(model: nn.Module) -> dict[str, tuple[list[Rows], int]]:
     }
 
 
-def _settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+def _settings(path: Path, metadata: Mapping[str, str], prefix: str) -> dict[str, Any]:
     """peft's settings, from the file's metadata or from the config that peft saves beside it."""
     text = next((metadata[key] for key in _SETTINGS_KEYS if key in metadata), None)
     config = path.with_name(PEFT_CONFIG)
     try:
         if text is None and path.stem == "adapter_model" and config.is_file():
             text = config.read_text(encoding="utf-8")
-        return {name.removeprefix("transformer."): value for name, value in json.loads(text or "{}").items()}
+        stored = json.loads(text or "{}")
+        own = {name: value for name, value in stored.items() if name.startswith(f"{prefix}.")}
+        return {re.sub(r"^transformer(_ref)?\.", "", name): value for name, value in (own or stored).items()}
     except (ValueError, AttributeError):
         raise UserError(f"{path}: its stored settings are not a JSON object, so its scale is unknown.") from None
 
