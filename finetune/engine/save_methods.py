@@ -8,6 +8,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from functools import cache, partial, wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
 from finetune.artifacts.export.destination import explaining_failure, overwriting
+from finetune.artifacts.export.pipeline import copy_component, write_config
 from finetune.artifacts.export.save_pipeline import (
     RUN_DENOISERS,
     UNHARMED,
@@ -33,12 +35,14 @@ from finetune.errors import UserError
 from finetune.families.base import DENOISERS
 from finetune.models.merging import unwrapped
 from finetune.parallel.gathering import Read, all_ranks, with_gathered, world
+from finetune.weights.index import MODULAR_INDEX, as_modular, read_index
 from finetune.weights.lora.locate import ADDED_FILE
+from finetune.weights.source import ModelSource
 
 
 def replace_save_methods(run: Run) -> None:
     """On the run's denoisers and its Accelerator, and on pipelines that hold those denoisers."""
-    _extend_pipelines()
+    _extend_pipelines("ModularPipeline" if run.family.source.is_modular else "DiffusionPipeline")
     for name, model in run.models.items():
         RUN_DENOISERS[unwrapped(model)] = RunDenoiser(name, tuple(run.models), run.family.source, run.family.student)
         _replace_on_model(model)
@@ -57,14 +61,13 @@ def with_save_methods(pipeline: Any) -> Any:
 
 
 @cache
-def _extend_pipelines() -> None:
+def _extend_pipelines(class_name: str) -> None:
     """Any pipeline around a Trainer's denoiser saves it as it should. All others are saved by diffusers alone.
 
     A method on the instance would make a cycle, and the text encoder would outlive the pipeline's last use.
     """
-    from diffusers import DiffusionPipeline
-
-    stock_method = DiffusionPipeline.save_pretrained
+    base = getattr(import_module("diffusers"), class_name)
+    stock_method = base.save_pretrained
 
     @wraps(stock_method)
     def save_pretrained(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +76,7 @@ def _extend_pipelines() -> None:
             return _save_whole_pipeline(pipeline, *args, **kwargs)
         return stock_method(pipeline, *args, **kwargs)
 
-    DiffusionPipeline.save_pretrained = save_pretrained
+    base.save_pretrained = save_pretrained
 
 
 def _replace_on_model(model: nn.Module) -> None:
@@ -159,15 +162,41 @@ def _save_whole_pipeline(pipeline: Any, save_directory: str | os.PathLike[str], 
     """Diffusers' method, on a copy of the pipeline whose denoisers save the live ones."""
     denoisers = {name: getattr(pipeline, name, None) for name in DENOISERS}
     models = {name: LiveModel(model, f"{name}/") for name, model in denoisers.items() if model is not None}
+    source = next(RUN_DENOISERS[live.module].source for live in models.values() if live.module in RUN_DENOISERS)
+    is_modular = pipeline.config_name == MODULAR_INDEX
+    if is_modular and kwargs.get("push_to_hub"):
+        raise UserError(
+            "A modular pipeline around a Trainer's model is saved only to a folder. Leave out `push_to_hub`; "
+            "`finetune export RUN_DIR --push NAME` uploads one."
+        )
     kwargs.setdefault("repo_id", Path(save_directory).name)  # diffusers' default, for `push_to_hub`
 
     def write(folder: Path, read: Read) -> None:
         stand_in = copy.copy(pipeline)
         for name, part in pipeline.components.items():
             setattr(stand_in, name, _stand_in(models[name], read) if name in models else _saving_here(part))
-        type(pipeline).save_pretrained(stand_in, str(folder), *args, **kwargs)
+        if is_modular:
+            _save_modular(stand_in, source, folder, *args, **kwargs)
+        else:
+            type(pipeline).save_pretrained(stand_in, str(folder), *args, **kwargs)
 
     _save("pipeline.save_pretrained", models, save_directory, write)
+
+
+def _save_modular(pipeline: Any, source: ModelSource, folder: Path, *args: Any, **kwargs: Any) -> None:
+    """Diffusers' method skips a part that it cannot save, and its index would name `folder`, which is temporary."""
+    pipeline._internal_dict = copy.deepcopy(pipeline.config)  # the method edits it in place
+    parts = {name: part for name, part in pipeline.components.items() if name in source.components and part is not None}
+    copied = [name for name, part in parts.items() if not hasattr(part, "save_pretrained")]
+    for name in copied:
+        copy_component(source, name, folder / name)
+        setattr(pipeline, name, None)
+    type(pipeline).save_pretrained(pipeline, str(folder), *args, **kwargs)
+    index, origins = read_index(folder)
+    index = {name: entry for name, entry in index.items() if name in parts or name not in origins}
+    index |= {name: source.index[name] for name in parts if name in copied or name in DENOISERS}
+    variants = {name: origin.variant for name, origin in origins.items()}
+    write_config(as_modular(index, variants=variants), folder / MODULAR_INDEX)
 
 
 def _stand_in(live: LiveModel, read: Read) -> nn.Module:

@@ -458,6 +458,10 @@ class Family(ABC):
         """The `num_inference_steps` with which the stock pipeline takes this many steps."""
         return steps
 
+    def call_schedule(self, steps: int, shift: float | None) -> dict[str, Any]:
+        """The arguments with which the stock pipeline takes this many steps, at this shift or else its own."""
+        return {"num_inference_steps": self.call_steps(steps)}
+
     def call_frames(self, frames: int) -> int:
         """The length to ask of the stock pipeline, so as to get at least `frames`."""
         return frames

@@ -57,7 +57,7 @@ def read_index(folder: Path) -> tuple[dict[str, Any], dict[str, Origin]]:
     return index, origins
 
 
-def as_modular(index: Mapping[str, Any], repository: str | None = None) -> dict[str, Any]:
+def as_modular(index: Mapping[str, Any], repository: str | None = None, variants: Mapping[str, str | None] | None = None) -> dict[str, Any]:
     """The modular index of a pipeline that holds each component in the folder of its name.
 
     diffusers takes what a local folder holds, whatever the index says. So with no `repository` the pipeline can be
@@ -66,7 +66,8 @@ def as_modular(index: Mapping[str, Any], repository: str | None = None) -> dict[
     stored = dict(index)
     for name, entry in index.items():
         if isinstance(entry, list) and len(entry) == 2:
-            place = {"pretrained_model_name_or_path": repository, "subfolder": name, "variant": None, "revision": None}
+            place = {"pretrained_model_name_or_path": repository, "subfolder": name, "revision": None}
+            place["variant"] = (variants or {}).get(name)
             stored[name] = [*entry, {"type_hint": entry, **place}]
             if not all(entry):
                 del stored[name]

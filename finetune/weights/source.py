@@ -67,6 +67,7 @@ class ModelSource:
         self.is_modular = is_modular(self.index)
         self.index_name = MODULAR_INDEX if self.is_modular else INDEX
         self.amended: dict[str, dict[str, Any]] = {}  # by component, what `amend` changed
+        self.left_out: tuple[str, ...] = ()
         self.class_name = str(self.index.get("_class_name", "pipeline with no `_class_name`"))
         self.components = tuple(
             name for name, entry in self.index.items() if isinstance(entry, list) and len(entry) == 2 and all(entry)
@@ -93,7 +94,8 @@ class ModelSource:
 
     def leave_out(self, *names: str) -> None:
         """These components, if the pipeline has them, are never downloaded, loaded or exported."""
-        self.index |= {name: [None, None] for name in names if name in self.components}
+        self.left_out += tuple(name for name in names if name in self.components)
+        self.index |= {name: [None, None] for name in self.left_out}
         self.components = tuple(name for name in self.components if name not in names)
 
     # Reading

@@ -43,10 +43,10 @@ def write_student_scheduler(folder: Path, student: Student | None) -> None:
         return
     scheduler = student.stock_scheduler()
     (folder / "scheduler").mkdir(exist_ok=True)
-    _write_config(json.loads(scheduler.to_json_string()), folder / "scheduler" / scheduler.config_name)
+    write_config(json.loads(scheduler.to_json_string()), folder / "scheduler" / scheduler.config_name)
     if (folder / INDEX).exists():
         index = json.loads((folder / INDEX).read_bytes())
-        _write_config(index | {"scheduler": ["diffusers", type(scheduler).__name__]}, folder / INDEX)
+        write_config(index | {"scheduler": ["diffusers", type(scheduler).__name__]}, folder / INDEX)
 
 
 def write_model(
@@ -74,7 +74,7 @@ def write_model(
     weight_map = save_shards(names, noted, folder, files)
     if files.stem != DIFFUSERS_STEM:  # an index leads diffusers to files of any name
         save_index(weight_map, sum(sizes), folder / replace(files, stem=DIFFUSERS_STEM).index)
-    _write_config({**config, "_class_name": stock_class.__name__}, folder / "config.json")
+    write_config({**config, "_class_name": stock_class.__name__}, folder / "config.json")
     check_model(folder, stock_class, digests, files.variant)
     if added:
         save_tensors({name: value(name) for name in added}, folder / ADDED_FILE)
@@ -98,11 +98,11 @@ def copy_component(source: ModelSource, name: str, folder: Path) -> None:
         shutil.copyfile(original / "config.json", folder / "config.json")
     if name in source.amended:
         config = folder / getattr(source.component_class(name), "config_name", "config.json")
-        _write_config(json.loads(config.read_bytes()) | source.amended[name], config)
+        write_config(json.loads(config.read_bytes()) | source.amended[name], config)
 
 
 def write_index(source: ModelSource, folder: Path) -> None:
-    _write_config(as_modular(source.index) if source.is_modular else source.index, folder / source.index_name)
+    write_config(as_modular(source.index) if source.is_modular else source.index, folder / source.index_name)
 
 
 def stored_config(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,6 +129,6 @@ def _write_denoiser(family: Family, name: str, tensors: Mapping[str, Tensor], ad
     write_model(folder, family.source.component_class(name), config, names, value, added=sorted(replaced - set(names)))
 
 
-def _write_config(values: Mapping[str, Any], path: Path) -> None:
+def write_config(values: Mapping[str, Any], path: Path) -> None:
     text = json.dumps(stored_config(values), indent=2, sort_keys=True)
     path.write_text(text + "\n", encoding="utf-8", newline="\n")

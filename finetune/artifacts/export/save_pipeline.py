@@ -27,7 +27,7 @@ from finetune.families.parts.schedule import Student
 from finetune.models.merging import Formula, MergedWeights, unwrapped
 from finetune.parallel.gathering import MissingRanks, Read, all_ranks, is_shared, with_gathered, world
 from finetune.weights.lora.locate import ADDED_FILE
-from finetune.weights.source import ModelSource
+from finetune.weights.source import ModelSource, local_path
 
 log = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ def _write_pipeline(models: Mapping[str, LiveModel], base: str, output: str | Pa
     known = [RUN_DENOISERS[live.module] for live in models.values() if live.module in RUN_DENOISERS]
     try:
         # A run's own source knows the Hub commit and the single files that it trained from.
-        source = next((one.source for one in known if one.source.path == base), None) or ModelSource(base)
+        source = next((one.source for one in known if _is_named(one.source, base)), None) or _open_base(base)
         _check_components(models, source)
         with explaining_failure(output, UNHARMED):
             trained = _write_components(models, source, Path(output).expanduser().resolve(), read)
@@ -181,6 +181,22 @@ def _write_pipeline(models: Mapping[str, LiveModel], base: str, output: str | Pa
         raise UserError(str(error).replace("`model.path`", "`base`")) from None
     for name in sorted({name for one in known for name in one.trained} - set(trained)):
         log.warning("The run trains %s too, but %s has the base's. Pass `trainer.models` to save both.", name, output)
+
+
+def _is_named(source: ModelSource, base: str) -> bool:
+    return source.path == base or source.folder.resolve() == local_path(base, "base").resolve()
+
+
+def _open_base(base: str) -> ModelSource:
+    """A model does not say which folder it came from, so no family is asked to choose its scheduler."""
+    source = ModelSource(base)
+    if source.has_folder("transformer_full"):
+        log.warning(
+            "%s has a full model beside its distilled one, and the distilled one's scheduler is copied. If you trained "
+            "the full model, load the result with a scheduler that has `use_dynamic_shifting=True, shift_terminal=0.1`.",
+            base,
+        )
+    return source
 
 
 def _check_components(models: Mapping[str, LiveModel], source: ModelSource) -> None:

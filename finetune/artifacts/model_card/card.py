@@ -43,10 +43,12 @@ def write_card(
     sections = [
         f"# {plain(recipe.output_dir.resolve().name)}",
         f"{kind} of {base}, trained with reeltune.",
-        _table(recipe, step, ema),
+        _table(recipe, family, step, ema),
         "## Licence",
         _licence_text(licence),
     ]
+    if family.licence:
+        sections.append(f"{family.licence.note} See {link('the terms', family.licence.link)}.")
     if triggers:
         sections += ["## Trigger words", f"Training captions began with {', '.join(map(code, triggers))}."]
     if samples:
@@ -137,7 +139,7 @@ def _front_matter(family: Family, whole: bool, triggers: list[str], samples: dic
     output = "image" if family.geometry.max_frames == 1 else "video"
     front: dict[str, Any] = {
         "library_name": "diffusers",
-        "pipeline_tag": f"{'image' if family.task == 'i2v' else 'text'}-to-{output}",
+        "pipeline_tag": f"{'text' if family.task == 't2v' else 'image'}-to-{output}",
         "tags": ["reeltune"] if whole else ["reeltune", "lora"],
     }
     if family.source.revision:  # The Hub rejects a base model that is not one of its ids.
@@ -149,7 +151,7 @@ def _front_matter(family: Family, whole: bool, triggers: list[str], samples: dic
     return front
 
 
-def _table(recipe: Recipe, step: int, ema: bool) -> str:
+def _table(recipe: Recipe, family: Family, step: int, ema: bool) -> str:
     rows = {"Step": f"{step} (moving average of the weights)" if ema else str(step)}
     if recipe.method.name != "finetune":
         rows["Method"] = plain(recipe.method.name)
@@ -164,6 +166,8 @@ def _table(recipe: Recipe, step: int, ema: bool) -> str:
         rows["Learning rate"] = f"{recipe.optimizer.lr:g}, {recipe.optimizer.schedule}"
     if recipe.data.fps:
         rows["Frames per second"] = f"{recipe.data.fps:g}"
+    if family.audio:
+        rows["Sound"] = "trained with the picture" if family.trains_audio else "not trained"
     for name, file in recipe.model.files.items():
         rows[f"Base weights of `{name}`"] = code(Path(file).name)
     return table("Training", rows)
@@ -186,7 +190,9 @@ def _licence_text(licence: dict[str, str]) -> str:
 def _comfyui_text(family: Family) -> str:
     files = " and ".join(code(Path(denoiser.label or "", LORA_FILE).as_posix()) for denoiser in family.denoisers)
     each = " Each goes on the expert that its folder names." if family.denoisers[0].label else ""
-    return f"Copy {files} into `models/loras`, under any name, and load with the LoraLoaderModelOnly node.{each}"
+    facts = " and ".join(f"{code(key)} {code(value)}" for key, value in family.lora_metadata().items())
+    needs = f" It was trained with {facts}, and needs the same." if facts else ""
+    return f"Copy {files} into `models/loras`, under any name, and load with the LoraLoaderModelOnly node.{each}{needs}"
 
 
 def _read_licence(source: ModelSource) -> dict[str, str]:

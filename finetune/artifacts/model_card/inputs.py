@@ -1,8 +1,10 @@
 """The part of a card's code that hands the stock pipeline what the model was trained to be given."""
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Self
 
+from finetune.config.objective import ObjectiveSettings
 from finetune.config.recipe import Recipe
 from finetune.core.geometry import Size
 from finetune.families.base import Family
@@ -20,6 +22,12 @@ _HIDE = """\
 grey = Image.new("RGB", video[0].size, "gray")
 video = [Image.composite(grey, frame, cut.convert("1", dither=0)) for frame, cut in zip(video, mask)]"""
 
+# Arguments whose items a pipeline takes only inside a class of its own: its module and its name.
+_WRAPPED = {
+    "reference_conditions": ("diffusers.pipelines.ltx2", "LTX2ReferenceCondition"),
+    "references": ("diffusers.modular_pipelines.minimax_h3", "MiniMaxH3ImageReference"),
+}
+
 
 @dataclass
 class InputCode:
@@ -30,16 +38,36 @@ class InputCode:
     @classmethod
     def of(cls, recipe: Recipe, family: Family, size: Size) -> Self:
         code = cls()
-        if family.task == "i2v":
-            code.arguments.append('image=load_image("first_frame.png")')
-        if family.takes_last_image and recipe.objective.last_frame:
-            code.arguments.append('last_image=load_image("last_frame.png")')
+        if family.appends_keyframes and "conditions" in inspect.signature(family.pipeline_class.__call__).parameters:
+            code._add_conditions(recipe.objective, family.geometry.latent_size(size)[0])
+        else:
+            if family.task == "i2v":
+                code.arguments.append('image=load_image("first_frame.png")')
+            if family.takes_last_image and recipe.objective.last_frame:
+                code.arguments.append('last_image=load_image("last_frame.png")')
         code._add_inputs(recipe, family, size)
         if any("load_image" in line for line in code.lines + code.arguments):
             code.imports.append(_LOAD_IMAGE)
         if others := sorted(recipe.data.inputs.keys() & family.streams.keys() - family.pipeline_inputs.keys()):
             code.lines.append(f"# This pipeline takes no {', '.join(others)}. Give that to `finetune sample --input`.")
         return code
+
+    def _add_conditions(self, objective: ObjectiveSettings, latent_frames: int) -> None:
+        """LTX-2's given frames, each at the number of a latent frame."""
+        places = {
+            "first_frame": (0, objective.first_frame),
+            "keyframe": (latent_frames // 2, objective.keyframes and latent_frames > 2),
+            "last_frame": (-1, objective.last_frame),
+        }
+        given = [
+            f'    LTX2VideoCondition(load_image("{stem}.png"), index={index}),'
+            for stem, (index, is_trained) in places.items()
+            if is_trained
+        ]
+        if given:
+            self.imports.append("from diffusers.pipelines.ltx2 import LTX2VideoCondition")
+            self.lines += ["conditions = [  # `index` counts latent frames", *given, "]"]
+            self.arguments.append("conditions=conditions")
 
     def _add_inputs(self, recipe: Recipe, family: Family, size: Size) -> None:
         inpaints = getattr(family, "inpaints_clip", False)  # of VACE, whose module would load diffusers
@@ -49,6 +77,11 @@ class InputCode:
             if name in stems:
                 is_still, stem = family.streams[name].letterbox, stems[name]
                 value = f'[load_image("{stem}.png")]' if is_still else f'read_clip("{stem}.mp4")'
+                if argument in _WRAPPED:
+                    module, kind = _WRAPPED[argument]
+                    self.imports.append(f"from {module} import {kind}")
+                    pixels = value if family.streams[name].aligned else f'load_image("{stem}.png")'
+                    value = f"[{kind}({pixels})]"
                 values.setdefault(argument, []).append(value)
         lines = [f"{argument} = {' + '.join(parts)}" for argument, parts in values.items()]
         if any("read_clip" in line for line in lines):

@@ -3,7 +3,8 @@
 from pprint import pformat
 from typing import Any
 
-from finetune.artifacts.model_card.snippet import quoted, trained_size
+from finetune.artifacts.model_card.code_text import quoted
+from finetune.artifacts.model_card.snippet import trained_size
 from finetune.config.recipe import Recipe
 from finetune.families.base import Family
 

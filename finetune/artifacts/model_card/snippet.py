@@ -2,9 +2,12 @@
 
 import inspect
 import json
+from collections.abc import Collection
 from pathlib import Path
 
+from finetune.artifacts.model_card.code_text import call, quoted
 from finetune.artifacts.model_card.inputs import InputCode
+from finetune.artifacts.model_card.loading import base_of, load_pipeline
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.sizes import sample_size
 from finetune.config.data import DataSettings
@@ -25,23 +28,19 @@ def export_line(place: str = ".") -> str:
 
 def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole: bool) -> str:
     """For the export in `folder`. `whole`: it is a pipeline, not a LoRA."""
-    source, pipeline = family.source, family.pipeline_class.__name__
-    base = source.path if source.revision else source.folder.resolve().as_posix()
-    # Wan's VAE is released and run in fp32, whatever the other components use.
-    fp32_vae = "AutoencoderKLWan" in source.index.get("vae", ()) and not family.one_dtype
-    dtype = '{"default": dtype, "vae": torch.float32}' if fp32_vae else "dtype"
-    pinned = f", revision={quoted(source.revision)}" if source.revision else ""
-    variant = next(filter(None, map(source.variant, source.components)), None)
-    of_variant = f", variant={quoted(variant)}" if variant else ""
-    pretrained = "export" if whole else quoted(base) + pinned + of_variant
-    imports = ["import torch", f"from diffusers import {pipeline}"]
+    source = family.source
+    classes, loading = load_pipeline(family, whole=whole)
+    if family.student and not whole:
+        classes.append("FlowMatchEulerDiscreteScheduler")
+    imports = ["import torch", f"from diffusers import {', '.join(sorted(set(classes)))}"]
+    if family.audio:
+        imports.append("from diffusers.utils import encode_video")
     lines = [
         export_line(),
         'device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)',
-        f"pipe = {pipeline}.from_pretrained({pretrained}, dtype={dtype})",
+        *loading,
     ]
     if family.student and not whole:
-        imports[1] = f"from diffusers import FlowMatchEulerDiscreteScheduler, {pipeline}"
         lines += ['pipe.scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(export, subfolder="scheduler")']
     if recipe.model.files and not whole:
         lines += ["# Training used other base weights, which the table above names. Load those for the same result."]
@@ -49,7 +48,7 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
         imports += ["from transformers import PreTrainedTokenizerFast"]
         lines += ["# Training used this class. In transformers 5, the model's own drops a prompt's spaces."]
         lines += [
-            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({quoted(base)}{pinned}, subfolder="{name}")'
+            f'pipe.{name} = PreTrainedTokenizerFast.from_pretrained({base_of(source)}, subfolder="{name}")'
             for name in source.misnamed
         ]
     if recipe.lora and not whole:
@@ -67,7 +66,7 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
         lines += [f'added = {{name: load_file(f"{{export}}/{{name}}") for name in {json.dumps(added)}}}']
     size = trained_size(recipe, family.geometry)
     given = InputCode.of(recipe, family, size)
-    imports[2:2] = given.imports
+    imports[2:2] = dict.fromkeys(given.imports)
     lines += ["", *_to_device(recipe.memory), *(["", *given.lines] if given.lines else [])]
     return "\n".join([*imports, "", *lines, *_generate(recipe, family, prompt, size, given.arguments)])
 
@@ -81,19 +80,13 @@ def _to_device(memory: MemorySettings) -> list[str]:
     return ["pipe.to(device)"]
 
 
-def quoted(text: str) -> str:
-    """A Python string on one line, which cannot end the block of code around it."""
-    quoted = json.dumps(text, ensure_ascii=False).replace("`", "\\x60")
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in quoted)
-
-
 def _load_lora(family: Family, denoiser: Denoiser, rank: int) -> list[str]:
     file = f"{denoiser.label}/{LORA_FILE}" if denoiser.label else LORA_FILE
     model = f"pipe.{denoiser.name}"
     match lora_loader(family, skeleton(family, denoiser.name)):
         case "pipeline":
             named = f', adapter_name="{denoiser.label}"' if denoiser.label else ""
-            second = ", load_into_transformer_2=True" if denoiser.name == "transformer_2" else ""
+            second = "" if denoiser.name == "transformer" else f", load_into_{denoiser.name}=True"
             return [f'pipe.load_lora_weights(export, weight_name="{file}"{named}{second})']
         case "model":
             return [f'{model}.load_lora_adapter(export, weight_name="{file}")']
@@ -111,11 +104,16 @@ def _sampling(recipe: Recipe, family: Family) -> ValidationSettings:
 
 
 def _set_shift(family: Family, shift: float | None) -> list[str]:
-    settings = shift_settings(family.source.config("scheduler"), shift) if shift else None
-    if not settings:
-        return []
-    arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-    return [f"pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, {arguments})"]
+    """A scheduler of the sound keeps its ratio to the picture's, so that their levels stay paired as in training."""
+    shifts = {"scheduler": shift} if shift else {}
+    if shift and family.audio and "audio_scheduler" in family.source.components:
+        shifts["audio_scheduler"] = shift * family.audio.shift
+    lines = []
+    for name, own in shifts.items():
+        if settings := shift_settings(family.source.config(name), own):
+            arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+            lines.append(f"pipe.{name} = type(pipe.{name}).from_config(pipe.{name}.config, {arguments})")
+    return lines
 
 
 def trained_size(recipe: Recipe, geometry: Geometry) -> Size:
@@ -136,7 +134,7 @@ def _wide_bucket(data: DataSettings, geometry: Geometry) -> Size:
 
 
 def _generate(recipe: Recipe, family: Family, prompt: str, size: Size, given: list[str]) -> list[str]:
-    takes = inspect.signature(family.pipeline_class.__call__).parameters
+    takes = _call_parameters(family)
     sampling, (frames, height, width) = _sampling(recipe, family), size
     arguments = [f"prompt={quoted(prompt)}"]
     if family.student:
@@ -146,9 +144,34 @@ def _generate(recipe: Recipe, family: Family, prompt: str, size: Size, given: li
     arguments += given
     asked = family.call_size((family.call_frames(frames), height, width))
     arguments += [f"{name}={value}" for name, value in asked.items() if name in takes]
+    if family.audio:
+        return _set_shift(family, sampling.shift) + _generate_with_sound(recipe, family, sampling, arguments)
     arguments += [f"{name}={value!r}" for name, value in family.call_settings().items()]
     result, field = ("frames", "frames") if "num_frames" in takes else ("image", "images")
-    call = [f"{result} = pipe(", *(f"    {argument}," for argument in arguments), f").{field}[0]"]
+    lines = call(f"{result} = pipe", arguments, f".{field}[0]")
     if family.student:
-        return ["torch.manual_seed(0)  # the scheduler draws its noise from the global generator", *call]
-    return _set_shift(family, sampling.shift) + call
+        return ["torch.manual_seed(0)  # the scheduler draws its noise from the global generator", *lines]
+    return _set_shift(family, sampling.shift) + lines
+
+
+def _call_parameters(family: Family) -> Collection[str]:
+    if family.source.is_modular:
+        return family.assemble({}).blocks.input_names
+    return inspect.signature(family.pipeline_class.__call__).parameters
+
+
+def _generate_with_sound(recipe: Recipe, family: Family, sampling: ValidationSettings, given: list[str]) -> list[str]:
+    """diffusers writes only whole frame rates. At any other, the sound would run apart from the picture."""
+    assert family.audio is not None
+    fps, settings = max(1, round(recipe.data.fps or family.geometry.fps)), family.call_settings()
+    if "frame_rate" in settings:
+        settings["frame_rate"] = fps
+    if sampling.steps:
+        settings |= family.call_schedule(sampling.steps, sampling.shift)
+    arguments = [*given, *(f"{name}={value!r}" for name, value in settings.items()), 'output_type="np"']
+    if family.source.is_modular:
+        lines = [*call("state = pipe", arguments), 'frames, audio = state.get("videos")[0], state.get("audio")[0]']
+    else:
+        lines = [*call("output = pipe", arguments), "frames, audio = output.frames[0], output.audio[0]"]
+    rate = "pipe.vocoder.config.output_sampling_rate" if "vocoder" in family.source.components else family.audio.sample_rate
+    return [*lines, f'encode_video(frames, {fps}, "video.mp4", audio=audio.float().cpu(), audio_sample_rate={rate})']
