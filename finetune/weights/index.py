@@ -57,7 +57,9 @@ def read_index(folder: Path) -> tuple[dict[str, Any], dict[str, Origin]]:
     return index, origins
 
 
-def as_modular(index: Mapping[str, Any], repository: str | None = None, variants: Mapping[str, str | None] | None = None) -> dict[str, Any]:
+def as_modular(
+    index: Mapping[str, Any], repository: str | None = None, variants: Mapping[str, str | None] | None = None
+) -> dict[str, Any]:
     """The modular index of a pipeline that holds each component in the folder of its name.
 
     diffusers takes what a local folder holds, whatever the index says. So with no `repository` the pipeline can be

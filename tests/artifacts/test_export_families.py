@@ -13,7 +13,15 @@ from finetune.artifacts.export import write_export
 from finetune.artifacts.export.check import load_stock
 from finetune.errors import UserError
 from finetune.models.adapters import read_lora
-from tests.support.exports import assert_same, loaded_deltas, random_lora, run_snippet, setup, true_deltas
+from tests.support.exports import (
+    assert_same,
+    loaded_deltas,
+    random_lora,
+    run_snippet,
+    setup,
+    true_deltas,
+    write_card_files,
+)
 from tests.support.tiny import VARIANTS
 from tests.support.variants import Variant
 
@@ -32,12 +40,9 @@ def prepare(name, tiny_model, tmp_path, overrides=None):
 def load_by_card(folder, variant):
     """The pipeline as the card builds it. Its call is checked against the stock signature, and not run."""
     stock = variant.family.pipeline_class
-    if variant.image is not None:
-        variant.image.save(folder / "first_frame.png")
-    variant.write_prompt_files(folder)
-    if "edit_mask" in variant.inputs:
-        shutil.copyfile(folder / "control.mp4", folder / "source.mp4")
-    with variant.contract.sampling(), patch.object(stock, "__call__", autospec=True):
+    write_card_files(folder, variant)
+    call, write = patch.object(stock, "__call__", autospec=True), patch("diffusers.utils.encode_video")
+    with variant.contract.sampling(), call, write:
         return run_snippet(folder)["pipe"]
 
 
@@ -63,7 +68,8 @@ def test_a_merged_pipeline_predicts_as_the_adapted_model(name, tiny_model, tmp_p
         model = variant.denoiser(denoiser.name).requires_grad_(False)
         for module, delta in true_deltas(trained[denoiser.name]).items():
             model.get_submodule(module).weight += delta
-        torch.testing.assert_close(variant.predict(getattr(pipe, denoiser.name), batch), variant.predict(model, batch))
+        outputs = [variant.predict_streams(one, batch) for one in (getattr(pipe, denoiser.name), model)]
+        torch.testing.assert_close(*outputs)
 
 
 def test_two_experts_give_two_labelled_files(tiny_model, tmp_path):

@@ -1,12 +1,17 @@
 """Trained tensors without a training run, and the model that they stand for, computed with no code of the exporter."""
 
-from contextlib import chdir
+import shutil
+from contextlib import chdir, nullcontext
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
 from finetune import Recipe
 from finetune.families import load_family
+from finetune.families.base import configure_family
+from tests.support.variants import as_images
 
 
 def setup(model, run, overrides=()):
@@ -15,7 +20,7 @@ def setup(model, run, overrides=()):
     recipe = recipe.with_overrides(overrides)
     family = load_family(recipe.model)
     recipe = recipe.with_defaults(family.defaults())
-    family.configure(recipe)
+    configure_family(family, recipe)
     return recipe, family
 
 
@@ -23,9 +28,42 @@ def run_snippet(folder):
     """Execute the model card's code as a user in that folder would, and return its variables."""
     code = (folder / "README.md").read_text(encoding="utf-8").split("\n```python\n")[1].split("\n```")[0]
     variables = {}
-    with chdir(folder):
+    with chdir(folder), stock_processor() if "Modular" in code else nullcontext():
         exec(code, variables)
     return variables
+
+
+def stock_processor():
+    """Inside this, a modular pipeline loads H3's processor even where torchvision is missing."""
+    from diffusers import ComponentSpec
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+    from transformers.utils import is_torchvision_available
+
+    from tests.support.tiny.h3 import StandInProcessor
+
+    stock_load = ComponentSpec.load
+
+    def load(spec, **options):
+        if spec.name != "processor":
+            return stock_load(spec, **options)
+        place = options.get("pretrained_model_name_or_path", spec.pretrained_model_name_or_path)
+        if not Path(place).is_dir():
+            place = snapshot_download(place, revision=options.get("revision"), allow_patterns="processor/*")
+        folder = Path(place, "processor")
+        return StandInProcessor(folder, AutoTokenizer.from_pretrained(folder))
+
+    return nullcontext() if is_torchvision_available() else patch.object(ComponentSpec, "load", load)
+
+
+def write_card_files(folder, variant):
+    """The pictures and clips that the code on the variant's card reads."""
+    frames = as_images(variant.frames)
+    frames[0].save(folder / "first_frame.png")
+    frames[1 % len(frames)].save(folder / "keyframe.png")
+    variant.write_prompt_files(folder)
+    if "edit_mask" in variant.inputs:
+        shutil.copyfile(folder / "control.mp4", folder / "source.mp4")
 
 
 def random_lora(family, wanted=lambda name: "blocks." in name, seed=0):

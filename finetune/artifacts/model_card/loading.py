@@ -59,7 +59,10 @@ def _load_modular(family: Family, whole: bool) -> list[str]:
         places = {name: source.place(name) for name in source.components}
         repositories = {name: place.repository for name, place in places.items()}
         revisions = {name: place.revision for name, place in places.items()}
-        arguments += [f"pretrained_model_name_or_path={by_component(repositories)}", f"revision={by_component(revisions)}"]
+        arguments += [
+            f"pretrained_model_name_or_path={by_component(repositories)}",
+            f"revision={by_component(revisions)}",
+        ]
     workflow = f", workflow={quoted(family.workflow)}" if family.workflow else ""
     return [
         f"pipe = {pipeline}.from_pretrained({'export' if whole else base_of(source)}{workflow})",

@@ -173,5 +173,9 @@ def _generate_with_sound(recipe: Recipe, family: Family, sampling: ValidationSet
         lines = [*call("state = pipe", arguments), 'frames, audio = state.get("videos")[0], state.get("audio")[0]']
     else:
         lines = [*call("output = pipe", arguments), "frames, audio = output.frames[0], output.audio[0]"]
-    rate = "pipe.vocoder.config.output_sampling_rate" if "vocoder" in family.source.components else family.audio.sample_rate
+    rate = (
+        "pipe.vocoder.config.output_sampling_rate"
+        if "vocoder" in family.source.components
+        else family.audio.sample_rate
+    )
     return [*lines, f'encode_video(frames, {fps}, "video.mp4", audio=audio.float().cpu(), audio_sample_rate={rate})']

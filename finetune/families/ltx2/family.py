@@ -324,13 +324,14 @@ class LTX2(Family):
             arguments |= {"image": request.image, "image_crf": crf}
         if request.inputs:
             arguments["reference_conditions"] = sampling.reference_conditions(request, list(self.streams))
-        fixed_levels = self.distilled and not pipeline.scheduler.config.use_dynamic_shifting and request.shift is None
-        if fixed_levels and request.steps == len(stock.DISTILLED_SIGMA_VALUES):
-            arguments["sigmas"] = stock.DISTILLED_SIGMA_VALUES
-        return arguments | {
-            "num_inference_steps": request.steps,
-            "generator": torch.Generator().manual_seed(request.seed),
-        }
+        generator = torch.Generator().manual_seed(request.seed)
+        return arguments | self.call_schedule(request.steps, request.shift) | {"generator": generator}
+
+    def call_schedule(self, steps: int, shift: float | None) -> dict[str, Any]:
+        fixed_levels = self.distilled and not self.source.config("scheduler")["use_dynamic_shifting"] and shift is None
+        if fixed_levels and steps == len(stock.DISTILLED_SIGMA_VALUES):
+            return {"num_inference_steps": steps, "sigmas": stock.DISTILLED_SIGMA_VALUES}
+        return super().call_schedule(steps, shift)
 
     def generate(self, pipeline: Any, request: SampleRequest) -> Tensor:
         return self.generate_with_audio(pipeline, request).frames

@@ -119,7 +119,9 @@ def _number(text: str, path: Path) -> float:
     try:
         return float(text)
     except ValueError:
-        raise UserError(f"{path}: its stored alpha is not a number, so its scale is unknown. Use another LoRA.") from None
+        raise UserError(
+            f"{path}: its stored alpha is not a number, so its scale is unknown. Use another LoRA."
+        ) from None
 
 
 def _plain(name: str) -> str:
