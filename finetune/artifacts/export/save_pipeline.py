@@ -193,7 +193,7 @@ def _open_base(base: str) -> ModelSource:
     if source.has_folder("transformer_full"):
         log.warning(
             "%s has a full model beside its distilled one, and the distilled one's scheduler is copied. If you trained "
-            "the full model, load the result with a scheduler that has `use_dynamic_shifting=True, shift_terminal=0.1`.",
+            "the full model, give the result's scheduler `use_dynamic_shifting=True, shift_terminal=0.1`.",
             base,
         )
     return source
