@@ -6,6 +6,9 @@ from finetune.artifacts.model_card.code_text import by_component, call, quoted
 from finetune.families.base import Family
 from finetune.weights.source import ModelSource
 
+_ABSOLUTE = """\
+if os.path.isdir(export):  # transformers looks for a subfolder of "." in the wrong place
+    export = os.path.abspath(export)"""
 _CHECK_PARTS = """\
 if pipe.null_component_names:  # diffusers only warns of a part that fails to load
     raise RuntimeError(f"{pipe.null_component_names} did not load. See the warnings above.")"""
@@ -65,6 +68,7 @@ def _load_modular(family: Family, whole: bool) -> list[str]:
         ]
     workflow = f", workflow={quoted(family.workflow)}" if family.workflow else ""
     return [
+        *([_ABSOLUTE] if whole else []),
         f"pipe = {pipeline}.from_pretrained({'export' if whole else base_of(source)}{workflow})",
         *(["# The stock processor needs torchvision."] if "processor" in source.components else []),
         *call("pipe.load_components", [*arguments, "dtype=dtype"]),

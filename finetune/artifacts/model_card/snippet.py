@@ -33,6 +33,8 @@ def snippet(folder: Path, recipe: Recipe, family: Family, prompt: str, *, whole:
     if family.student and not whole:
         classes.append("FlowMatchEulerDiscreteScheduler")
     imports = ["import torch", f"from diffusers import {', '.join(sorted(set(classes)))}"]
+    if source.is_modular and whole:
+        imports[0] = "import os\n\nimport torch"
     if family.audio:
         imports.append("from diffusers.utils import encode_video")
     lines = [

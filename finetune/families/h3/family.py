@@ -197,9 +197,6 @@ class H3(Family):
 
     # The denoiser
 
-    def lora_metadata(self) -> dict[str, str]:
-        return {"denoiser": self.denoisers[0].name}
-
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         lists = ("token_refiner.refiner_blocks", "transformer_blocks")
         return [block for name in lists for block in model.get_submodule(name).children()]

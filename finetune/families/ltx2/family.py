@@ -22,7 +22,7 @@ from finetune.core.batch import KEYFRAMES, VIDEO, Batch, StreamSpec, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.core.splits import ContextSplit
 from finetune.errors import UserError
-from finetune.families.base import Family, Parts
+from finetune.families.base import Family, Licence, Parts
 from finetune.families.ltx2 import context, sampling, tokens
 from finetune.families.ltx2.checkpoints import choose_denoiser
 from finetune.families.ltx2.masks import HEARS, add_masks
@@ -44,6 +44,11 @@ class LTX2(Family):
     cache_name = "finetune.families.ltx2:LTX2"
     name = "ltx2"
     pipelines: ClassVar = {"t2v": "LTX2Pipeline", "i2v": "LTX2ImageToVideoPipeline"}
+    licence = Licence(
+        "LTX-2's licence needs a paid agreement from $10M of yearly revenue, counts a finetune as a derivative, and "
+        "forbids competing products and the commercial training of other models.",
+        "https://huggingface.co/Lightricks/LTX-2",
+    )
     audio: AudioGeometry
     text_components = ("tokenizer", "text_encoder", "connectors")
     text_length = 1024
