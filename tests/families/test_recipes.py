@@ -1,10 +1,7 @@
 """Every bundled recipe, on its model at the released size. The models have no weights: they live on the meta device."""
 
-import json
-import shutil
 from fnmatch import filter as matching
 from functools import cache
-from importlib import import_module
 
 import pytest
 import torch
@@ -19,28 +16,12 @@ from finetune.models.meta import set_dtypes
 from finetune.models.quantize import stored_bytes
 from finetune.models.skeleton import skeleton
 from finetune.objectives import build_objective
-from tests.support.tiny import VARIANTS
-
-MODULES = {import_module(f"tests.support.tiny.{home.partition(':')[0]}") for home in VARIANTS.values()}
-RELEASED = {path: model for module in MODULES for path, model in getattr(module, "RELEASED", {}).items()}
+from tests.support.released import RELEASED, write_released
 
 
 @pytest.fixture(scope="module")
 def released_folder(tiny_model, tmp_path_factory):
-    @cache
-    def folder(path):
-        model, copy = RELEASED[path], tmp_path_factory.mktemp("released") / "model"
-        shutil.copytree(tiny_model(model.variant), copy, ignore=shutil.ignore_patterns("*.safetensors"))
-        for name, config in (
-            ("vae", model.vae),
-            ("transformer", model.transformer),
-            ("transformer_2", model.transformer),
-        ):
-            if (copy / name).exists():
-                (copy / name / "config.json").write_text(json.dumps(config), encoding="utf-8")
-        return copy
-
-    return folder
+    return cache(lambda path: write_released(path, tiny_model, tmp_path_factory.mktemp("released") / "model"))
 
 
 @cache

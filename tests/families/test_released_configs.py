@@ -15,6 +15,7 @@ from finetune import Recipe
 from finetune.cli import main
 from finetune.config.bundled import bundled_recipes
 from tests.support.media import write_clip
+from tests.support.released import write_released
 from tests.support.tiny.parts import byte_tokenizer
 
 CONFIGS = os.environ.get("FINETUNE_TEST_CONFIGS")
@@ -102,10 +103,11 @@ def clips_with(home, *inputs):
 
 
 @pytest.fixture
-def plan(home, capsys):
+def plan(home, tiny_model, capsys):
     def run(name, *overrides, memory=False):
         recipe = Recipe.load(name)
-        model, clips = with_tokenizers(home, recipe.model.path), clips_with(home, *recipe.data.inputs)
+        path, clips = recipe.model.path, clips_with(home, *recipe.data.inputs)
+        model = with_tokenizers(home, path) if path in FOLDERS else derived(home, path, tiny_model)
         places = [f"model.path={model}", f"output_dir={home / 'run'}", f"data.sources={clips}"]
         if recipe.lora and recipe.lora.init_from:  # an earlier stage's export
             places += ["lora.init_from=null", f"method.teacher={model}"]
@@ -115,6 +117,12 @@ def plan(home, capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
+
+
+@cache
+def derived(home, path, tiny_model):
+    """A model that has no folder at all is planned on the configs that its fixture derives."""
+    return write_released(path, tiny_model, home / path)
 
 
 @cache
