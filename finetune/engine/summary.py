@@ -110,7 +110,8 @@ def _trained_blocks(family: Family, trained: MetaRole) -> str | None:
 
 
 def _bucket(frames: int, height: int, width: int, batch_size: int, samples: int, tokens: int) -> str:
-    return f"{frames} x {height} x {width}: {counted(samples, 'sample')}, batch size {batch_size}, {tokens:,} tokens"
+    size = f"{frames} x {height} x {width}"
+    return f"{size}: {counted(samples, 'sample')}, batch size {batch_size}, {counted(tokens, 'token')}"
 
 
 def _held_out(paths: list[str], samples: int) -> str | None:

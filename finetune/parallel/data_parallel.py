@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from finetune.errors import TrainingError
+from finetune.parallel import workarounds
 from finetune.parallel.runtime import Runtime
 from finetune.parallel.shards import local, own_part
 from finetune.weights.tensors import Weights
@@ -19,7 +20,9 @@ def shard(
     """FSDP2, with a unit for each module of these classes. The `precise` modules are gathered in fp32."""
     state = runtime.accelerator.state
     plugin = state.fsdp_plugin
+    model.register_forward_hook(workarounds.without_views)
     for module in map(model.get_submodule, precise):  # A unit has one dtype, and Accelerate one policy for all.
+        module.register_forward_hook(workarounds.without_views)
         fully_shard(
             module,
             mesh=state.device_mesh[tuple(state.parallelism_config.fsdp_dim_names)],

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils._pytree import tree_map_only
 
 
 def allow_fsdp_on_cpu() -> None:
@@ -187,6 +188,13 @@ def abandon_forward(root: Any) -> None:
     for state in shared.all_states:
         for part in filter(None, (state, state._fsdp_param_group)):
             part._training_state = type(part._training_state).IDLE
+
+
+def without_views(unit: nn.Module, inputs: object, output: Any) -> Any:
+    """A forward hook. FSDP2 warns of a unit that returns a view, since a change in place would lose its own hook."""
+    if not torch.is_grad_enabled():
+        return output
+    return tree_map_only(Tensor, lambda one: one if one._base is None else one.clone(), output)
 
 
 def norms_in_fp32(tensors: list[Tensor], order: float) -> tuple[Tensor, ...]:

@@ -1,9 +1,11 @@
 """Models with sound give one process's run on every layout, though the ranks' clips differ in whether they have any."""
 
 import shutil
-from functools import cache, partial
+import warnings
+from functools import cache, cached_property, partial
 from itertools import product
 from math import ceil
+from tempfile import mkdtemp
 
 import pytest
 import torch
@@ -49,34 +51,61 @@ CASES += [(name, layout, run) for name in FAMILIES for layout in LAYOUTS for run
 STEPS = 2
 
 
-@pytest.fixture(scope="module")
-def new_recipe(tiny_model, tmp_path_factory):
-    """A run on a clip with sound and a silent one. The ranks divide none of the clips' token counts."""
+class Runs:
+    """Recipes for a variant on a clip with sound and a silent one, at a size whose tokens the ranks do not divide."""
 
-    @cache
-    def base(name):
-        variant, root = Variant(name, tiny_model(name)), tmp_path_factory.mktemp(name)
+    def __init__(self, name, model, root):
+        variant = self._variant = Variant(name, model)
         height, width = variant.family.geometry.multiple
         variant.size = (49 if name.startswith("ltx") else 22, height, 3 * width)
-        recipe = variant.training_recipe(root, {"train.batches_per_step": 2, "data.cache_dir": root / "cache"})
-        for file in list((root / "data").glob("sample.*.*")):
-            shutil.copy(file, file.with_name(file.name.replace("sample", "silent")))
-        write_video(root / "data/silent.mp4", smooth_frames(variant.size, 2), variant.recipe.data.fps)
-        (root / "data/silent.txt").write_text("A mime waves")
-        (root / "stills").mkdir()
-        write_still(root / "stills/still.png", height, width, seed=3, caption="A vase")
-        return recipe, root / "stills"
+        # Attention within H3's null prompt of one token has no gradient but rounding, which Adam must not follow.
+        keys = {"train.batches_per_step": 2, "optimizer.eps": 1e-5, "data.cache_dir": root / "cache"}
+        self._root, self._recipe = root, variant.training_recipe(root, keys)
+        self._add_clip("data/silent", "A mime waves", seed=2)
 
-    def recipe(name, *layers, still=False):
-        recipe, stills = base(name)
-        keys = {"output_dir": tmp_path_factory.mktemp("run")}
-        if still:
-            (bucket,) = (one.model_dump() for one in recipe.data.buckets)
-            keys["data.buckets"] = [bucket, bucket | {"frames": 1, "width": bucket["width"] // 3}]
-            keys["data.sources"] = [str(stills.with_name("data")), str(stills)]
-        return recipe.with_overrides(keys | {key: value for layer in layers for key, value in layer.items()})
+    def recipe(self, run, layout=None, keys=None):
+        keys = RUNS[run] | (LAYOUTS[layout][2] if layout else {}) | (keys or {})
+        keys |= self._with_a_still if run == "ragged" else {}
+        return self._recipe.with_overrides(keys | {"output_dir": mkdtemp(dir=self._root)})
 
-    return recipe
+    @cached_property
+    def validation(self):
+        """The keys for two held-out clips and two prompts. Their texts differ in length, and so H3's sequences do."""
+        variant, root = self._variant, self._root
+        self._add_clip("held-out/silent", "A cloud", seed=3)
+        self._add_clip(
+            "held-out/heard", "A bell", seed=4, audio=variant.waveform, sample_rate=variant.family.audio.sample_rate
+        )
+        files = variant.write_prompt_files(root)
+        if variant.image:
+            variant.image.save(files.setdefault("image", root / "image.png"))
+        return {
+            "data.sources": [root / "data", {"path": root / "held-out", "role": "holdout"}],
+            "validation": {"steps": 2, "prompts": [{"prompt": prompt, **files} for prompt in ("A fox", "An owl")]},
+        }
+
+    @cached_property
+    def _with_a_still(self):
+        _, height, width = self._variant.size
+        (self._root / "stills").mkdir()
+        write_still(self._root / "stills/still.png", height, width // 3, seed=3, caption="A vase")
+        sizes = (self._variant.size, (1, height, width // 3))
+        buckets = [dict(zip(("frames", "height", "width"), size, strict=True)) for size in sizes]
+        return {"data.sources": [self._root / "data", self._root / "stills"], "data.buckets": buckets}
+
+    def _add_clip(self, name, caption, seed, **sound):
+        """It has the same inputs as the variant's own."""
+        stem = self._root / name
+        stem.parent.mkdir(exist_ok=True)
+        write_video(f"{stem}.mp4", smooth_frames(self._variant.size, seed), self._variant.recipe.data.fps, **sound)
+        stem.with_suffix(".txt").write_text(caption, encoding="utf-8")
+        for file in list(self._root.glob("data/sample.*.*")):
+            shutil.copy(file, f"{stem}{''.join(file.suffixes)}")
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_model, tmp_path_factory):
+    return cache(lambda name: Runs(name, tiny_model(name), tmp_path_factory.mktemp(name)))
 
 
 def look_inside(trainer, facts):
@@ -106,7 +135,9 @@ def on_each(work, cases):
 
 
 def train(recipe):
-    return observe(recipe, STEPS, look_inside)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "FSDP2-wrapped module")
+        return observe(recipe, STEPS, look_inside)
 
 
 def audio_losses(observed):
@@ -114,22 +145,20 @@ def audio_losses(observed):
 
 
 @pytest.fixture(scope="module")
-def one_process(new_recipe):
-    return cache(lambda name, run: train(new_recipe(name, RUNS[run], still=run == "ragged")))
+def one_process(runs):
+    return cache(lambda name, run: train(runs(name).recipe(run)))
 
 
 @pytest.fixture(scope="module")
-def launched(new_recipe, request):
+def launched(runs, request):
     """All the selected cases of one number of processes share a launch."""
-    selected = [item.callspec.params["case"] for item in request.session.items if "launched" in item.fixturenames]
+    tests = [item for item in request.session.items if item.path == request.path and "launched" in item.fixturenames]
+    selected = [test.callspec.params["case"] for test in tests]
 
     @cache
     def launch(processes):
         cases = {
-            (name, layout, run): (
-                LAYOUTS[layout][1],
-                new_recipe(name, RUNS[run], LAYOUTS[layout][2], still=run == "ragged"),
-            )
+            (name, layout, run): (LAYOUTS[layout][1], runs(name).recipe(run, layout))
             for name, layout, run in selected
             if LAYOUTS[layout][0] == processes
         }
@@ -171,25 +200,9 @@ def validate(recipe):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", WITH_SOUND)
-def test_ranks_sample_and_score_held_out_clips_as_one_process_does(name, new_recipe):
-    """The prompts differ in length, and so do H3's sequences."""
-
-    def recipe(keys):
-        plain = new_recipe(name)
-        (clips,), (bucket,) = plain.data.sources, plain.data.buckets
-        variant = Variant(name, plain.model.path)
-        variant.size = bucket.frames, bucket.height, bucket.width
-        held_out = shutil.copytree(clips.path, folder / "held-out", dirs_exist_ok=True)
-        files = variant.write_prompt_files(folder)
-        if variant.image:
-            variant.image.save(files.setdefault("image", folder / "image.png"))
-        prompts = [{"prompt": prompt, **files} for prompt in ("A fox", "An owl")]
-        sources = [str(clips.path), {"path": str(held_out), "role": "holdout"}]
-        return plain.with_overrides(keys | {"data.sources": sources, "validation": {"steps": 2, "prompts": prompts}})
-
-    folder = new_recipe(name).output_dir
-    alone = recipe({})
-    cases = {layout: (FSDP2, recipe(LAYOUTS[layout][2])) for layout in ("fsdp", "context")}
+def test_ranks_sample_and_score_held_out_clips_as_one_process_does(name, runs):
+    recipe = partial(runs(name).recipe, "lora", keys=runs(name).validation)
+    alone, cases = recipe(), {layout: (FSDP2, recipe(layout)) for layout in ("fsdp", "context")}
     videos, (line,) = validate(alone), validations(alone.output_dir)
     assert [sample.get("audio") for sample in line["samples"]] == [True, True], line
 
@@ -199,6 +212,7 @@ def test_ranks_sample_and_score_held_out_clips_as_one_process_does(name, new_rec
         assert found["samples"] == line["samples"]
         assert found["by_stream"] == pytest.approx(line["by_stream"], rel=1e-4)
         written = first[layout] | second[layout]
+        assert written.keys() == videos.keys() and len(videos) == 2
         assert all(difference(written[path], frames) <= 1 for path, frames in videos.items()), layout
 
 
@@ -219,16 +233,15 @@ def train_noting_dtypes(recipe):
 @pytest.mark.parametrize(
     "gpu", [pytest.param(False, id="cpu", marks=pytest.mark.full), pytest.param(True, id="gpu", marks=pytest.mark.gpu)]
 )
-def test_in_bf16_the_layers_that_the_makers_keep_in_fp32_stay_so(new_recipe, gpu):
+def test_in_bf16_the_layers_that_the_makers_keep_in_fp32_stay_so(runs, gpu):
     if gpu and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
 
-    def recipe(name, run, keys):
-        return new_recipe(name, RUNS[run], keys, {"train.precision": "bf16"})
+    def recipe(name, run, layout=None):
+        return runs(name).recipe(run, layout, {"train.precision": "bf16"})
 
-    runs = list(product(FAMILIES, ("lora", "full")))
-    expected = {one: observe(recipe(*one, {}), STEPS) for one in runs}
-    cases = {(one, layout): (FSDP2, recipe(*one, LAYOUTS[layout][2])) for one in runs for layout in ("fsdp", "context")}
+    expected = {one: observe(recipe(*one), STEPS) for one in product(FAMILIES, ("lora", "full"))}
+    cases = {(one, layout): (FSDP2, recipe(*one, layout)) for one in expected for layout in ("fsdp", "context")}
     precise = {"proj_in", "audio_proj_in", "time_embedder.linear_1", "time_embedder.linear_2"}
     precise |= {"proj_out", "audio_proj_out"}
     for rank in run_ranks(on_each, 2, train_noting_dtypes, cases, gpu=gpu, timeout=900):
