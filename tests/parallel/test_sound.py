@@ -79,9 +79,10 @@ class Runs:
         files = variant.write_prompt_files(root)
         if variant.image:
             variant.image.save(files.setdefault("image", root / "image.png"))
+        prompts = [{"prompt": prompt, **files} for prompt in ("A fox", "An owl")]
         return {
             "data.sources": [root / "data", {"path": root / "held-out", "role": "holdout"}],
-            "validation": {"steps": 2, "prompts": [{"prompt": prompt, **files} for prompt in ("A fox", "An owl")]},
+            "validation": {"steps": 2, "height": 3 * variant.size[1], "prompts": prompts},
         }
 
     @cached_property
