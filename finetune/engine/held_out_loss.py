@@ -7,17 +7,39 @@ from dataclasses import replace
 from functools import partial
 from math import fsum, isfinite, nan
 
+from finetune.config.monitoring import STREAM_LOSSES
+from finetune.config.recipe import Recipe
+from finetune.core.audio import AUDIO
 from finetune.core.communicator import StopRequested
-from finetune.data import BatchSampler
+from finetune.data import BatchSampler, Survey
+from finetune.data.sounds import find_verdicts
 from finetune.engine.losses import Losses
 from finetune.engine.plan import Update, build_update
 from finetune.engine.run import Run
-from finetune.families.base import Denoiser
+from finetune.errors import UserError
+from finetune.families.base import Denoiser, Family
 from finetune.methods.method import Method
 
 log = logging.getLogger(__name__)
 
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the held-out loss, as shares of the range that a denoiser serves
+
+
+def check_held_out_sound(recipe: Recipe, family: Family, found: Survey) -> None:
+    """Refuse a `validation.best` that no step would get, and say so if the sound would go unmeasured."""
+    best = recipe.validation.best
+    if not (family.audio and family.trains_audio):
+        if best in STREAM_LOSSES:
+            raise UserError(f"`validation.best` is {best}, but this run trains no sound. Set it to `loss`.")
+        return
+    verdicts = find_verdicts(found.holdout, family.audio, found.cache_dir, found.settings.workers)
+    if any(verdict.reason is None for verdict in verdicts.values()):
+        return
+    remedy = "Hold out a clip with sound, in a source with `role: holdout`."
+    if STREAM_LOSSES.get(best) == AUDIO:
+        raise UserError(f"`validation.best` is {best}, but no held-out clip has sound. {remedy}")
+    if found.holdout:
+        log.warning("No held-out clip has sound, so the held-out loss is the picture's alone. %s", remedy)
 
 
 def held_out_losses(run: Run, stop: Callable[[], bool]) -> tuple[dict[str, float], dict[str, float]]:

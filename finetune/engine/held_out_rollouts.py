@@ -18,6 +18,7 @@ from finetune.core.batch import Tensors
 from finetune.data import Sample
 from finetune.data.attachments import decode_attachments
 from finetune.data.decoding import Request, decode
+from finetune.data.sounds import decode_sounds
 from finetune.data.texts import text_of
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import Generate, cached_text, sound_entry, write_inputs
@@ -97,9 +98,11 @@ class HeldOutRollout:
             return {}
         (file, truth), fps = run.folder.rollout_videos(step, self.index), frame_rate(run.recipe.data, run.family)
         write_video(file, made.frames, fps, audio=made.audio, sample_rate=made.sample_rate)
-        write_video(truth, real, fps)
+        audio, sample_rate = self._real_sound()
+        write_video(truth, real, fps, audio=audio, sample_rate=sample_rate)
         inputs = {name: pixels.numpy() for name, pixels in request.inputs.items()}
         outcome = {"file": run.folder.relative(file), "truth": run.folder.relative(truth)} | sound_entry(made)
+        outcome |= {} if audio is None else {"truth_audio": True}
         return outcome | write_inputs(run, f"rollout-{self.index:02d}", inputs) | self._score(made.frames.numpy(), real)
 
     def _real_frames(self) -> np.ndarray:
@@ -108,6 +111,14 @@ class HeldOutRollout:
         if isinstance(frames, str):
             raise UserError(f"{self.sample.path} can no longer be read: {frames}.")
         return frames.pixels
+
+    def _real_sound(self) -> tuple[np.ndarray | None, int | None]:
+        """As the audio encoder got it, with its rate. Both are None where it trained no sound."""
+        if audio := self.run.cache.audio:
+            ((_, _, sound),) = decode_sounds([self.sample], audio, self.run.recipe.data.workers)
+            if sound:
+                return sound.waveform, audio.sample_rate
+        return None, None
 
     def _request(self, real: np.ndarray) -> SampleRequest:
         run, sample = self.run, self.sample

@@ -12,7 +12,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.pictures import Text
 from finetune.data import Survey
 from finetune.engine.drift import Drift, drift_clips
-from finetune.engine.held_out_loss import held_out_losses, levels_of
+from finetune.engine.held_out_loss import check_held_out_sound, held_out_losses, levels_of
 from finetune.engine.held_out_rollouts import HeldOutRollout, check_rollouts, clips_to_roll_out, mean_scores
 from finetune.engine.run import Run
 from finetune.engine.sample_videos import PromptVideo, VideoJob, VideoSampler
@@ -37,6 +37,7 @@ def validation_prompts(recipe: Recipe, family: Family, found: Survey) -> list[Te
 def check_validation(recipe: Recipe, family: Family, runtime: Runtime, found: Survey) -> None:
     """Refuse, before weights load, what could not be validated or logged."""
     runtime.comm.first(lambda: check_trackers(recipe.logging.trackers))
+    runtime.comm.first(lambda: check_held_out_sound(recipe, family, found))
     drift_clips(recipe, found)
     if recipe.validation.rollouts:
         runtime.comm.first(lambda: check_rollouts(recipe, family, found.holdout))
