@@ -46,6 +46,7 @@ def follow(variant, caption):
             if (model := getattr(stock, name, None)) is not None:
                 hook = _answer_with_target(variant, caption, name, trace)
                 stack.enter_context(model.register_forward_hook(hook, with_kwargs=True))
+        stack.enter_context(variant.contract.recorded())
         # Some pipelines sample the image's posterior, and others take its mode.
         if not variant.contract.seeds_pictures:
             stack.enter_context(patch.object(DiagonalGaussianDistribution, "sample", lambda self, *_, **__: self.mean))

@@ -125,6 +125,7 @@ def request_for(variant):
         seed=3,
         image=variant.image,
         last_image=variant.last_image,
+        known=variant.contract.known(variant),
         inputs=variant.sampling_inputs,
     )
 

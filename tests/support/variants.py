@@ -92,7 +92,7 @@ class Variant:
     @property
     def last_image(self):
         takes = self.family.takes_last_image and self.recipe.objective.last_frame
-        return as_images(self.frames)[-1] if takes else None
+        return as_images(self.frames)[self.contract.last_image] if takes else None
 
     @cached_property
     def inputs(self):

@@ -10,21 +10,19 @@ from typing import Any, ClassVar
 import torch
 from diffusers import LTX2ConditionPipeline, LTX2InContextPipeline
 from diffusers.pipelines.ltx2 import utils as stock
-from diffusers.video_processor import VideoProcessor
-from PIL import Image
 from torch import Tensor, nn
 
 from finetune.config.model import ModelSettings
 from finetune.config.objective import FURTHER_FRAMES, ObjectiveSettings
 from finetune.config.recipe import Recipe
 from finetune.core.audio import AUDIO, AudioGeometry
-from finetune.core.batch import KEYFRAMES, VIDEO, Batch, StreamSpec, Tensors
+from finetune.core.batch import KEYFRAMES, VIDEO, Batch, Tensors
 from finetune.core.geometry import Geometry, Size
 from finetune.core.splits import ContextSplit
 from finetune.errors import UserError
 from finetune.families.base import Family, Licence, Parts
-from finetune.families.ltx2 import context, sampling, tokens
-from finetune.families.ltx2.checkpoints import choose_denoiser
+from finetune.families.ltx2 import context, references, sampling, tokens
+from finetune.families.ltx2.checkpoints import choose_denoiser, is_25
 from finetune.families.ltx2.masks import HEARS, add_masks
 from finetune.families.ltx2.mel import log_mel
 from finetune.families.parts.frame_levels import require_first_frame
@@ -34,7 +32,6 @@ from finetune.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
-_REFERENCE = re.compile(r"control|reference(?:_(\d+))?")  # the `data.inputs` that go into the context
 _SOUND_PART = re.compile(r"audio|a2v|av_cross")  # in the name of all that the picture alone does not use
 
 
@@ -63,7 +60,7 @@ class LTX2(Family):
     negative_prompt = stock.DEFAULT_NEGATIVE_PROMPT
 
     def __init__(self, source: ModelSource, settings: ModelSettings) -> None:
-        source.leave_out("prompt_enhancer", "duration_head", "diffusion_decoder")
+        source.leave_out("prompt_enhancer", "processor", "duration_head", "diffusion_decoder")
         self.distilled = choose_denoiser(source, settings)
         super().__init__(source, settings)
         vae, audio_vae, self._config = map(source.config, ("vae", "audio_vae", "transformer"))
@@ -122,21 +119,10 @@ class LTX2(Family):
         elif any(getattr(objective, name) for name in FURTHER_FRAMES):
             self.pipeline_class = LTX2ConditionPipeline
 
-    def _declare(self, inputs: dict[str, Any]) -> None:
-        places = {
-            name: (name != "control", int(match[1] or 0)) for name in inputs if (match := _REFERENCE.fullmatch(name))
-        }
-        names = sorted(places, key=places.__getitem__)
+    def _declare(self, inputs: Mapping[str, str]) -> None:
         downscale = self.settings.reference_downscale
-        if downscale > 1 and not names:
-            raise UserError(
-                "`model.reference_downscale` is for a `control` or a `reference` in `data.inputs`, and this recipe has "
-                "neither. Declare one, or remove the key."
-            )
-        self.streams = {
-            name: StreamSpec(aligned=inputs[name] == "aligned", optional=True, downscale=downscale) for name in names
-        }
-        self.pipeline_inputs = dict.fromkeys(names, "reference_conditions")
+        self.streams = references.streams(inputs, downscale)
+        self.pipeline_inputs = dict.fromkeys(self.streams, "reference_conditions")
         # The pipeline's shift counts every token. A free reference's length is not known from the clip's.
         growth = 1 + sum(spec.aligned for spec in self.streams.values()) / downscale**2
         self.process = replace(self.process, shift=lambda count: self._shift(round(count * growth)))
@@ -172,16 +158,10 @@ class LTX2(Family):
         return {"tiling": self.tile_vae, "stills": self._stills, "downscale": self.settings.reference_downscale}
 
     def encode_input(self, encode: Callable[[Tensor], Tensors], name: str, pixels: Tensors) -> Tensors:
-        """The stock pipeline shrinks a reference as PIL images, and takes the mode of its posterior."""
+        """The stock pipeline takes the mode of a reference's posterior."""
         if name not in self.streams:
             return super().encode_input(encode, name, pixels)
-        own = pixels[name]
-        if (downscale := self.settings.reference_downscale) > 1:
-            frames = (127.5 * (own + 1)).round().byte().permute(1, 2, 3, 0).cpu().numpy()
-            height, width = (side // downscale for side in own.shape[2:])
-            processor = VideoProcessor(vae_scale_factor=self.geometry.space, resample="bilinear")
-            own = processor.preprocess_video(list(map(Image.fromarray, frames)), height, width, resize_mode="crop")[0]
-        return {"mean": encode(own)["mean"]}
+        return {"mean": encode(references.shrunk(pixels[name], self.settings.reference_downscale))["mean"]}
 
     def encode_audio(self, parts: Parts, waveform: Tensor, latents: int) -> Tensor:
         """The encoder can give one latent more than the pipeline counts. Each band of a channel has its statistics."""
@@ -316,13 +296,9 @@ class LTX2(Family):
         arguments = self.call_size((request.frames, request.height, request.width)) | self._call_settings(
             request.guidance
         )
-        for prefix, text in (("", request.text), ("negative_", request.negative)):
-            embeds = torch.cat([text["prompt_embeds"], text["audio_prompt_embeds"]], dim=-1)
-            embeds = embeds[None].to(pipeline.vae.device, pipeline.vae.dtype)
-            arguments[f"{prefix}prompt_embeds"] = embeds
-            arguments[f"{prefix}prompt_attention_mask"] = torch.ones_like(embeds[..., 0], dtype=torch.int64)
+        arguments |= sampling.text_arguments(request, pipeline.vae.device, pipeline.vae.dtype)
         # Left to the pipeline, it would depend on the text encoder, which is not loaded.
-        crf = stock.DEFAULT_IMAGE_CRF if self._config["ff_bias"] else stock.LTX2_5_IMAGE_CRF
+        crf = stock.LTX2_5_IMAGE_CRF if is_25(self.source) else stock.DEFAULT_IMAGE_CRF
         if isinstance(pipeline, LTX2ConditionPipeline | LTX2InContextPipeline):
             arguments["conditions"] = sampling.frame_conditions(request, self.geometry, crf)
         elif request.image is not None:
@@ -333,8 +309,7 @@ class LTX2(Family):
         return arguments | self.call_schedule(request.steps, request.shift) | {"generator": generator}
 
     def call_schedule(self, steps: int, shift: float | None) -> dict[str, Any]:
-        fixed_levels = self.distilled and not self.source.config("scheduler")["use_dynamic_shifting"] and shift is None
-        if fixed_levels and steps == len(stock.DISTILLED_SIGMA_VALUES):
+        if self.distilled and shift is None and steps == len(stock.DISTILLED_SIGMA_VALUES):
             return {"num_inference_steps": steps, "sigmas": stock.DISTILLED_SIGMA_VALUES}
         return super().call_schedule(steps, shift)
 
@@ -342,10 +317,8 @@ class LTX2(Family):
         return self.generate_with_audio(pipeline, request).frames
 
     def generate_with_audio(self, pipeline: Any, request: SampleRequest) -> Generated:
-        kind = self.pipeline_class
-        further = request.known or request.last_image is not None or (request.image is not None and self.task == "t2v")
-        if further and not self.streams:
-            kind = LTX2ConditionPipeline
+        later_frames = request.known or request.last_image is not None
+        kind = LTX2ConditionPipeline if later_frames and not self.streams else self.pipeline_class
         pipeline = sampling.around_cached_text(pipeline, kind, self._text_widths[0])
         pipeline.scheduler = shifted_scheduler(pipeline.scheduler, request.shift)
         video, audio = pipeline(**self.call_arguments(pipeline, request), output_type="pt", return_dict=False)

@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from diffusers.pipelines.ltx2 import LTX2ReferenceCondition, LTX2VideoCondition
 from PIL import Image
 from torch import Tensor
 
+from finetune.core.batch import Tensors
 from finetune.core.geometry import Geometry
 from finetune.families.requests import SampleRequest
 
@@ -38,6 +40,16 @@ def frame_conditions(request: SampleRequest, geometry: Geometry, crf: int) -> li
 
 def reference_conditions(request: SampleRequest, names: Sequence[str]) -> list[LTX2ReferenceCondition]:
     return [LTX2ReferenceCondition(_images(request.inputs[name])) for name in names if name in request.inputs]
+
+
+def text_arguments(request: SampleRequest, device: torch.device, dtype: torch.dtype) -> Tensors:
+    """As a pipeline from `around_cached_text` takes them."""
+    arguments = {}
+    for prefix, text in (("", request.text), ("negative_", request.negative)):
+        embeds = torch.cat([text["prompt_embeds"], text["audio_prompt_embeds"]], dim=-1)[None].to(device, dtype)
+        arguments[f"{prefix}prompt_embeds"] = embeds
+        arguments[f"{prefix}prompt_attention_mask"] = torch.ones_like(embeds[..., 0], dtype=torch.int64)
+    return arguments
 
 
 def around_cached_text(pipeline: Any, kind: type, video_width: int) -> Any:

@@ -17,6 +17,9 @@ class Contract:
     call: dict = field(default_factory=dict)  # more arguments of its call, to make it feed the denoiser as we train it
     arguments: Callable | None = None  # (variant) -> the arguments that give its call the variant's conditions
     conditions: Callable | None = None  # (variant, caption) -> more of a batch's conditions, or others
+    known: Callable = lambda variant: {}  # the frames between the first and the last that it is given, by number
+    last_image: int = -1  # the frame of the clip that stands where its call puts a last image
+    recorded: Callable = nullcontext  # returns a context in which its call feeds the denoiser as we train it
     extra_steps: int = 0  # by how many `num_inference_steps` exceeds the denoiser's calls
     pixels: Callable = lambda pixels: pixels  # from [-1, 1] to what the stock VAE takes
     sound: Callable | None = None  # (stock pipeline, waveform) -> the latents that its audio VAE decodes, time third

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -7,7 +8,9 @@ from diffusers import (
     AutoencoderKLLTX2Audio,
     AutoencoderKLLTX2Video,
     FlowMatchEulerDiscreteScheduler,
+    LTX2ConditionPipeline,
     LTX2ImageToVideoPipeline,
+    LTX2InContextPipeline,
     LTX2Pipeline,
     LTX2VideoTransformer3DModel,
 )
@@ -195,22 +198,32 @@ def images(frames):
     return [Image.fromarray(frame) for frame in frames.numpy()]
 
 
-def given_frames(*keyframes):
-    """The fields of a contract whose clip is given its first frame and these latent frames."""
+def given_frames(kind, *keyframes, **fields):
+    """The contract of a variant that is given these later latent frames, each as the frame that it opens with."""
 
-    def conditions(variant, crf):
-        first = {0: 0} if variant.recipe.objective.first_frame else {}
-        places = first | {latent: 8 * latent - 7 for latent in keyframes}
-        return [LTX2VideoCondition(images(variant.frames)[at], latent, crf=crf) for latent, at in places.items()]
+    def last(variant):
+        return variant.size[0] // 8
 
-    def arguments(variant, crf=None):
-        references = [LTX2ReferenceCondition(images(frames)) for frames in variant.inputs.values()]
-        return {"conditions": conditions(variant, crf), "reference_conditions": references}
+    def arguments(variant):
+        frames = images(variant.frames)
+        stills = {0: variant.image} | {at: frames[8 * at - 7] for at in keyframes}
+        return {
+            "conditions": [LTX2VideoCondition(still, at) for at, still in stills.items() if still],
+            "reference_conditions": [LTX2ReferenceCondition(images(one)) for one in variant.inputs.values()],
+        }
+
+    def known(variant):
+        return {8 * at - 7: variant.frames[8 * at - 7][None] for at in keyframes if at != last(variant)}
 
     def chosen(variant, caption):
-        return {"keyframes": torch.tensor([latent in keyframes for latent in range(variant.media["mean"].shape[1])])}
+        return {"keyframes": torch.tensor([at in keyframes for at in range(last(variant) + 1)])}
 
-    return {"arguments": arguments, "conditions": chosen}
+    def without_h264():
+        """Training is given a still as it is, which in a call takes `crf=0` on each condition."""
+        return patch(f"{kind.__module__}.resolve_default_image_crf", return_value=0)
+
+    given = {"arguments": arguments, "known": known, "conditions": chosen, "recorded": without_h264}
+    return contract(kind, last_image=-8, **given, **fields)
 
 
 @contract()
@@ -231,6 +244,35 @@ def v25():
 @contract(LTX2ImageToVideoPipeline, {"image_crf": 0}, recipe={"model.task": "i2v", "data.fps": 30})
 def i2v():
     return v20()
+
+
+@given_frames(LTX2ConditionPipeline, 2, recipe={"model.task": "i2v", "objective.last_frame": 1.0})
+def flf2v():
+    return v23()
+
+
+@given_frames(
+    LTX2ConditionPipeline,
+    *(1, 3, 4),
+    recipe={"objective.keyframes": 0.8, "objective.last_frame": 0.5},
+    size=(33, 64, 96),
+    respelled=("video_self_attention_mask",),
+)
+def keyframes():
+    return v25()
+
+
+@given_frames(
+    LTX2InContextPipeline,
+    recipe={
+        "model.task": "i2v",
+        "model.reference_downscale": 2,
+        "data.inputs": {"control": "aligned", "reference": "free"},
+    },
+    size=(17, 64, 128),
+)
+def in_context():
+    return v23()
 
 
 def released_connectors(layers, video, audio, **config):
