@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from math import ceil
 from pathlib import Path
+from textwrap import wrap
 from typing import TYPE_CHECKING, Any
 
 from finetune.cli.plan_idle import idle_text, plan_idle
@@ -82,11 +83,14 @@ class Plan:
             "idle": self._idle and self._idle._asdict(),
             "download": self._download and asdict(self._download) | {"folder": str(self._download.folder)},
             "memory": self._memory,
+            "licence": self._family.licence and asdict(self._family.licence),
         }
 
     def as_text(self) -> str:
         sections = (self._buckets, self._sources, self._facts, self._levels_text, self._memory_text)
         parts = [section() for section in sections] if self.survey.samples else []
+        if licence := self._family.licence:
+            parts.append(_listed("Licence", [*wrap(licence.note, 100), licence.link]))
         parts.append(_listed(f"Skipped ({len(self.survey.skipped):,})", map(": ".join, self.survey.skipped)))
         parts.append(_listed("Warnings", self._warnings()))
         return "\n\n".join(filter(None, parts))

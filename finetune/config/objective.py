@@ -45,7 +45,7 @@ class ObjectiveSettings(Section):
     timesteps: Literal["uniform", "logit_normal"] = key(
         "logit_normal",
         "Timestep sampling: the distribution of the noise levels, before the shift.",
-        unset="`logit_normal`; `uniform` for CogVideoX and SkyReels",
+        unset="`logit_normal`; `uniform` for CogVideoX, SkyReels and MiniMax H3",
     )
     logit_mean: float = key(
         0.0, "For `logit_normal`, the mean of the noise levels' logits, before the shift.", ge=-100, le=100
@@ -55,7 +55,7 @@ class ObjectiveSettings(Section):
         None,
         "The timestep shift (flow shift). Higher values train more at high noise, which teaches composition and "
         "motion.",
-        unset="the model's",
+        unset="the model's; `8` for MiniMax H3",
         ge=MIN_SHIFT,
         le=MAX_SHIFT,
     )

@@ -26,10 +26,10 @@ def planned_rounds(
     """The passes of the first steps, in lists of those that the data ranks run at the same time."""
     count, chunks = int(recipe.train.batches_per_step), recipe.objective.chunks
     truncate = chunks is not None and recipe.parallel.frame_sync == "truncate"
-    denoiser, singly, rounds = family.denoisers[0], not family.takes_batches, []
+    rounds = []
     for step in range(steps):
         batches = sampler.batches(step * count, count)
-        update = build_update(step + 1, batches, denoiser, "any", family.geometry, truncate=truncate, singly=singly)
+        update = build_update(step + 1, batches, family.denoisers[0], "any", family, truncate=truncate)
         shares = share_out(update.slots, chunks, layout.data_ranks, layout.group_size)
         rounds += [list(passes) for groups in zip(*shares, strict=True) for passes in zip(*groups, strict=True)]
     return rounds

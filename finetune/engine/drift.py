@@ -82,8 +82,7 @@ class Drift:
         """By denoiser, level, clip, chunk and stream."""
         run, own = self._run, {}
         for denoiser in run.family.denoisers:
-            geometry, singly = run.family.geometry, not run.family.takes_batches
-            update = build_update(0, self.clips, denoiser, run.roles.first, geometry, singly=singly)
+            update = build_update(0, self.clips, denoiser, run.roles.first, run.family)
             switch = run.roles.models[denoiser.name][run.roles.first].switch
             for level in levels_of(denoiser)[::2]:
                 # Of pipeline stages only the last calls the method, and it may have no adapter.

@@ -56,8 +56,7 @@ def held_out_losses(run: Run, stop: Callable[[], bool]) -> tuple[dict[str, float
     means, by_stream, faulty = {}, defaultdict(list), set()
     for denoiser in run.family.denoisers:
         # Step 0 is no update's, so its draws are validation's own, and the same every time.
-        geometry, singly = run.family.geometry, not run.family.takes_batches
-        update = build_update(0, batches, denoiser, run.roles.first, geometry, singly=singly)
+        update = build_update(0, batches, denoiser, run.roles.first, run.family)
         for level in levels_of(denoiser):
             losses = evaluate(run, Method(), update, level, stop)
             each = [loss for _, loss in sorted(losses.by_position.items())]

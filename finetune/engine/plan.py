@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from math import ceil, prod
 
 from finetune.config.objective import ChunkSettings
-from finetune.core.geometry import Geometry, Size
+from finetune.core.geometry import Size
 from finetune.data import MicroBatch, Sample
-from finetune.families.base import Denoiser
+from finetune.families.base import Denoiser, Family
 from finetune.objectives.chunks import Chunk, chunks_of
 
 
@@ -59,19 +59,13 @@ class Update:
 
 
 def build_update(
-    step: int,
-    batches: Iterable[MicroBatch],
-    denoiser: Denoiser,
-    role: str,
-    geometry: Geometry,
-    *,
-    truncate: bool = False,
-    singly: bool = False,
+    step: int, batches: Iterable[MicroBatch], denoiser: Denoiser, role: str, family: Family, *, truncate: bool = False
 ) -> Update:
-    """With `singly`, each sample is a micro-batch of its own. It keeps its position, and so its draws."""
+    """Where the family takes no batches, each sample is a micro-batch. It keeps its position, and so its draws."""
+    geometry = family.geometry
     slots, count = [], 0
     for batch in batches:
-        for samples in [[sample] for sample in batch.samples] if singly else [list(batch.samples)]:
+        for samples in [batch.samples] if family.takes_batches else [(sample,) for sample in batch.samples]:
             positions = tuple(range(count, count + len(samples)))
             count += len(samples)
             slots.append(Slot(tuple(samples), positions, geometry.latent_size(batch.bucket.size)))

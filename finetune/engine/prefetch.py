@@ -41,8 +41,7 @@ class Prefetcher:
             raise UserError(f"The method's `turn` gives step {step} to {role!r}. It must be {' or '.join(trained)}.")
         batches = self._sampler.batches(position, self.batches_per_step, first_epoch)
         truncate = self._builder.settings.chunks is not None and self._runtime.settings.frame_sync == "truncate"
-        denoiser, singly = whose_turn(family.denoisers, step), not family.takes_batches
-        return build_update(step, batches, denoiser, role, family.geometry, truncate=truncate, singly=singly)
+        return build_update(step, batches, whose_turn(family.denoisers, step), role, family, truncate=truncate)
 
     def work(self, update: Update, *, level: float | None = None) -> Groups:
         """This rank's share of any update. A fixed `level` is for the held-out loss, which no method changes."""

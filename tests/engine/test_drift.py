@@ -28,7 +28,7 @@ def by_the_equation(trainer):
     run, found = trainer._live.run, []
     base = WanTransformer3DModel.from_pretrained(run.recipe.model.path, subfolder="transformer")
     clips = drift.drift_clips(run.recipe, run.cache.survey)
-    update = build_update(0, clips, run.family.denoisers[0], "student", run.family.geometry)
+    update = build_update(0, clips, run.family.denoisers[0], "student", run.family)
     for level in (0.1, 0.5, 0.9):
         for (item,) in run.prefetcher.work(update, level=level):
             inputs = item.batch.noisy, torch.tensor([1000 * level]), item.batch.conditions["prompt_embeds"]

@@ -12,6 +12,7 @@ from finetune.families.base import Denoiser
 from finetune.objectives.chunks import chunks_of
 
 GEOMETRY = Geometry(channels=4, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
+FAMILY = SimpleNamespace(geometry=GEOMETRY, takes_batches=True)
 chunkings = st.none() | st.builds(ChunkSettings, frames=st.integers(1, 4), context=st.integers(0, 4))
 
 
@@ -28,7 +29,7 @@ updates = st.lists(
 
 @given(updates, chunkings, st.integers(1, 6), st.sampled_from([1, 2, 8]))
 def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chunks, ranks, group_size):
-    plan = build_update(1, batches, Denoiser(), "student", GEOMETRY)
+    plan = build_update(1, batches, Denoiser(), "student", FAMILY)
     shares = share_out(plan.slots, chunks, ranks, group_size)
 
     assert len({tuple(map(len, share)) for share in shares}) == 1
@@ -51,7 +52,7 @@ def test_ranks_make_equal_forward_counts_and_score_every_frame_once(batches, chu
 
 @given(updates)
 def test_truncation_cuts_to_the_shortest_clip_that_is_not_a_still(batches):
-    plan = build_update(1, batches, Denoiser(), "student", GEOMETRY, truncate=True)
+    plan = build_update(1, batches, Denoiser(), "student", FAMILY, truncate=True)
     frames = [batch.bucket.frames for batch in batches]
     shortest = min((count for count in frames if count > 1), default=1)
     assert [4 * slot.size[0] - 3 for slot in plan.slots] == [min(count, shortest) for count in frames]
