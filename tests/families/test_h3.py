@@ -131,10 +131,12 @@ def test_references_keep_their_shapes_in_training_and_sampling(on_gpu, recipe, v
     prompted, null = (stock_call(variants("h3-ref").stock, one, references=references) for one in ("a fox", ""))
 
     sampling = {"prompts": ["a fox"], "steps": 1, "inputs": dict(reversed(files.items()))}
-    trainer = Trainer(recipe.with_overrides(TWO_REFERENCES | {"validation": sampling, "data.caption_dropout": 0}))
-    calls, _ = record_calls(trainer.models["transformer_ref"])
-    trainer.fit()
-    assert list(trainer.models) == ["transformer_ref"]
+    with Trainer(
+        recipe.with_overrides(TWO_REFERENCES | {"validation": sampling, "data.caption_dropout": 0})
+    ) as trainer:
+        assert list(trainer.models) == ["transformer_ref"]
+        calls, _ = record_calls(trainer.model)
+        trainer.fit()
     # A sample before training, the update's two passes, and a sample after it.
     for ours, stock in zip(calls, (prompted, null, prompted, prompted), strict=True):
         assert_same_conditions(ours, stock)

@@ -25,9 +25,11 @@ def released_folder(tiny_model, tmp_path_factory):
 
 
 @cache
-def module_kinds(folder, name):
+def module_kinds(folder, task, name):
     with torch.device("meta"):
-        model = load_family(Recipe(output_dir="unused", model={"path": folder}).model).build_denoiser(name)
+        model = load_family(Recipe(output_dir="unused", model={"path": folder, "task": task}).model).build_denoiser(
+            name
+        )
     return {name: type(module) for name, module in model.named_modules()}, sum(p.numel() for p in model.parameters())
 
 
@@ -56,7 +58,7 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     assert not geometry.native or all(geometry.native.holds(bucket.size) for bucket in buckets)
 
     for denoiser in family.denoisers:
-        kinds, parameters = module_kinds(folder, denoiser.name)
+        kinds, parameters = module_kinds(folder, family.task, denoiser.name)
         assert parameters / 1e9 == pytest.approx(released.billions, abs=1e-3)
         for target in (recipe.lora and recipe.lora.targets) or family.lora_targets:
             assert {kinds[module] for module in matching(kinds, target)} == {torch.nn.Linear}, target

@@ -1,6 +1,7 @@
 """MiniMax H3: from text, from a first and a last frame, or from reference pictures."""
 
 import re
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from math import prod
 from typing import Any, ClassVar
@@ -139,7 +140,9 @@ class H3(Family):
     def load_component(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
         if name == "processor":
             return text.Processor(self.source.location(name), self.tokenizer)
-        component = super().load_component(name, device, dtype)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.nn.utils.weight_norm` is deprecated")  # the audio VAE's
+            component = super().load_component(name, device, dtype)
         if name == "vae" and not self.tile_vae:
             component.disable_tiling()
         return component
