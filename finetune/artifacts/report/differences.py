@@ -12,6 +12,7 @@ from finetune.errors import UserError
 _MEASURE = (
     "seed",
     "model.experts",
+    "model.helpers.training",
     "data.buckets",
     "data.frames",
     "data.resolution",
@@ -20,6 +21,7 @@ _MEASURE = (
     "data.inputs",
     "objective.chunks",
     "objective.first_frame",
+    "objective.guidance",
     "objective.last_frame",
     "objective.level_range",
 )
@@ -54,11 +56,11 @@ def unlike_measures(runs: Sequence[History]) -> list[str]:
 
 
 def _flat(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Keys that are unset are left out, as a recipe from an earlier release lacks them."""
+    """Keys that are unset or empty are left out, as a recipe from an earlier release lacks them."""
     for name, value in keys.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{name}.")
-        elif value is not None:
+        elif value not in (None, []):
             yield (
                 f"{prefix}{name}",
                 value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),

@@ -89,3 +89,15 @@ def test_a_run_with_sound_is_said_not_to_compare_with_one_without(runs, tmp_path
     assert "whether sound is trained" in unlike_measures(list(histories.values()))
     curves = {chart.title: [curve.name for curve in chart.curves] for chart in comparison_charts(histories)}
     assert curves["Held-out loss, audio"] == curves["Training loss, audio"] == ["sound"]
+
+
+def test_built_in_guidance_and_training_helpers_change_what_the_held_out_loss_measures(tmp_path):
+    def history(name, **recipe):
+        write_lines(make_sound_run(tmp_path / name) / "recipe.yaml", [recipe])
+        return History(tmp_path / name)
+
+    earlier = history("earlier", seed=0)
+    sampled = history("sampled", seed=0, model={"helpers": {"training": [], "samples": [{"path": "turbo"}]}})
+    helped = history("helped", seed=0, model={"helpers": {"training": [{"path": "a"}]}}, objective={"guidance": 3})
+    assert unlike_measures([earlier, sampled]) == []
+    assert unlike_measures([earlier, helped]) == ["model.helpers.training", "objective.guidance"]
