@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from itertools import starmap
 from math import ceil
 from pathlib import Path
 from textwrap import wrap
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from finetune.cli.plan_idle import idle_text, plan_idle
 from finetune.cli.plan_levels import level_spreads, level_table
 from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
+from finetune.cli.plan_sound import sound_lists
 from finetune.cli.plan_start import PlannedStart
 from finetune.config.recipe import Recipe
 from finetune.data import Sample, survey
@@ -20,6 +22,7 @@ from finetune.data.notices import caption_notices, frame_checks
 from finetune.data.preview import Previews, write_previews
 from finetune.data.sample import Attachment
 from finetune.data.scan import remember_failures
+from finetune.data.sound_notices import SoundChecks
 from finetune.engine.epochs import planned_steps
 from finetune.errors import UserError, counted
 from finetune.families.cost import cost_of
@@ -59,6 +62,8 @@ class Plan:
         self._windows = WindowChecks(
             self.survey.distinct, recipe.cache_dir, recipe.data.workers, thorough=bool(preview)
         )
+        self._sounds = SoundChecks(self.survey, family.audio) if family.audio and family.trains_audio else None
+        self._sound = self._sounds and self._sounds.summary(reasons=False)
         if self._sheet:
             write_sheet(self._sheet, self.survey, self._sheet_notes)
         self._cache_size = estimate_size(self.survey, family)
@@ -91,6 +96,8 @@ class Plan:
         parts = [section() for section in sections] if self.survey.samples else []
         if licence := self._family.licence:
             parts.append(_listed("Licence", [*wrap(licence.note, 100), licence.link]))
+        if self._sounds:
+            parts += starmap(_listed, sound_lists(self.survey.distinct, self._sounds).items())
         parts.append(_listed(f"Skipped ({len(self.survey.skipped):,})", map(": ".join, self.survey.skipped)))
         parts.append(_listed("Warnings", self._warnings()))
         return "\n\n".join(filter(None, parts))
@@ -106,17 +113,25 @@ class Plan:
             "bucket": sample.bucket.size,
             "preview": self._preview(sample.pixel_key),
             "notes": self._notes(sample),
+            **self._described_sound(sample),
             "masked": sample.mask is not None,
             "mask_preview": sample.mask and self._preview(sample.attachment_key(sample.mask)),
             "inputs": {one.name: self._described_input(sample, one) for one in sample.inputs},
         }
 
     def _notes(self, sample: Sample) -> list[str]:
-        return [what for what, holds in self._checks.items() if holds(sample)] + self._windows.notes(sample)
+        notes = [what for what, holds in self._checks.items() if holds(sample)] + self._windows.notes(sample)
+        return notes + (self._sounds.notes(sample) if self._sounds else [])
 
     def _sheet_notes(self, sample: Sample) -> list[str]:
         lost = max(map(self._family.tokens_cut, sample.captions))
         return self._notes(sample) + ([f"the tokenizer cuts the caption by {counted(lost, 'token')}"] if lost else [])
+
+    def _described_sound(self, sample: Sample) -> dict[str, Any]:
+        if self._sounds is None:
+            return {}
+        reason = self._sounds.verdict(sample).reason
+        return {"sound": reason is None, "no_sound_because": reason}
 
     def _described_input(self, sample: Sample, attachment: Attachment) -> dict[str, Any]:
         return {
@@ -160,6 +175,7 @@ class Plan:
             "Helpers": str(self._recipe.model.helpers),
             "Guidance": objective.guided and f"{objective.guidance:g}, built in and kept by a second forward pass",
             "Held out": self.survey.holdout and self._held_out(),
+            "Sound": self._sound.text if self._sound else self._family.audio and "not trained (`data.audio: false`)",
             "Masks": masked and f"on {masked:,} of {len(self.survey.samples):,} samples",
             "Inputs": ", ".join(map(self._input_text, self._recipe.data.inputs)),
             "Download": self._download and _download_text(self._download),
@@ -211,6 +227,7 @@ class Plan:
     def _warnings(self) -> list[str]:
         warnings = self._start.warnings + self.survey.warnings + self._windows.warnings()
         warnings += caption_notices(self.survey.distinct, self._family.tokens_cut)
+        warnings += self._sound.warnings if self._sound else []
         needed, taken, free = self._cache_size
         if needed > taken + free:
             warnings.append(f"The cache needs about {_size(needed)}, but {_size(free)} is free; set `data.cache_dir`")

@@ -11,6 +11,7 @@ from finetune.config.recipe import Recipe
 from finetune.data import BatchSampler, Cache
 from finetune.data.file_index import FileIndex, key_of
 from finetune.data.notices import caption_notices
+from finetune.data.sound_notices import sound_summary
 from finetune.engine.attention import AttentionChoice
 from finetune.engine.batching import planned_rounds
 from finetune.engine.context import ContextChoice
@@ -54,6 +55,7 @@ def summarize(
     # Only rank 0 shows and writes these lists, which may be long.
     skipped = survey.skipped if runtime.is_main else []
     held_out = sorted({sample.path for sample in survey.holdout}) if runtime.is_main else []
+    sound = sound_summary(cache) if runtime.is_main else None
     geometry, train = family.geometry, recipe.train
     counts = survey.samples.buckets
     buckets = sorted(counts, key=lambda bucket: bucket.size, reverse=True)
@@ -90,6 +92,7 @@ def summarize(
             ("Bucket", f"{_bucket(**facts)}; {choices.checkpointing.describe(bucket)}")
             for bucket, facts in zip(buckets, summary["buckets"], strict=True)
         ),
+        ("Sound", sound and sound.text),
         ("Held out", _held_out(held_out, len(survey.holdout))),
         ("Update", f"{counted(batches, 'micro-batch')}, with a mean of {per_update:.1f} samples in all"),
         ("", choices.batch),
@@ -125,7 +128,8 @@ def warn_about_data(cache: Cache, family: Family) -> None:
         log.warning("Skipped %s: %s", skip.path, skip.reason)
     if len(survey.skipped) > _FILES_SHOWN:
         log.warning("%d more files were skipped; `finetune plan` lists them.", len(survey.skipped) - _FILES_SHOWN)
-    for warning in survey.warnings + _caption_notices(cache, family):
+    sound = sound_summary(cache)
+    for warning in survey.warnings + _caption_notices(cache, family) + (sound.warnings if sound else []):
         log.warning("%s", warning)
 
 

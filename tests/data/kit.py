@@ -5,15 +5,17 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
-from torch.nn.functional import avg_pool2d
+from torch.nn.functional import avg_pool2d, max_pool1d
 
 from finetune import Recipe
+from finetune.core.audio import AudioGeometry
 from finetune.core.geometry import Geometry
 from finetune.data import build_cache, survey
 from finetune.data.decoding import Request, decode
 from finetune.families.base import EncoderIdentity, Family
 
 GEOMETRY = Geometry(channels=3, time=4, space=8, patch=(1, 2, 2), frame_step=4, fps=16)
+SOUND = AudioGeometry(sample_rate=32_000, waveform_channels=2, latent_rate=40, channels=1, width=2)
 CPU = torch.device("cpu")
 
 
@@ -49,6 +51,28 @@ class PoolingFamily:
     def encode_caption(self, caption):
         self.captions.append(caption)
         return {"text": torch.tensor(list(caption.encode()), dtype=torch.uint8)}
+
+
+class SoundingFamily(PoolingFamily):
+    """A latent of its sound is each side's peak, so a test can read when there is what."""
+
+    trains_audio = True
+
+    def __init__(self, audio_vae=(), audio=SOUND):
+        super().__init__()
+        self.audio_vae, self.audio, self.waveforms = tuple(audio_vae), audio, []
+
+    def audio_identity(self):
+        return EncoderIdentity(self.audio_vae, {})
+
+    def audio_encoder(self, device):
+        self.loaded.append("sound")
+        return self.encode_waveform
+
+    def encode_waveform(self, waveform, latents):
+        self.waveforms.append(waveform)
+        hop = round(self.audio.sample_rate / self.audio.latent_rate)
+        return max_pool1d(waveform.abs(), hop, ceil_mode=True).T[None, :latents, :, None]
 
 
 def recipe_for(home, sources, seed=0, **data):
