@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from finetune.data.media.sound import Window, _cut, _Piece
 from finetune.data.sound_notices import SoundChecks
 from finetune.data.sounds import decode_sounds
-from tests.data.kit import SOUND, SoundingFamily, fill, look
+from tests.data.kit import CPU, SOUND, SoundingFamily, fill, look
 from tests.data.test_formats import parquet, write_tar
 from tests.support.media import write_clip, write_frames, write_still
 from tests.support.sounds import RATE, add_track, click, tone
+from tests.support.variants import Variant
 
 FPS, FRAMES, SECONDS = 24, 25, 4
 KEYS = {"fps": FPS, "buckets": [{"frames": FRAMES, "height": 32, "width": 32}], "default_caption": "", "workers": 0}
@@ -26,9 +27,13 @@ LATENT = 1 / SOUND.latent_rate  # seconds; the shorter of the two models'
 VARIABLE = np.concatenate([second + np.r_[0:0.5:24j, 0.54:0.96:11j] for second in range(SECONDS)]).round(3)
 
 
+def frame_times(fps):
+    return VARIABLE if fps == "variable" else np.arange(round(SECONDS * fps)) / fps
+
+
 def write_flash(path, at, fps=24, codec=None, channels=2, start=0.0, rate=RATE, **track):
     """A clip that is white for a tenth of a second from the frame nearest to `at`, and clicks as that appears."""
-    times = VARIABLE if fps == "variable" else np.arange(round(SECONDS * fps)) / fps
+    times = frame_times(fps)
     moment = times[np.abs(times - at).argmin()]
     pixels = np.zeros((len(times), 32, 32, 3), np.uint8)
     pixels[(times >= moment) & (times < moment + 0.1)] = 255
@@ -71,13 +76,29 @@ TIMINGS = {
 }
 
 
-@pytest.mark.parametrize("window", [0, 2])
+@pytest.mark.parametrize("window", [pytest.param(0, marks=pytest.mark.full), 2])
 @pytest.mark.parametrize("timing", TIMINGS)
 def test_a_flash_and_a_click_stay_within_one_latent(tmp_path, timing, window):
     write_flash(tmp_path / "clips/a.mp4", 0.83 + window * FRAMES / FPS, **TIMINGS[timing])
     found = look(tmp_path, windows="all", **KEYS)
     ((flash, sound),) = flashes_and_clicks(found)
     assert len(found.samples) == 3 and abs(flash - sound) <= LATENT
+
+
+@pytest.mark.parametrize(("fps", "most"), [(24, 0.001), (30, LATENT), ("variable", 1 / FPS)])
+def test_a_flash_between_two_picked_frames_is_off_by_less_than_a_frame(tmp_path, fps, most):
+    """Every seventh frame begins one, so that they fall at all distances from the frames that are picked."""
+    times = frame_times(fps)
+    pixels = np.zeros((len(times), 32, 32, 3), np.uint8)
+    pixels[np.arange(len(times)) % 7 > 3] = 255
+    path = write_frames(tmp_path / "a.mp4", pixels, **({"times": times} if fps == "variable" else {"fps": fps}))
+    add_track(path, sum(click(SECONDS, moment) for moment in times[4::7]))
+    family, bucket = SoundingFamily(), {"frames": 89, "height": 32, "width": 32}
+    fill(look(tmp_path, [path], **KEYS | {"buckets": [bucket]}), family)
+    flashes = np.flatnonzero(np.diff((family.pixels[0].mean((0, 2, 3)) > 0).int()) > 0) + 1
+    loud = np.flatnonzero(family.waveforms[0][0].abs() > 0.3) / SOUND.sample_rate
+    clicks = loud[np.diff(loud, prepend=0) > 0.05]
+    assert len(flashes) > 10 and np.abs(flashes / FPS - clicks[: len(flashes)]).max() <= most
 
 
 @pytest.mark.parametrize(
@@ -254,6 +275,12 @@ def test_samples_without_sound_train_their_picture_and_say_why(tmp_path):
         assert torch.equal(heard, torch.full_like(heard, has_sound)) and latents.any() == has_sound
 
 
+def test_a_worker_gives_the_same_sound(tmp_path):
+    samples = look(tmp_path, [with_tracks(tmp_path / "a.mp4", tone(0.5))], **KEYS).samples
+    ((_, _, here),), ((_, verdict, there),) = (decode_sounds(samples, SOUND, workers) for workers in (0, 1))
+    assert all(map(np.array_equal, here, there)) and len(verdict.notes) == 2
+
+
 def test_real_footage_gives_its_sound_without_a_gap(tmp_path, real_media):
     found = look(tmp_path, [real_media / "natural", real_media / "awkward"], **KEYS)
     clips = [sample for sample in found.samples if sample.bucket.frames > 1]
@@ -267,3 +294,17 @@ def test_real_footage_gives_its_sound_without_a_gap(tmp_path, real_media):
         "alpha_vp9.webm",
         "no_duration.webm",
     }
+
+
+@pytest.mark.parametrize("variant", ["ltx2", pytest.param("h3", marks=pytest.mark.full)])
+def test_a_models_own_encoder_gets_a_later_window_to_the_sample(tmp_path, tiny_model, variant):
+    family = Variant(variant, tiny_model(variant)).family
+    frames, rate = family.geometry.longest_length(25), family.audio.sample_rate
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 3 * rate)).astype(np.float32)
+    add_track(write_clip(tmp_path / "clips/a.mkv", 90, fps=30), noise, rate=rate, codec="pcm_f32le", start=0.25)
+    keys = KEYS | {"buckets": [{"frames": frames, "height": 32, "width": 32}], "windows": "all"}
+    found = look(tmp_path, geometry=family.geometry, **keys)
+    latents, heard = fill(found, family).read(found.samples[1]).sound
+    window = noise[:, round((frames / FPS - 0.25) * rate) :][:, : round(frames / FPS * rate)]
+    assert heard.all() and latents.shape == family.audio.latent_shape(frames, FPS)
+    torch.testing.assert_close(latents, family.audio_encoder(CPU)(torch.from_numpy(window.copy()), len(heard)))
