@@ -311,6 +311,7 @@ class DataSettings(Shapes):
         None,
         "Whether sound is trained too. `false` trains the picture alone.",
         unset="if the model has sound",
+        on_resume="refused",
     )
     holdout: int = key(
         0, "The number of files that are kept out of training, as a validation set for the held-out loss.", ge=0
