@@ -229,9 +229,11 @@ def test_sound_after_damage_is_still_in_time(tmp_path):
 
 
 def test_a_joined_recording_gives_sound_only_up_to_the_join(tmp_path):
-    parts = [add_track(write_clip(tmp_path / f"{n}.ts", 24, fps=24, seed=n), tone(1, level=n / 4)) for n in (1, 3)]
-    (tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
-    assert decoded(tmp_path / "joined.ts")[1].waveform.max() < 0.4
+    first = add_track(write_clip(tmp_path / "first.ts", 18, fps=24), tone(0.75, level=0.25))
+    second = add_track(write_clip(tmp_path / "second.ts", 48, fps=24), tone(2, level=0.75))
+    (tmp_path / "joined.ts").write_bytes(first.read_bytes() + second.read_bytes())
+    verdict, sound = decoded(tmp_path / "joined.ts")
+    assert sound.waveform.max() < 0.4 and not sound.heard[32:].any() and "as in joined files" in verdict.notes[0]
 
 
 def test_a_picture_that_was_slowed_without_its_sound_gets_a_notice(tmp_path):
@@ -275,6 +277,7 @@ def test_samples_without_sound_train_their_picture_and_say_why(tmp_path):
         assert torch.equal(heard, torch.full_like(heard, has_sound)) and latents.any() == has_sound
 
 
+@pytest.mark.slow
 def test_a_worker_gives_the_same_sound(tmp_path):
     samples = look(tmp_path, [with_tracks(tmp_path / "a.mp4", tone(0.5))], **KEYS).samples
     ((_, _, here),), ((_, verdict, there),) = (decode_sounds(samples, SOUND, workers) for workers in (0, 1))
