@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from finetune.config.model import ModelSettings
 from finetune.config.recipe import Recipe
 from finetune.core.batch import Tensors
+from finetune.core.pictures import Text
 from finetune.core.seeding import generator
 from finetune.data import Sample
 from finetune.demo.lesson import MINIATURE
@@ -69,10 +70,14 @@ class _MadeUp(Family):
         assert self.audio
         return torch.randn(1, self.audio.channels, latents, self.audio.width, 1, generator=generator("sound"))
 
+    def encode_input(self, encode: Callable[[Tensor], Tensors], name: str, pixels: Tensors) -> Tensors:
+        """A picture that the text encoder reads is among the conditions already."""
+        return {} if name in self.text_pictures[-1] else super().encode_input(encode, name, pixels)
+
     def media_encoder(self, device: torch.device) -> Callable[[Tensor], Tensors]:
         return self._encode_pixels
 
-    def text_encoder(self, device: torch.device) -> Callable[[str], Tensors]:
+    def text_encoder(self, device: torch.device) -> Callable[[Text], Tensors]:
         return lambda caption: {"unused": torch.zeros(1)}
 
     def restore_text(self, stored: Tensors) -> Tensors:

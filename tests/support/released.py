@@ -17,4 +17,6 @@ def write_released(path, tiny_model, folder):
     denoisers = {one.name: model.transformer for one in folder.glob("transformer*")}
     for name, config in (denoisers | {"vae": model.vae} | model.others).items():
         (folder / name / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    for index in folder.glob("*model_index.json"):
+        index.write_text(json.dumps(json.loads(index.read_text(encoding="utf-8")) | model.index), encoding="utf-8")
     return folder

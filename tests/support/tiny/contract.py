@@ -47,3 +47,4 @@ class Released:
     transformer: dict  # the keys that differ from the class's defaults
     vae: dict = field(default_factory=dict)  # likewise
     others: dict = field(default_factory=dict)  # the configs of further components, by name
+    index: dict = field(default_factory=dict)  # the settings of its pipeline that differ from the variant's

@@ -274,6 +274,7 @@ RELEASED = {
             "clip_length": 17,
             "token_drop": 3,
         },
+        index={"reference_image_short_edge": 2048},
         others={
             "audio_vae": {"latent_channels": 32, "latents_mean": [0.0] * 32, "latents_std": [1.0] * 32},
             "text_encoder": {
