@@ -16,7 +16,5 @@ train:
   steps: 2000
 parallel:
   context: auto
-validation:
-  steps: 30
 export:
   formats: [comfyui]

@@ -94,8 +94,8 @@ class LTX2(Family):
     def defaults(self) -> dict[str, Any]:
         """The shift stops where the scheduler's line ends. Carried on, it leaves long clips only the highest levels."""
         defaults = super().defaults()
-        if self.distilled:
-            defaults["validation"] |= {"guidance": 1.0, "steps": len(stock.DISTILLED_SIGMA_VALUES)}
+        few_steps = {"guidance": 1.0, "steps": len(stock.DISTILLED_SIGMA_VALUES)}
+        defaults["validation"] |= few_steps if self.distilled else {"steps": 30}
         max_shift = round(math.exp(self.source.config("scheduler")["max_shift"]), 2)
         return defaults | {"objective": {"first_frame": float(self.task == "i2v"), "max_shift": max_shift}}
 
@@ -278,6 +278,10 @@ class LTX2(Family):
 
     # Sampling
 
+    def check_request(self, request: SampleRequest, subject: str, name: Callable[[str], str]) -> None:
+        if request.steps < 2 and self.source.config("scheduler")["shift_terminal"]:
+            raise UserError(f"{subject} has one step, and LTX-2's schedule needs two or more. Raise {name('steps')}.")
+
     def call_settings(self) -> dict[str, Any]:
         return self._call_settings(self._guidance)
 
@@ -289,13 +293,10 @@ class LTX2(Family):
 
     def call_arguments(self, pipeline: Any, request: SampleRequest) -> dict[str, Any]:
         """For a pipeline from `sampling.around_cached_text`."""
-        if request.steps < 2 and pipeline.scheduler.config.shift_terminal:
-            raise UserError("LTX-2's schedule needs at least 2 sampling steps. Raise `validation.steps`.")
         if self.task == "i2v" and request.image is None:
             raise UserError("An image-to-video model samples from an image. Set `validation.image`, or --image.")
-        arguments = self.call_size((request.frames, request.height, request.width)) | self._call_settings(
-            request.guidance
-        )
+        size = request.frames, request.height, request.width
+        arguments = self.call_size(size) | self._call_settings(request.guidance)
         arguments |= sampling.text_arguments(request, pipeline.vae.device, pipeline.vae.dtype)
         # Left to the pipeline, it would depend on the text encoder, which is not loaded.
         crf = stock.LTX2_5_IMAGE_CRF if is_25(self.source) else stock.DEFAULT_IMAGE_CRF
