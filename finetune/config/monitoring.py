@@ -22,7 +22,11 @@ class SampleSettings(Section):
     """The keys that `validation` sets for all prompts, and a prompt may set for itself."""
 
     steps: int | None = _free(
-        None, "The number of denoising (inference) steps of a sample video.", unset="`20`", ge=1, le=1000
+        None,
+        "The number of denoising (inference) steps of a sample video.",
+        unset="`20`; `30` for LTX-2",
+        ge=1,
+        le=1000,
     )
     frames: int | None = _free(
         None,

@@ -101,6 +101,7 @@ class Family(ABC):
     lora_targets: tuple[str, ...]  # globs of module names
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that `pack` reads
     takes_batches = True  # whether a forward pass can hold more than one sample; if not, each gets its own
+    min_steps = 1  # of the stock sampler
     takes_guidance = True  # whether the stock pipeline has a guidance scale and a negative prompt
     takes_frame_levels = False  # whether a sample's frames may have unlike noise levels
     takes_first_frame = False  # whether `pack` understands a given first frame

@@ -170,6 +170,8 @@ def check_sampler(request: SampleRequest, recipe: Recipe, family: Family, subjec
     """Refuse a video that neither the stock pipeline nor a rollout can make."""
     if request.shift is not None and not family.takes_sampling_shift:
         raise UserError(f"{subject} has a shift, but this model's scheduler takes none. Remove {name('shift')}.")
+    if request.steps < family.min_steps:
+        raise UserError(f"{subject} needs at least {family.min_steps} steps with this model. Raise {name('steps')}.")
     if request.guidance not in (None, 1) and not family.takes_guidance:
         raise UserError(f"{subject} has a guidance scale, but {family.name}'s is built in. Remove {name('guidance')}.")
     if needs_rollout(request, recipe.objective, family):

@@ -232,7 +232,7 @@ def denoiser_calls(variant, **changes):
 
 
 def test_a_single_step_is_refused_before_any_weights_load(tiny_model):
-    with pytest.raises(UserError, match=r"needs two or more\. Raise `steps`"):
+    with pytest.raises(UserError, match=r"at least 2 steps with this model\. Raise `steps`"):
         asked_spec({"prompt": "a fox", "steps": 1}, *resolved(tiny_model("ltx25")), (9, 64, 64))
 
 

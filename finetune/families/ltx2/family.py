@@ -87,6 +87,8 @@ class LTX2(Family):
         # A distilled model's scheduler is told its levels, and so stores no shift to train with.
         self._shift = scheduler_shift(source.config("scheduler") | {"use_dynamic_shifting": True})
         self.process = replace(self.process, shift=self._shift)
+        if source.config("scheduler")["shift_terminal"]:  # It stretches the levels between the first and the last.
+            self.min_steps = 2
         self.fps = self.geometry.fps
         self._objective = ObjectiveSettings()
         self._guidance: float | None = None
@@ -277,10 +279,6 @@ class LTX2(Family):
         return context.split(self._config)
 
     # Sampling
-
-    def check_request(self, request: SampleRequest, subject: str, name: Callable[[str], str]) -> None:
-        if request.steps < 2 and self.source.config("scheduler")["shift_terminal"]:
-            raise UserError(f"{subject} has one step, and LTX-2's schedule needs two or more. Raise {name('steps')}.")
 
     def call_settings(self) -> dict[str, Any]:
         return self._call_settings(self._guidance)
