@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.peak import tensor_memory
 from benchmarks.step.widening import widened_kernels
@@ -16,6 +17,7 @@ from finetune.memory.policy import CheckpointingPolicy
 from finetune.models.memory_plan import MODES, MemoryPlan
 from finetune.parallel.layout import Layout
 from finetune.parallel.shards import local
+from tests.support.helpers import write_helper
 from tests.support.low_memory import planned
 from tests.support.media import write_clip
 from tests.support.ranks import FSDP2, run_ranks
@@ -71,6 +73,8 @@ def measured_and_estimated(recipe, plan=None):
         trainer.step()
     models = {role.module for roles in run.roles.models.values() for role in roles.values()}
     held = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    helpers = (roles[run.roles.first].helper for roles in run.roles.models.values())
+    held += [tensor for helper in helpers for pair in helper.values() for tensor in pair]
     held += [tensor for name, tensor in run.roles.tensors().items() if "weights/" not in name]
     gpu = run.runtime.device.type != "cpu"
     estimator = Estimator(run.recipe, run.family, run.runtime.layout, run.cache.survey, gpu=gpu)
@@ -99,6 +103,7 @@ def assert_near(measured, estimated):
         full(SMALL, "none", {"lora.targets": ["blocks.[345].attn1.to_q"]}, "wan21-t2v", id="late blocks"),
         full(SMALL, "full", {}, "wan22-a14b-i2v", id="two experts"),
         full(MEDIUM, "full", {"memory.quantize": "int8"}, "wan21-t2v", id="int8"),
+        full(MEDIUM, "full", {"objective.guidance": 3}, "wan21-t2v", id="guidance"),
         full(MEDIUM, "full", DMD, "wan21-t2v", id="dmd"),
         full(MEDIUM, "attention", DMD | FULL, "wan21-t2v", id="dmd, full finetune"),
         full(VACE, "full", {}, "wan21-vace", id="vace"),
@@ -111,6 +116,22 @@ def assert_near(measured, estimated):
 )
 def test_the_estimate_is_near_a_real_steps_peak(sized_recipe, config, mode, overrides, variant):
     assert_near(*measured_and_estimated(sized_recipe(config, overrides | {CHECKPOINTING: mode}, variant)))
+
+
+@pytest.mark.full
+def test_helpers_count_where_they_lie(sized_recipe, tmp_path):
+    plain = sized_recipe(MEDIUM, {CHECKPOINTING: "full"})
+    folder, _ = write_helper(plain, tmp_path)
+    size = sum(tensor.nbytes for tensor in load_file(folder / "helper.safetensors").values())
+    footprints = []
+    for helpers in ({}, {"samples": [folder]}, {"training": [folder] * 32}):
+        recipe, family = resolve(plain.with_overrides({"model.helpers": helpers}))
+        found = survey_of([bucket := Bucket(17, 128, 128, 1)])
+        footprints.append(Estimator(recipe, family, Layout(), found, gpu=False).footprint(bucket, "full"))
+    without, sampling, training = footprints
+    assert (sampling.device, sampling.host) == (without.device, without.host + size)
+    assert (training.weights, training.host) == (without.weights + 32 * size, without.host)
+    assert_near(*measured_and_estimated(recipe))
 
 
 @pytest.mark.full

@@ -35,6 +35,8 @@ TRAINING, SAMPLES = "model.helpers.training", "model.helpers.samples"
 QUICK = WELL_CONDITIONED | {"train.batches_per_step": 1}
 VIDEO = {"validation.steps": 2, "validation.frames": 5, "validation.height": 32, "validation.width": 32}
 EXPERTS = "wan22-a14b-t2v"
+FAMILIES = [EXPERTS, "skyreels-df", "ltx-t2v", "ltx25", "h3", "hunyuan-video", "hunyuan-video15", "cogvideox-5b"]
+FAMILIES += ["cosmos1-t2v", "cosmos2-i2v", "cosmos25-t2v", "flux"]
 
 
 def full(*values, **options):
@@ -77,10 +79,7 @@ def test_training_through_a_helper_is_training_the_merged_model(new_recipe, help
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "variant",
-    [EXPERTS, "skyreels-df", "ltx-t2v", "ltx25", "h3", "hunyuan-video", "hunyuan-video15", "cogvideox-5b", "flux"],
-)
+@pytest.mark.parametrize("variant", FAMILIES)
 def test_every_family_takes_helpers(new_recipe, variant, tmp_path):
     family = resolve(new_recipe({"data.buckets": None}, variant=variant))[1]
     frames = family.geometry.longest_length(9)

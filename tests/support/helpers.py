@@ -21,9 +21,10 @@ def write_helper(recipe, folder, wanted=lambda name: True, seed=0):
 def merged_model(recipe, folder, *helpers):
     """A copy of the recipe's pipeline, with each of these (changes, strength) added to its weights."""
     shutil.copytree(recipe.model.path, folder)
+    source = resolve(recipe)[1].source
     for changes, strength in helpers:
         for denoiser, deltas in changes.items():
-            (file,) = (folder / denoiser).glob("*.safetensors")
+            (file,) = (folder / source.subfolder(denoiser)).glob("*.safetensors")
             weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
             for layer, delta in deltas.items():
                 weights[f"{layer}.weight"] += strength * delta
