@@ -233,7 +233,9 @@ def test_a_joined_recording_gives_sound_only_up_to_the_join(tmp_path):
     second = add_track(write_clip(tmp_path / "second.ts", 48, fps=24), tone(2, level=0.75))
     (tmp_path / "joined.ts").write_bytes(first.read_bytes() + second.read_bytes())
     verdict, sound = decoded(tmp_path / "joined.ts")
-    assert sound.waveform.max() < 0.4 and not sound.heard[32:].any() and "as in joined files" in verdict.notes[0]
+    before, _at_the_join, after = np.split(sound.waveform, [round(at * SOUND.sample_rate) for at in (0.7, 0.8)], 1)
+    assert before.max() == pytest.approx(0.25, abs=0.02) and not after.any() and not sound.heard[32:].any()
+    assert "as in joined files" in verdict.notes[0]
 
 
 def test_a_picture_that_was_slowed_without_its_sound_gets_a_notice(tmp_path):
