@@ -38,7 +38,7 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     assert bundled_recipes()[name].read_text(encoding="utf-8").startswith("# ")
     recipe = Recipe.load(name)
     assert (recipe.output_dir.name, recipe.data.sources, recipe.lora is None) == (name, [], name.endswith("-full"))
-    assert (recipe.train.batches_per_step, recipe.parallel.context) == ("auto", "auto")
+    assert (recipe.train.batches_per_step, recipe.parallel.context) == ("auto", 8 if "-long-" in name else "auto")
     released, folder = RELEASED[recipe.model.path], released_folder(recipe.model.path)
     recipe = recipe.with_overrides({"model.path": folder})
     family = load_family(recipe.model)
@@ -52,7 +52,7 @@ def test_a_bundled_recipe_fits_its_released_model(name, released_folder):
     assert {bucket.size: problem for bucket in buckets if (problem := geometry.problem(bucket.size))} == {}
     if recipe.lora:
         assert recipe.data.buckets is None
-        portrait = choose_bucket(buckets, (recipe.data.frames, 1920, 1080), geometry)
+        portrait = choose_bucket(buckets, (max(recipe.data.lengths), 1920, 1080), geometry)
         one_shape = geometry.native and len(geometry.native.sizes) == 1
         assert one_shape or portrait.height / portrait.width == pytest.approx(16 / 9, rel=0.05)
     assert not geometry.native or all(geometry.native.holds(bucket.size) for bucket in buckets)

@@ -60,8 +60,8 @@ def test_spare_ranks_share_tokens_at_the_largest_size_that_divides(new_recipe, l
     assert reason in choice.reason
 
 
-def test_every_bundled_recipe_leaves_the_batch_and_the_context_to_the_launch():
-    recipes = [Recipe.load(name) for name in bundled_recipes()]
+def test_bundled_recipes_leave_the_batch_and_the_context_to_the_launch_unless_a_clip_needs_many_cards():
+    recipes = [Recipe.load(name) for name in bundled_recipes() if "-long-" not in name]
     assert {(recipe.train.batches_per_step, recipe.parallel.context) for recipe in recipes} == {("auto", "auto")}
     assert {recipe.train.attention_backend for recipe in recipes} == {"auto"}
 
