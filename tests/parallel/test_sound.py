@@ -190,7 +190,7 @@ def test_ranks_equal_one_process_with_a_silent_clip_among_them(case, one_process
             assert first == [not silent for silent in second], "each step must have a silent clip on one rank only"
     if context == processes:
         assert set(ranks[0].facts["tokens"]) == {ceil(length / context) for length in lengths}
-        assert any(length % context for length in lengths) or name.endswith("context"), "nothing was padded"
+        assert any(length % context for length in lengths), "nothing was padded"
 
 
 def validate(recipe):
