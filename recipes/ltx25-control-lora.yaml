@@ -4,6 +4,7 @@ output_dir: outputs/ltx25-control-lora
 model:
   reference_downscale: 2  # the control has a quarter of the clip's tokens
 data:
+  resolution: 768
   inputs:
     control: aligned  # a.control.mp4 beside a.mp4: depth, pose or edges
 optimizer:
