@@ -12,7 +12,7 @@ import pytest
 
 from finetune import Recipe, Trainer, UserError, load_export
 from finetune.cli import main
-from finetune.data import BatchSampler
+from finetune.data import BatchSampler, MicroBatch
 from finetune.engine import start
 from finetune.engine.held_out_loss import LEVELS, evaluate
 from finetune.engine.plan import build_update
@@ -82,8 +82,9 @@ def trained(request, sound_recipe):
 
 
 def one_by_one(run):
-    batches = BatchSampler(run.cache.survey.holdout, run.recipe.seed).batches(0, 1)
-    update = build_update(0, batches, run.family.denoisers[0], run.roles.first, run.family.geometry, singly=True)
+    (batch,) = BatchSampler(run.cache.survey.holdout, run.recipe.seed).batches(0, 1)
+    singles = [MicroBatch(batch.bucket, (sample,)) for sample in batch.samples]
+    update = build_update(0, singles, run.family.denoisers[0], run.roles.first, run.family)
     found = {Path(path).stem: [] for path in update.paths}
     for level in LEVELS:
         losses = evaluate(run, Method(), update, level, lambda: False)
@@ -179,8 +180,9 @@ def test_two_ranks_report_the_losses_of_one_and_write_the_sound(trained):
     recipe = Recipe.load(trained.folder / "recipe.yaml").with_overrides({"output_dir": trained.folder / "two"})
     run_ranks(fit, 2, recipe)
     for ours, theirs in zip(metrics(recipe.output_dir), metrics(trained.folder), strict=True):
-        for name in ("video_losses", "audio_losses", "values"):
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+        assert ours["values"] == pytest.approx(theirs["values"], rel=1e-4)
+        for name in ("video_losses", "audio_losses"):
+            np.testing.assert_allclose(np.array(ours[name], float), np.array(theirs[name], float), rtol=1e-4)
     ours, theirs = validations(recipe.output_dir)[-1], validations(trained.folder)[-1]
     assert ours["by_stream"] == pytest.approx(theirs["by_stream"], rel=1e-4)
     assert_in_time(read_sound(recipe.output_dir / ours["samples"][0]["file"])[0], trained.video.audio)
