@@ -35,7 +35,7 @@ def assert_computes(variant, pipeline, expected):
     """For picture and sound, and the base model is far from doing so."""
     found = predictions(variant, getattr(pipeline, variant.family.denoisers[0].name))
     untrained = predictions(variant, variant.denoiser())
-    assert found.keys() == {"video", "audio"}
+    assert found.keys() == ({"video", "audio"} if variant.family.trains_audio else {"video"})
     assert_close(found, expected, atol=1e-4, rtol=0)
     assert all((untrained[name] - expected[name]).abs().max() > 1e-2 for name in found)
 
@@ -201,8 +201,8 @@ def test_every_way_to_save_and_sample_gives_the_trainers_model(name, tiny_model,
     inputs = [f"--input={name}={file}" for name, file in given.get("inputs", {}).items()]
     with exact_frames(compare) as written:
         assert main(["sample", str(tmp_path / "run"), "--prompt", "a fox", *inputs]) == 0
-    ((file, frames),) = written.items()
-    assert difference(frames, video.frames) <= 1 and read_sound(file)[1] == video.sample_rate
+    (file,) = (path for path in written if path.name.startswith("step-"))
+    assert difference(written[file], video.frames) <= 1 and read_sound(file)[1] == video.sample_rate
 
 
 @pytest.mark.gpu
