@@ -55,6 +55,9 @@ def generate_as_the_card(trainer, variant, folder):
     given = variant.write_prompt_files(folder)
     if objective.first_frame or variant.family.task == "i2v":
         given["image"] = folder / "first_frame.png"
+    if objective.keyframes:  # the card's is in the middle latent frame
+        middle = variant.family.geometry.latent_size(variant.size)[0] // 2
+        given["keyframes"] = {8 * middle - 7: folder / "keyframe.png"}
     size = {"frames": variant.family.call_frames(frames), "height": height, "width": width}
     return trainer.generate("your prompt", seed=0, **size, **given)
 

@@ -134,6 +134,7 @@ def stand_in_hub(monkeypatch, cache):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_the_stand_in)
     monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps its first address
     for name, value in {
         "ENDPOINT": hub.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
