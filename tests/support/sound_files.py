@@ -14,7 +14,7 @@ STATISTICS = [(f"latents_{name}", f"per_channel_statistics.{name}-of-means") for
 
 
 def rotation(size):
-    """Entry by entry: the sign flips for each place at which the row's and the column's digits in base 4 add up to 3."""
+    """Entry by entry: the sign flips wherever the row's and the column's digits in base 4 add up to 3."""
     rows, columns = torch.meshgrid(torch.arange(size), torch.arange(size), indexing="ij")
     flips = sum((rows // 4**place % 4 + columns // 4**place % 4 == 3).int() for place in range(8))
     return (1 - 2 * (flips % 2)).double() / size**0.5

@@ -30,6 +30,10 @@ def assert_equal(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def read_all(weights):
+    return {name: weights.read(name) for name in weights.keys()}  # noqa: SIM118
+
+
 @pytest.fixture
 def contents(tiny_model):
     def of(variant):
@@ -76,10 +80,7 @@ def test_int8_convrot_files_hold_their_values(tiny_model, contents, tmp_path, va
         files = {components: pair[index] for components, pair in both.items()}
         families.append(load_family(ModelSettings(**write_files(tiny_model(variant), tmp_path / folder, files))))
     for name in families[0].settings.files:
-        found, expected = (
-            {key: weights.read(key) for key in weights.keys()}
-            for weights in (one.source.weights(name) for one in families)
-        )  # noqa: SIM118
+        found, expected = (read_all(one.source.weights(name)) for one in families)
         torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
 
 
@@ -158,6 +159,12 @@ def test_a_text_encoder_that_ends_too_early_is_refused(tiny_model, opened):
 def test_another_release_of_ltx2_is_named(contents, opened):
     with pytest.raises(UserError, match=r"looks like an LTX-2\.3 or 2\.5 denoiser"):
         opened("ltx2", {"transformer": contents("ltx25")["transformer connectors"]})
+
+
+def test_the_vae_of_ltx25_with_the_diffusion_decoder_is_refused_for_the_other(contents, opened):
+    encoder = {name: tensor for name, tensor in contents("ltx25")["vae"].items() if not name.startswith("decoder.")}
+    with pytest.raises(UserError, match=r"has the diffusion decoder.* Take ltx-2\.5-video-vae-conv-bf16"):
+        opened("ltx25", {"vae": encoder | {"decoder.diff_blocks.0.norm1.weight": torch.ones(4)}})
 
 
 def built(kind, config):

@@ -81,6 +81,8 @@ def _checked(
     tensor_map = {prefix + name: pieces for name, pieces in match.tensor_map.items()}
     if f"{prefix}adaln_t_table" in shapes:
         raise Unreadable(f"{file.path} is the pruned H3, whose timestep layers diffusers' model does not have.")
+    if any(name.startswith(f"{prefix}decoder.diff_blocks.") for name in shapes):
+        raise Unreadable(f"{file.path} has the diffusion decoder of LTX-2.5, which the stock pipelines do not run.")
     scope = modules or (prefix,)
     own = [name for name in shapes if name.startswith(scope) and (modules or not _HARMLESS.search(name[len(prefix) :]))]
     stored = stored_tensors(file, tensor_map.keys() & shapes.keys(), prefix)

@@ -64,6 +64,7 @@ def what_to_take(name: str, model: Any) -> str:
         "Qwen3VLForConditionalGeneration": "qwen3vl_32b_minimax_h3_int8_convrot",
         "Gemma3ForConditionalGeneration": "gemma_3_12B_it_fp8_scaled",
         "Gemma4UnifiedForConditionalGeneration": "gemma4-12b-with-proj-ltx-2.5-comfy-int8-convrot",
+        "AutoencoderKLLTX2Video": "ltx-2.5-video-vae-conv-bf16",
     }.get(kind)
     if kind == "LTX2VideoTransformer3DModel":
         earlier = "ltx-2.3-22b-dev-fp8" if model.config.cross_attn_mod else "ltx-2-19b-dev-fp8"
