@@ -40,11 +40,29 @@ def room_for_passes(resident: int, budget: int) -> int:
     return max(0, budget - resident) // 2
 
 
+def states_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], layers: int) -> int:
+    """What a call holds if it keeps the state after every layer, from the arguments of one."""
+    return (layers + 1) * next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)).nbytes
+
+
+def keep_no_cache(encoder: Any) -> None:
+    """Or each paused call would also hold every layer's keys and values, which for Gemma doubles its size."""
+    encoder.config.get_text_config().use_cache = False
+
+
+def calls_in_sweep(room: int, states: int) -> int:
+    return min(max(1, room // states), _MOST_PASSES)
+
+
+def may_stream(family: "Family") -> bool:
+    """An outside family may change an encoder as it loads it."""
+    return all(load.__module__.startswith("finetune.families.") for load in (family.load_component, family.load_parts))
+
+
 def load_text_parts(family: "Family", device: torch.device) -> tuple[dict[str, Any], Map]:
     """The family's `text_components`, and the `map` with which to run many calls of them."""
     source, names = family.source, family.text_components
-    # An outside family may change an encoder as it loads it.
-    if not all(load.__module__.startswith("finetune.families.") for load in (family.load_component, family.load_parts)):
+    if not may_stream(family):
         return family.load_parts(names, device), map
     sizes = {
         name: sum(source.weights(name).elements().values()) * family.component_dtype(name).itemsize
@@ -72,7 +90,7 @@ class _Pass(greenlet):
     """One call that uses the encoder."""
 
     layer = 0  # that it waits for
-    size = 0  # bytes that it holds, if it keeps the state after every layer
+    size = 0  # its `states_bytes`
     result: Any = None
 
     def advance(self) -> None:
@@ -85,6 +103,7 @@ class Sweeper:
     def __init__(self, stack: LayerStack, room: int, device: torch.device) -> None:
         self._stack, self._room, self._device = stack, room, device
         self._filled: int | None = None
+        keep_no_cache(stack.model)
         for index, layer in enumerate(stack.layers):
             layer.register_forward_pre_hook(partial(self._before, index), with_kwargs=True)
 
@@ -120,8 +139,7 @@ class Sweeper:
         if not isinstance(current, _Pass):
             self._fill(index)
         elif index != self._filled or not current.size:
-            state = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-            current.layer, current.size = index, state.nbytes * (len(self._stack.layers) + 1)
+            current.layer, current.size = index, states_bytes(args, kwargs, len(self._stack.layers))
             assert current.parent is not None
             current.parent.switch()
 

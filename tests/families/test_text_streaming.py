@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from finetune.config.model import ModelSettings
 from finetune.core.pictures import Illustrated
@@ -70,6 +71,13 @@ def test_a_sweep_takes_as_many_captions_as_there_is_room_for(tiny_model, streame
     for room, sweeps in ((0, 5), (2 * one, 3), (5 * one, 1)):
         encode, reads = streamed(family, room=room)
         assert len(list(encode.map(encode, CAPTIONS))) == 5 and reads[0] == sweeps
+
+
+def test_a_paused_caption_holds_no_keys_and_values(tiny_model, streamed, monkeypatch):
+    """For Gemma they are as large as its hidden states, by which a sweep's size is chosen."""
+    encode, _ = streamed(load_family(ModelSettings(path=tiny_model("ltx23"))))
+    monkeypatch.setattr(DynamicCache, "update", None)
+    assert len(list(encode.map(encode, CAPTIONS[:2]))) == 2
 
 
 def test_a_failure_in_one_caption_ends_the_sweep_and_leaves_the_encoder_usable(tiny_model, streamed):
