@@ -18,7 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--processes", type=int, metavar="N", help="plan for FSDP2 on this many GPUs")
     parser.add_argument("--ddp", action="store_true", help="with --processes: for DDP in place of FSDP2")
-    parser.add_argument("--no-memory", action="store_true", help="leave out the memory estimate, which takes seconds")
+    memory = parser.add_mutually_exclusive_group()
+    memory.add_argument("--no-memory", action="store_true", help="leave out the memory estimate, which takes seconds")
+    memory.add_argument("--stages", action="store_true", help="also estimate the memory of caching and sample videos")
 
 
 def run(args: Namespace) -> None:
@@ -32,7 +34,7 @@ def run(args: Namespace) -> None:
 
         plan = Plan(plan_start(recipe, args.processes, ddp=args.ddp), preview=args.preview)
         if not args.no_memory:
-            plan.add_memory(args.processes, ddp=args.ddp)
+            plan.add_memory(args.processes, ddp=args.ddp, stages=args.stages)
         text = json.dumps(plan.as_json(), indent=2) if args.json else plan.as_text()
     # A Windows console cannot show every file name.
     encoding = sys.stdout.encoding or "utf-8"

@@ -11,7 +11,7 @@ from finetune.errors import UserError
 from finetune.families.base import Family
 from finetune.memory.budget import GB, gigabytes
 from finetune.memory.checkpointing import fixed_mode
-from finetune.memory.estimate import Estimator, NoEstimate
+from finetune.memory.estimate import Estimator, Footprint, NoEstimate, Stages
 from finetune.memory.planner import Budget, Planner
 from finetune.models.checks import check_weight_options
 from finetune.models.memory_plan import MODES, MemoryPlan
@@ -21,6 +21,13 @@ from finetune.parallel.launch import Launch
 from finetune.parallel.layout import Layout
 
 Estimate = dict[str, Any]  # as `--json` prints it
+
+_STAGES = {
+    "clips": "caching clips",
+    "sound": "caching sound",
+    "captions": "caching captions",
+    "samples": "sample videos",
+}
 
 
 def choose_layout(recipe: Recipe, processes: int | None, *, ddp: bool) -> Layout:
@@ -32,7 +39,9 @@ def choose_layout(recipe: Recipe, processes: int | None, *, ddp: bool) -> Layout
     return Layout.choose(Launch(processes=count, fsdp=fsdp), parallel)
 
 
-def estimate_memory(recipe: Recipe, family: Family, survey: Survey, processes: int | None, *, ddp: bool) -> Estimate:
+def estimate_memory(
+    recipe: Recipe, family: Family, survey: Survey, processes: int | None, *, ddp: bool, stages: bool = False
+) -> Estimate:
     """As on GPUs, wherever the plan is made. A reason stands in for an estimate that cannot be made."""
     if not survey.samples:
         return {"unavailable": "there is nothing to train on"}
@@ -45,10 +54,21 @@ def estimate_memory(recipe: Recipe, family: Family, survey: Survey, processes: i
             layout = layout.sharing_tokens(context.size)
         if layout.context > 1:
             check_layout(layout, family, skeleton(family, family.denoisers[0].name), lora=recipe.lora is not None)
-        buckets = _buckets(resolved, family, layout, survey)
+        estimator = Estimator(resolved, family, layout, survey, gpu=True)
+        fixed, plans = fixed_mode(resolved.train, resolved.memory, gpu=True), {}
+        if gb := recipe.memory.device_gb:  # Otherwise the memory that is free at the start decides.
+            plans = Planner(resolved, layout, estimator, Budget(gb * GB), fixed, gpu=True).plans()
+        estimate = {
+            "layout": str(layout),
+            "precision": resolved.train.precision,
+            "buckets": _buckets(estimator, plans, fixed),
+        }
     except (NoEstimate, UserError) as reason:
         return {"unavailable": str(reason)}
-    return {"layout": str(layout), "precision": resolved.train.precision, "buckets": buckets}
+    if stages:
+        between = (estimator.between_steps(one, plans.get(one) or fixed or "full") for one in estimator.shapes)
+        estimate["stages"] = _stages(resolved, family, survey, max(between, key=lambda held: held.host))
+    return estimate
 
 
 def memory_table(estimate: Estimate) -> tuple[list[str], list[list[int | str]]]:
@@ -85,15 +105,40 @@ def _describe_plan(bucket: dict[str, Any]) -> str:
     return f"To fill `memory.device_gb`, {size} takes {needs}, with checkpointing {plan['text']}."
 
 
-def _buckets(recipe: Recipe, family: Family, layout: Layout, survey: Survey) -> list[dict[str, Any]]:
-    estimator, fixed = (
-        Estimator(recipe, family, layout, survey, gpu=True),
-        fixed_mode(recipe.train, recipe.memory, gpu=True),
-    )
-    plans = {}  # stays empty where the memory that is free at the start decides
-    if recipe.memory.device_gb:
-        plans = Planner(recipe, layout, estimator, Budget(recipe.memory.device_gb * GB), fixed, gpu=True).plans()
+def stage_table(estimate: Estimate) -> tuple[list[str], list[list[int | str]]]:
+    rows: list[list[int | str]] = [
+        [_STAGES[name], *(gigabytes(need[place]) if place in need else "?" for place in ("device", "host"))]
+        for name, need in estimate["stages"].items()
+    ]
+    return ["stage", "GPU", "host"], rows
 
+
+def stage_notes(estimate: Estimate, recipe: Recipe) -> list[str]:
+    least = "The figure for captions is the least, layer by layer; a text encoder that fits the GPU is loaded whole."
+    return [
+        "Estimated peak memory of the other stages, which run one at a time.",
+        *([] if recipe.memory.device_gb else [least]),
+        *(
+            f"No estimate for {_STAGES[name]}: {need['unavailable']}"
+            for name, need in estimate["stages"].items()
+            if "unavailable" in need
+        ),
+    ]
+
+
+def _stages(recipe: Recipe, family: Family, survey: Survey, training: Footprint) -> dict[str, dict[str, Any]]:
+    stages, needs = Stages(recipe, family, survey), dict[str, dict[str, Any]]()
+    sound = {"sound": stages.sound} if family.trains_audio else {}
+    traces = {"clips": stages.clips, **sound, "captions": stages.captions, "samples": lambda: stages.samples(training)}
+    for name, trace in traces.items():
+        try:
+            needs[name] = asdict(trace())
+        except NoEstimate as reason:
+            needs[name] = {"unavailable": str(reason)}
+    return needs
+
+
+def _buckets(estimator: Estimator, plans: dict[Bucket, MemoryPlan], fixed: str | None) -> list[dict[str, Any]]:
     def figures(bucket: Bucket, plan: MemoryPlan) -> dict[str, int]:
         need = estimator.footprint(bucket, plan)
         return {"device": need.device} | asdict(need)

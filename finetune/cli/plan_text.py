@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.cli.plan_idle import idle_text, plan_idle
 from finetune.cli.plan_levels import level_spreads, level_table
-from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table
+from finetune.cli.plan_memory import Estimate, estimate_memory, memory_notes, memory_table, stage_notes, stage_table
 from finetune.cli.plan_sound import sound_lists
 from finetune.cli.plan_start import PlannedStart
 from finetune.config.recipe import Recipe
@@ -72,8 +72,8 @@ class Plan:
         self._download, self._download_problem = _look_at_download(recipe, family)
         self._memory: Estimate | None = None
 
-    def add_memory(self, processes: int | None, *, ddp: bool) -> None:
-        self._memory = estimate_memory(self._recipe, self._family, self.survey, processes, ddp=ddp)
+    def add_memory(self, processes: int | None, *, ddp: bool, stages: bool = False) -> None:
+        self._memory = estimate_memory(self._recipe, self._family, self.survey, processes, ddp=ddp, stages=stages)
 
     def as_json(self) -> dict[str, Any]:
         repeats = Counter(map(id, self.survey.samples))
@@ -211,7 +211,11 @@ class Plan:
         if "unavailable" in self._memory:
             return f"No memory estimate: {self._memory['unavailable']}"
         title, *notes = memory_notes(self._memory, self._recipe)
-        return "\n".join([title, _table(*memory_table(self._memory)), *notes])
+        text = "\n".join([title, _table(*memory_table(self._memory)), *notes])
+        if "stages" not in self._memory:
+            return text
+        title, *notes = stage_notes(self._memory, self._recipe)
+        return "\n".join([text, "", title, _table(*stage_table(self._memory)), *notes])
 
     def _epoch(self) -> str:
         train, batches = self._recipe.train, sum(self._batches.values())

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -198,6 +199,14 @@ def test_memory_is_estimated_for_a_sharded_launch(plan):
 def test_the_plan_of_a_deterministic_run_shows_its_fixed_mode(plan):
     buckets = plan("--json", "train.deterministic=true", memory=True)["memory"]["buckets"]
     assert {bucket["checkpointing"] for bucket in buckets} == {"full"}
+
+
+@pytest.mark.full
+def test_the_other_stages_are_estimated_on_request(plan, monkeypatch):
+    monkeypatch.setattr("finetune.families.wan.family.Wan.pipeline", lambda *args, **kwargs: 1 / 0)
+    text = plan("--stages", "lora.rank=4", "data.buckets=[{frames: 1, height: 32, width: 48}]", memory=True)
+    assert re.search(r"^caching clips +\d+ MB +\d+ MB\ncaching captions +\d+ MB +\d+ MB\nsample videos +\?", text, re.M)
+    assert "No estimate for sample videos: the model does not run without weights" in text
 
 
 def test_a_plan_says_why_it_has_no_estimate(plan, monkeypatch):

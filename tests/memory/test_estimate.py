@@ -31,6 +31,7 @@ MEDIUM = {"num_layers": 8, "num_attention_heads": 4, "attention_head_dim": 48, "
 LARGE = {"num_layers": 5, "num_attention_heads": 6, "attention_head_dim": 64, "ffn_dim": 2240}
 DEEP = MEDIUM | {"num_layers": 16}
 VACE = SMALL | {"num_layers": 12, "vace_layers": [0, 2, 4, 6, 8, 10]}
+H3 = {"num_layers": 6, "hidden_size": 96, "attention_head_dim": 24, "ffn_dim": 256}
 CHUNKS = {"objective.chunks": {"frames": 2, "context": 1}, "train.batches_per_step": 2}
 DMD = {"method": {"name": "dmd", "student_every": 2}, "objective.student_steps": 2}
 CHECKPOINTING = "train.activation_checkpointing"
@@ -55,7 +56,7 @@ def sized_recipe(tiny_model, tmp_path_factory):
         made = small_recipe(model, root / "clips", model.parent / "run", settings).with_overrides(overrides)
         source = resolve(made)[1].source
         for name in {"transformer", "transformer_2"} & set(source.components):
-            source.component_class(name).from_config(source.config(name) | config).save_pretrained(model / name)
+            source.component_class(name).from_config(source.config(name) | config).save_pretrained(source.location(name))
         return made
 
     return recipe
@@ -111,6 +112,8 @@ def assert_near(measured, estimated):
         full(VACE, "none", FULL, "wan21-vace", id="vace, full finetune"),
         full(VACE, "full", FULL, "wan21-vace", id="vace, full finetune, recomputed"),
         full({"num_layers": 6}, "attention", {}, "ltx-t2v", id="ltx"),
+        full({"num_layers": 6}, "attention", {}, "ltx25", id="ltx2"),
+        full(H3, "attention", {"data.buckets": [{"frames": 5, "height": 128, "width": 128}]}, "h3", id="h3, guided"),
         full({"num_layers": 4, "num_single_layers": 5}, "none", {}, "hunyuan-video", id="hunyuan"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil
 from typing import NamedTuple
@@ -89,7 +89,7 @@ class Estimator:
             per_frame = levels_per_frame(recipe.objective, family, functions, buckets)
         self._per_frame = per_frame
         self._traced, self._interpolated = cache(self._trace), cache(self._interpolate)
-        with _attempt():
+        with attempt():
             fakes, model = FakeTensors(), self._model(family, recipe.lora)
             self._held = resident_bytes(model, family, recipe, layout)
             self._others = further_roles(recipe, family, layout, model, self._model)
@@ -99,7 +99,8 @@ class Estimator:
             # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
             offloads = bool(recipe.memory.offload_activations)
-            self._tracer = Tracer(model, family, recipe.train, layout, fakes, offloads=offloads, gpu=gpu)
+            guided = recipe.objective.guided
+            self._tracer = Tracer(model, family, recipe.train, layout, fakes, offloads=offloads, guided=guided, gpu=gpu)
             self._helpers = HelperMemory(family, DTYPES[recipe.train.precision])
             self._helping = partial(helping, model, self._helpers.stand_ins(model, fakes))
         if self._others.widest_trained > 1:
@@ -126,6 +127,11 @@ class Estimator:
         weights, host = weights + round(self._helpers.device * self._stage), host + self._helpers.host
         step = activations + max(held.visiting, others.visiting) + fetched + self._gradients().standing
         return Footprint(weights=weights, state=state, step=step, host=host)
+
+    def between_steps(self, bucket: Bucket, plan: MemoryPlan | str) -> Footprint:
+        """What the run holds while its denoiser makes a sample video: no activations, and no resident blocks."""
+        step = self._held.visiting + self._held.fetched(0) + self._gradients().standing
+        return replace(self.footprint(bucket, plan), step=step)
 
     def _with_passes_without_gradients(self, activations: int, trace: Trace, shape: Shape) -> int:
         """A wider teacher runs beside what the student keeps. A rollout's KV cache is gone before anything is kept."""
@@ -194,7 +200,7 @@ class Estimator:
         return self._traced(alike[0], mode).towards(largest, (own - least) / (most - least))
 
     def _trace(self, shape: Shape, mode: str) -> Trace:
-        with _attempt(), self._helping():
+        with attempt(), self._helping():
             batch = self._inputs.batch(shape, per_frame=self._per_frame)
             return self._tracer.trace(batch, mode, self._gradients().share)
 
@@ -206,7 +212,7 @@ def upper_bound(recipe: Recipe, family: Family, layout: Layout, survey: Survey) 
     """Several times what any mode needs, in no time. It spares small models the tracing."""
     geometry, total = family.geometry, 0
     shapes = {Shape.largest(bucket, family, recipe.objective.chunks) for bucket in survey.samples.buckets}
-    with _attempt():
+    with attempt():
         families = [family, *(start.family for _, start in further_starts(recipe, family))]
         for model in (skeleton(one, denoiser.name) for one in families for denoiser in one.denoisers):
             features = sum(sum(value.shape[:2]) for value in model.parameters() if value.ndim > 1)
@@ -231,7 +237,7 @@ def _count(model: nn.Module) -> int:
 
 
 @contextmanager
-def _attempt() -> Iterator[None]:
+def attempt() -> Iterator[None]:
     """A family's code may do anything with tensors that it takes to have values."""
     try:
         with undisturbed():

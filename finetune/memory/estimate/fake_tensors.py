@@ -40,11 +40,21 @@ class FakeTensors(TorchDispatchMode):
         with self._fake:
             return torch.empty(shape, dtype=dtype)
 
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Unlike one from `empty`, it counts."""
+        tensor = self.empty(*shape, dtype=dtype)
+        self._count(tensor.untyped_storage())
+        return tensor
+
     def adopt(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         """Make the model's parameters fake, and its buffers on the meta device too."""
+        fake = {
+            old: nn.Parameter(self.empty(*old.shape, dtype=dtype or old.dtype), old.requires_grad)
+            for old in model.parameters()
+        }
         for owner in model.modules():
             for name, old in list(owner.named_parameters(recurse=False)):
-                setattr(owner, name, nn.Parameter(self.empty(*old.shape, dtype=dtype or old.dtype), old.requires_grad))
+                setattr(owner, name, fake[old])
             for name, buffer in list(owner.named_buffers(recurse=False)):
                 if buffer.is_meta:
                     setattr(owner, name, self.empty(*buffer.shape, dtype=buffer.dtype))

@@ -14,6 +14,7 @@ from finetune.data import Cache, Sample
 from finetune.data.sample import Attachment
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors
+from finetune.memory.estimate.weightless import faked, weightless
 from finetune.memory.policy import Shape
 from finetune.methods.causal import causal_batch
 
@@ -126,17 +127,9 @@ class Inputs:
         return encoded
 
     def _encoder(self, encode: Any, components: Iterable[str]) -> Callable[[Any], Tensors]:
-        parts = {name: self._component(name) for name in components}
+        source = weightless(self._family).source
+        parts = faked({name: source.load(name) for name in components}, self._fakes)
         return lambda value: {name: item[0] for name, item in encode(parts, value).items()}
-
-    def _component(self, name: str) -> Any:
-        source = self._family.source
-        if not source.has_weights(name):
-            return source.load(name)
-        kind, config = source.component_class(name), source.config(name)
-        with torch.device("meta"):
-            built = kind.from_config(config) if hasattr(kind, "from_config") else kind(kind.config_class(**config))
-        return self._fakes.adopt(built.eval(), torch.float32)
 
 
 def _ones(shape: Iterable[int], dtype: torch.dtype) -> Tensor:

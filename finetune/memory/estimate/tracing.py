@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from finetune.config.training import TrainSettings
-from finetune.core.batch import VIDEO, Batch
+from finetune.core.batch import VIDEO, Batch, Tensors
 from finetune.core.tuning import Redundancy
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
@@ -70,14 +70,17 @@ class Tracer:
         fakes: FakeTensors,
         *,
         offloads: bool,
+        guided: bool,
         gpu: bool,
     ) -> None:
+        """`guided`: whether a pass without gradients comes first, as with `objective.guidance`."""
+        self._guided = guided
         self._model, self._family, self._fakes = model.train(), family, fakes
         self._last_mode = partial(last_block_mode, layout=layout, offloads=offloads)
         self._dtype, self._context = DTYPES[train.precision], layout.context
         self._fast_path = install_fast_path(model, family) if train.tuning else None
         self._casts: Callable[[], Any] = GpuCasts if gpu and self._dtype != torch.float32 else nullcontext
-        self._series = [list(series) for _, series in groupby(family.blocks(model), _kind)]
+        self._series = like_blocks(family, model)
         self._forwards = {block: self._with_casts(block.forward) for series in self._series for block in series}
         self._calls: dict[nn.Module, Callable[..., Any]] = {}  # what each block does in this trace
         for block in self._forwards:
@@ -93,7 +96,7 @@ class Tracer:
 
     def trace(self, batch: Batch, mode: str, gradient_share: float) -> Trace:
         """`gradient_share` of each fp32 gradient stays once it is made, and is part of the peak."""
-        self._gradient_share, self._kept, self._carried = gradient_share, [], 0
+        self._gradient_share, self._carried = gradient_share, 0
         for series in self._series:
             for index, block in enumerate(series):
                 last = block is self._series[-1][-1]
@@ -108,6 +111,15 @@ class Tracer:
         return Trace(self._fakes.peak, tuple(self._kept), self._carried, size)
 
     def _loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            null = self._predict(batch) if self._guided else {}
+        predictions, streams = self._predict(batch), {VIDEO: batch, **batch.streams}
+        predictions |= {name: torch.lerp(one, predictions[name], 0.5) for name, one in null.items()}
+        errors = ((one - streams[name].target).square() * streams[name].mask for name, one in predictions.items())
+        return torch.stack([error.sum() for error in errors]).sum()
+
+    def _predict(self, batch: Batch) -> Tensors:
+        self._kept = []
         arguments = self._family.pack(batch, self._dtype)
         if self._fast_path:
             span = timestep_span(batch, self._family.geometry, self._context)
@@ -115,9 +127,7 @@ class Tracer:
         with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32), self._casts():
             output = self._model(**arguments)
         self._output = None
-        predictions, streams = unpack_streams(self._family, output, batch), {VIDEO: batch, **batch.streams}
-        errors = ((one - streams[name].target).square() * streams[name].mask for name, one in predictions.items())
-        return torch.stack([error.sum() for error in errors]).sum()
+        return unpack_streams(self._family, output, batch)
 
     def _with_casts(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def cast(*args: Any, **kwargs: Any) -> Any:
@@ -139,6 +149,8 @@ class Tracer:
         return self._output
 
     def _skip(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._output
         if self._entered is not None:  # Only now has the previous block's input been freed, unless it was kept.
             self._kept[-1], self._entered = max(0, self._fakes.live - self._entered), None
         kept, gradients = self._kept[-1], sum(map(self._gradient, block.parameters()))
@@ -155,6 +167,10 @@ class Tracer:
     def _take_gradient(self, parameter: Tensor) -> None:
         parameter.grad = None
         self._fakes.add(self._gradient(parameter))
+
+
+def like_blocks(family: Family, model: nn.Module) -> list[list[nn.Module]]:
+    return [list(series) for _, series in groupby(family.blocks(model), _kind)]
 
 
 def _kind(block: nn.Module) -> tuple[Any, ...]:
