@@ -66,4 +66,4 @@ def test_ranks_equal_one_process(launch, ranks, split, overrides, names, variant
         for name, (numbers, sharded, tokens) in found.items():
             assert numbers == pytest.approx(expected[name][0], rel=1e-4), name
             assert sharded == (launch is not DDP), name
-            assert split != "context" or 2 * tokens == expected[name][2] > 0, name
+            assert split != "context" or tokens == (expected[name][2] + 1) // 2 > 0, name  # an odd count is padded
