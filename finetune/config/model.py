@@ -78,7 +78,9 @@ class HelpersSettings(Section):
 
     @field_validator("training", "samples", mode="before")
     @classmethod
-    def _accept_one(cls, value: Any) -> Any:
+    def _accept_one_or_none(cls, value: Any) -> Any:
+        if value is None:
+            return []
         return [value] if isinstance(value, str | os.PathLike | dict) else value
 
     def __str__(self) -> str:

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 def resolve(recipe: Recipe) -> tuple[Recipe, Family]:
     """Fill the unset keys from the model's family, and refuse what it cannot train. Reads no weights."""
     family = load_family(recipe.model)
-    if recipe.model.helpers.training:  # A de-distilled model has no guidance to take out.
-        recipe = recipe.with_defaults({"objective": {"guidance": 1.0}})
+    if recipe.model.helpers.training and "guidance" in family.defaults().get("objective", {}):
+        recipe = recipe.with_defaults({"objective": {"guidance": 1.0}})  # de-distilled, it has none to take out
     recipe = with_method_defaults(recipe).with_defaults(family.defaults())
     if "optimizer.lr" in origin_of(recipe).values and kind_of(recipe.optimizer).estimates_rate:
         recipe = recipe.with_overrides({"optimizer.lr": None})  # the bundled recipe's rate is for AdamW

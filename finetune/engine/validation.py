@@ -88,6 +88,8 @@ class Validator:
         line = {"step": step, "loss": loss, "by_level": by_level, "samples": samples}
         if by_stream:
             line["by_stream"] = by_stream
+        if videos and run.sample_helpers:  # They may change in a run, and the card tells how its samples were made.
+            line["helpers"] = run.recipe.model.helpers.model_dump()["samples"]
         if drift:
             line["drift"] = drift
         if by_level and (experts := {one.label: levels_of(one) for one in run.family.denoisers if one.label}):

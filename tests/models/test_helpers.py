@@ -242,7 +242,7 @@ def test_a_training_helper_is_part_of_the_run_and_a_sampling_helper_is_not(new_r
     with Trainer(recipe) as trainer:
         trainer.step()
     other, _ = write_helper(new_recipe(), tmp_path / "other", seed=1)
-    for changed in ([], [{"path": other, "strength": 0.5}], [helper[0]]):
+    for changed in (None, [{"path": other, "strength": 0.5}], [helper[0]]):
         with pytest.raises(UserError, match=r"`model\.helpers\.training` cannot change in a run"):
             Trainer(recipe.with_overrides({TRAINING: changed}))
 

@@ -54,7 +54,7 @@ def write_card(
     if samples:
         sections += ["## Samples", _samples_text(sampled_at, averaged=averaged, ema=ema)]
         sections += ["\n".join(f"- {link(Path(file).name, file)}: {code(text)}" for file, text in samples.items())]
-    if samples and (helpers := recipe.model.helpers.samples):
+    if samples and (helpers := _sample_helpers(RunFolder(recipe.output_dir), sampled_at)):
         sections += [f"They were made with {_helpers_text(helpers)} on top, which this export does not hold."]
     if recipe.objective.chunks:
         sections += ["## Chunks", _chunks_text(recipe.objective.chunks)]
@@ -95,6 +95,12 @@ def _copy_samples(run: RunFolder, step: int, folder: Path) -> tuple[int, dict[st
         shutil.copyfile(video, folder / _SAMPLES / video.name)
         samples[f"{_SAMPLES}/{video.name}"] = prompts.get(video.relative_to(run.path).as_posix(), video.stem)
     return sampled[-1], samples
+
+
+def _sample_helpers(run: RunFolder, step: int) -> list[HelperSettings]:
+    """Those of that step's samples, whatever the recipe has now."""
+    logged = (one for line in run.validation if line["step"] == step for one in line.get("helpers", ()))
+    return list(map(HelperSettings.model_validate, logged))
 
 
 def _samples_text(step: int, *, averaged: bool, ema: bool) -> str:
