@@ -72,6 +72,7 @@ def summarize(
         ],
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in skipped],
         "holdout": held_out,
+        **({"sound": sound.text} if sound else {}),
     }
     batches = int(train.batches_per_step)
     per_update = len(survey.samples) / sampler.batches_per_epoch * batches

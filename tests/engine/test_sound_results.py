@@ -123,7 +123,7 @@ def test_the_console_the_report_and_tensorboard_show_both_losses_and_the_sound(t
 
     held_out, page = validations(trained.folder)[-1]["by_stream"], (trained.folder / "report.html").read_text("utf-8")
     assert any("(video {video:.5g}, audio {audio:.5g})".format(**held_out) in text for text in trained.messages)
-    assert page.count(">Listen</button>") == 2
+    assert page.count(">Listen</button>") == 2 and "Sound in 2 of 3 samples" in page
     events = EventAccumulator(str(trained.folder / "tensorboard")).Reload()
     for name in ("video", "audio"):
         assert f"<h3>Held-out loss, {name}</h3>" in page and f"<h3>Training loss, {name}</h3>" in page

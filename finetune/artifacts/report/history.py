@@ -51,7 +51,7 @@ class Summary(BaseModel):
     total_parameters: int | None = None
     buckets: list[BucketSummary] = []
     skipped: list[UnusedFile] = []
-    notices: list[str] = []
+    sound: str | None = None  # how many samples have any
 
 
 class Points:
@@ -132,7 +132,6 @@ class History:
         self.notices: list[str] = []
         self.status = folder.status() or {}
         self.summary = self._read_summary()
-        self.notices += self.summary.notices
         self._read_recipe()
         self._validated |= {line.step: line for line in self._validation_log.new_lines()}
         for line in self._metrics_log.new_lines():
