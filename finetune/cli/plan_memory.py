@@ -58,7 +58,7 @@ def estimate_memory(
         fixed, plans = fixed_mode(resolved.train, resolved.memory, gpu=True), {}
         if gb := recipe.memory.device_gb:  # Otherwise the memory that is free at the start decides.
             plans = Planner(resolved, layout, estimator, Budget(gb * GB), fixed, gpu=True).plans()
-        estimate = {
+        estimate: Estimate = {
             "layout": str(layout),
             "precision": resolved.train.precision,
             "buckets": _buckets(estimator, plans, fixed),
@@ -127,7 +127,8 @@ def stage_notes(estimate: Estimate, recipe: Recipe) -> list[str]:
 
 
 def _stages(recipe: Recipe, family: Family, survey: Survey, training: Footprint) -> dict[str, dict[str, Any]]:
-    stages, needs = Stages(recipe, family, survey), dict[str, dict[str, Any]]()
+    stages = Stages(recipe, family, survey)
+    needs: dict[str, dict[str, Any]] = {}
     sound = {"sound": stages.sound} if family.trains_audio else {}
     traces = {"clips": stages.clips, **sound, "captions": stages.captions, "samples": lambda: stages.samples(training)}
     for name, trace in traces.items():

@@ -8,7 +8,8 @@ from torch import nn
 from finetune.config.recipe import Recipe
 from finetune.data import Survey
 from finetune.errors import counted
-from finetune.families.base import Family, vouches_for
+from finetune.families.base import Family
+from finetune.families.configuring import vouches_for
 from finetune.models.fast_path import drops_out
 from finetune.models.skeleton import skeleton
 from finetune.objectives.chunks import chunks_of

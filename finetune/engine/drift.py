@@ -80,7 +80,8 @@ class Drift:
 
     def _predict(self, stop: Callable[[], bool], *, adapters: bool = True) -> Tensors:
         """By denoiser, level, clip, chunk and stream."""
-        run, own = self._run, {}
+        run = self._run
+        own: Tensors = {}
         for denoiser in run.family.denoisers:
             update = build_update(0, self.clips, denoiser, run.roles.first, run.family)
             switch = run.roles.models[denoiser.name][run.roles.first].switch

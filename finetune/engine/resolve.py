@@ -8,7 +8,8 @@ from finetune.config.recipe import Recipe, origin_of
 from finetune.core.audio import AUDIO
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import Family, configure_family
+from finetune.families.base import Family
+from finetune.families.configuring import configure_family
 from finetune.methods.registry import METHODS, with_method_defaults
 from finetune.objectives import training_shift
 from finetune.optim.kinds import default_lr, kind_of

@@ -22,7 +22,8 @@ from finetune.engine.progress import Progress
 from finetune.engine.resolve import resolve
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import Family, configure_family
+from finetune.families.base import Family
+from finetune.families.configuring import configure_family
 from finetune.models.adapters import read_lora
 from finetune.weights.index import INDEX
 from finetune.weights.lora import Adapters

@@ -11,7 +11,8 @@ import torch
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import Family, configure_family
+from finetune.families.base import Family
+from finetune.families.configuring import configure_family
 from finetune.methods.roles import Role
 from finetune.weights.index import is_pipeline
 from finetune.weights.source import local_path

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from finetune.core.batch import Batch
 from finetune.core.geometry import Geometry
 from finetune.core.tuning import Arguments, FastPath, Redundancy
-from finetune.families.base import Family, vouches_for
+from finetune.families.base import Family
+from finetune.families.configuring import vouches_for
 
 # On an H100, cuDNN's masked attention can give NaN gradients if the keys number 64 more than a multiple of 128.
 _SHORTEST_TEXT = 128

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from finetune.config.model import LoraSettings
 from finetune.errors import UserError
-from finetune.families.base import Family, new_denoiser
+from finetune.families.base import Family
+from finetune.families.configuring import new_denoiser
 from finetune.models.adapters import DEFAULT_ADAPTER, adapter_of, add_adapters, read_lora, stored_name, unfreeze
 from finetune.models.added import added_modules
 from finetune.weights.lora import Adapters

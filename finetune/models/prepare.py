@@ -10,7 +10,8 @@ from torch import nn
 
 from finetune.config.memory import MemorySettings
 from finetune.config.training import TrainSettings
-from finetune.families.base import DENOISERS, Family, new_denoiser
+from finetune.families.base import DENOISERS, Family
+from finetune.families.configuring import new_denoiser
 from finetune.models.adapters import adapter_of
 from finetune.models.attention import keep_one_dtype, set_backend
 from finetune.models.fast_path import install_fast_path

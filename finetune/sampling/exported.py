@@ -11,7 +11,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.memory import free_memory
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import configure_family
+from finetune.families.configuring import configure_family
 from finetune.memory.out_of_memory import explaining
 from finetune.methods.registry import with_method_defaults
 from finetune.models.checks import check_library

@@ -56,7 +56,8 @@ def sized_recipe(tiny_model, tmp_path_factory):
         made = small_recipe(model, root / "clips", model.parent / "run", settings).with_overrides(overrides)
         source = resolve(made)[1].source
         for name in {"transformer", "transformer_2"} & set(source.components):
-            source.component_class(name).from_config(source.config(name) | config).save_pretrained(source.location(name))
+            model = source.component_class(name).from_config(source.config(name) | config)
+            model.save_pretrained(source.location(name))
         return made
 
     return recipe

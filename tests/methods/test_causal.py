@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from finetune import Trainer, UserError
 from finetune.core.seeding import generator
 from finetune.engine.resolve import resolve
-from finetune.families.base import SampleRequest, configure_family, new_denoiser
+from finetune.families.base import SampleRequest
+from finetune.families.configuring import configure_family, new_denoiser
 from finetune.methods.causal import causal_batch, plain_batch, take_frames
 from finetune.sampling import rollout
 from finetune.sampling.rollout import Rollout, generate

@@ -10,7 +10,7 @@ from torch import nn
 
 from finetune import Recipe
 from finetune.families import load_family
-from finetune.families.base import configure_family
+from finetune.families.configuring import configure_family
 from tests.support.variants import as_images
 
 

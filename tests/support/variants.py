@@ -15,7 +15,7 @@ from finetune.core.audio import AUDIO
 from finetune.core.batch import VIDEO, Stream
 from finetune.core.pictures import FIRST_FRAME, LAST_FRAME, illustrated
 from finetune.families import load_family
-from finetune.families.base import configure_family
+from finetune.families.configuring import configure_family
 from finetune.methods.roles import unpack_streams
 from finetune.objectives import build_objective
 from finetune.objectives.levels import shifted

@@ -39,24 +39,9 @@ def test_it_decodes_as_comfy_kitchen_was_seen_to(tmp_path):
     """Every 32nd column of what version 0.2.44 made of these codes."""
     codes = (torch.arange(512) ** 2 % 255 - 127).to(torch.int8)[None]
     found = opened(tmp_path, layer(codes, torch.tensor([[0.5]]), convrot=True, convrot_groupsize=256)).read()
-    assert found[0, ::32].tolist() == [
-        -97.5,
-        -61.625,
-        -25.625,
-        -45.5,
-        -1.625,
-        -13.5,
-        -25.5,
-        34.375,
-        -73.09375,
-        10.71875,
-        -16.90625,
-        -20.71875,
-        -24.53125,
-        -20.34375,
-        -16.28125,
-        59.65625,
-    ]
+    first = [-97.5, -61.625, -25.625, -45.5, -1.625, -13.5, -25.5, 34.375]
+    second = [-73.09375, 10.71875, -16.90625, -20.71875, -24.53125, -20.34375, -16.28125, 59.65625]
+    assert found[0, ::32].tolist() == first + second
 
 
 @pytest.mark.parametrize("group", [None, 16, 64, 256])
@@ -64,10 +49,8 @@ def test_it_equals_comfy_kitchen_where_that_is_installed(tmp_path, group):
     layout = pytest.importorskip("comfy_kitchen.tensor").TensorWiseINT8Layout
     settings = {"convrot": True, "convrot_groupsize": group} if group else {}
     codes, parameters = layout.quantize(WEIGHT, per_channel=bool(group), **settings)
-    found, expected = (
-        opened(tmp_path, layer(codes, parameters.scale, **settings)).read(),
-        layout.dequantize(codes, parameters),
-    )
+    found = opened(tmp_path, layer(codes, parameters.scale, **settings)).read()
+    expected = layout.dequantize(codes, parameters)
     print(group, (found - expected).abs().max() / expected.abs().max())
     assert (found - expected).abs().max() < 1e-6 * expected.abs().max()
 

@@ -15,7 +15,8 @@ from finetune.config.export import LoraDtype
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
 from finetune.families import load_family
-from finetune.families.base import Family, configure_family
+from finetune.families.base import Family
+from finetune.families.configuring import configure_family
 
 log = logging.getLogger(__name__)
 

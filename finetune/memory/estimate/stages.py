@@ -16,7 +16,7 @@ from finetune.config.recipe import Recipe
 from finetune.core.bars import show_sampling
 from finetune.core.batch import VIDEO, Tensors
 from finetune.core.geometry import Size
-from finetune.core.pictures import Text, illustrated
+from finetune.core.pictures import illustrated
 from finetune.data import Survey
 from finetune.data.encoding import CAPTIONS_PER_BATCH
 from finetune.families import text_streaming
@@ -88,9 +88,8 @@ class Stages:
         if text_streaming.fits_whole(weights, budget):
             return self._beside(parts, work)
 
-        paused: list[
-            tuple[int, int]
-        ] = []  # before the last layer: what a call holds, and what the sweep takes that for
+        # Before the last layer: what a call holds, and what the sweep takes that for.
+        paused: list[tuple[int, int]] = []
 
         def pause(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             paused.append((self._fakes.live, text_streaming.states_bytes(args, kwargs, len(layers))))
@@ -133,8 +132,8 @@ class Stages:
     def _input_sizes(self, clip: Size) -> dict[str, Size]:
         return {name: one.cut.size if one.kind == "free" else clip for name, one in self._inputs.items()}
 
-    def _text(self) -> Text:
-        """Of the greatest length that is not cut."""
+    def _text(self) -> Any:
+        """What `encode_text` takes, at the greatest length that is not cut."""
         sizes, caption = self._input_sizes(self._largest), "a " * self._family.text_length
         while caption and (cut := self._family.tokens_cut(caption)):
             caption = caption[:-cut]
@@ -168,7 +167,9 @@ class Stages:
         return SampleRequest(
             text=text,
             negative=text,
-            **dict(zip(("frames", "height", "width"), size, strict=True)),
+            frames=size[0],
+            height=size[1],
+            width=size[2],
             steps=2,
             guidance=settings.guidance,
             image=image if family.task == "i2v" else None,

@@ -46,7 +46,7 @@ def find_tensors(files: Sequence[TensorFile], model: Any, pipeline: str) -> dict
     matches = [_closest(files, model, half) for half in halves]
     if all(match.file is not files[0] for match in matches):
         matches = [_closest(files[:1], model, half) for half in halves]
-    found = {}
+    found: dict[Stored, list[Rows]] = {}
     for match, half in zip(matches, halves, strict=True):
         modules = tuple({f"{match.prefix}{name.partition('.')[0]}." for name in match.tensor_map})
         found |= _checked(match, model, half, pipeline, modules)
