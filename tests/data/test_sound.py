@@ -98,7 +98,9 @@ def test_a_flash_between_two_picked_frames_is_off_by_less_than_a_frame(tmp_path,
     flashes = np.flatnonzero(np.diff((family.pixels[0].mean((0, 2, 3)) > 0).int()) > 0) + 1
     loud = np.flatnonzero(family.waveforms[0][0].abs() > 0.3) / SOUND.sample_rate
     clicks = loud[np.diff(loud, prepend=0) > 0.05]
-    assert len(flashes) > 10 and np.abs(flashes / FPS - clicks[: len(flashes)]).max() <= most
+    worst = np.abs(flashes / FPS - clicks[: len(flashes)]).max()
+    print(f"{fps}: {len(flashes)} flashes, at most {1000 * worst:.2f} ms from their clicks")
+    assert len(flashes) > 10 and worst <= most
 
 
 @pytest.mark.parametrize(
