@@ -102,8 +102,9 @@ def test_tuned_gradients_are_the_stock_ones(recipe_for, variant, caption, keys, 
     # Tensor by tensor, stock's fp32 sums over hundreds of equal tokens are themselves less exact than that.
     wide = {name: partial(in_fp64, getattr(F, name)) for name in ("linear", "scaled_dot_product_attention")}
     with patch.multiple(F, **wide):
-        exact = observe(recipe_for(caption, keys, STOCK, variant=variant), 1)
+        exact, tuned_exact = (observe(recipe_for(caption, keys, path, variant=variant), 1) for path in (STOCK, {}))
     assert_same_tensors(*(without_text_scores(run.gradients[0]) for run in (tuned, exact)), 1e-5)
+    assert_same_tensors(tuned_exact.gradients[0], exact.gradients[0], 1e-5)
     assert tuned.facts == {"text": text or stock.facts["text"] - (1000 - 128) - (256 - 128), "rows": rows}
 
 
@@ -136,8 +137,12 @@ def in_fp64(function, *args, **options):
 
 
 def without_text_scores(gradients):
-    """These are small differences of large terms, or zero. test_gradients.py holds them against a model in fp64."""
-    return {name: value for name, value in gradients.items() if not re.search(r"attn2\.(to|norm)_[qk]", name)}
+    """What only the scores of text attention depend on: small differences of large terms, which fp32 cannot hold."""
+    return {
+        name: one
+        for name, one in gradients.items()
+        if not re.search(r"attn2\.(to|norm)_[qk]|^transformer/blocks.*norm2", name)
+    }
 
 
 @pytest.mark.parametrize("variant", ["wan21-t2v", full("ltx-t2v")])
