@@ -100,13 +100,9 @@ class BatchBuilder:
         conditions |= {f"{name}_noise": gaussian(conditions[name], f"noise of {name}") for name in pictures}
         if self.settings.last_frame and not self.family.takes_frames_anywhere:
             conditions["has_last_image"], with_last = torch.tensor(with_last), False
-        given, later = self._draw_given(frames, source, with_last=with_last)
-        if not self.family.appends_keyframes:
-            given |= later
-        elif self.settings.last_frame or self.settings.keyframes:
-            conditions[KEYFRAMES] = later & ~given
-        if given.all():  # some frame is always scored
-            given[frames // 2] = False
+        given, appended = self._draw_given(frames, source, with_last=with_last)
+        if self.family.appends_keyframes and (self.settings.last_frame or self.settings.keyframes):
+            conditions[KEYFRAMES] = appended
         levels = self._draw_levels(cached.mean, denoiser, source) if level is None else torch.full((frames,), level)
         context_noise = self.settings.chunks.context_noise if self.settings.chunks else 0.0
         mask = torch.ones(1, *cached.mean.shape[1:]) if cached.mask is None else cached.mask.float()
@@ -216,16 +212,23 @@ class BatchBuilder:
         return stream, mask * by_latent[:, None, :, None, None]
 
     def _draw_given(self, frames: int, source: Source, *, with_last: bool) -> tuple[Tensor, Tensor]:
-        """Which latent frames are given, [F]: those that open the clip, and later ones. Each kind has its own draw."""
-        settings, (opening, later) = self.settings, torch.zeros(2, frames, dtype=torch.bool)
-        opening[0] = _chance(source, "first frame") < settings.first_frame
-        later[-1] = with_last
+        """Which latent frames are given in their places, and which beside the clip, each [F].
+
+        Each kind has its own draw, and some frame is always scored.
+        """
+        settings, (given, appended) = self.settings, torch.zeros(2, frames, dtype=torch.bool)
+        later = appended if self.family.appends_keyframes else given
+        given[0] = _chance(source, "first frame") < settings.first_frame
+        later[-1] |= with_last
         if frames > 1 and _chance(source, "leading frames") < settings.leading_frames:
-            opening[: _count(min(settings.max_leading_frames, frames - 1), source("leading count"))] = True
+            given[: _count(min(settings.max_leading_frames, frames - 1), source("leading count"))] = True
         if frames > 2 and _chance(source, "keyframes") < settings.keyframes:
             between = 1 + torch.randperm(frames - 2, generator=source("keyframe places"))
             later[between[: _count(min(settings.max_keyframes, frames - 2), source("keyframe count"))]] = True
-        return opening, later
+        appended &= ~given
+        if given.all():
+            given[frames // 2] = False
+        return given, appended
 
     def _draw_levels(self, latent: Tensor, denoiser: Denoiser, source: Source) -> Tensor:
         _, frames, height, width = latent.shape

@@ -1,7 +1,7 @@
 """Generating with the forward pass that trained the model, for videos that its stock pipeline cannot make.
 
-Those are videos made in chunks or causal blocks, to any length,
- and videos with given frames, inputs or extras that it cannot take.
+Those are videos made in chunks or causal blocks, to any length, and videos with given frames, inputs or extras that it
+cannot take.
 """
 
 import inspect

@@ -49,7 +49,8 @@ def test_the_defaults_that_the_reference_spells_out_are_the_real_ones():
     cases = [("adamw", True), ("adamw", False), ("prodigy", True)]
     rates = [default_lr(OptimizerSettings(name=name), lora=lora) for name, lora in cases]
     assert [float(rate) for rate in re.findall("`(.*?)`", shown["optimizer.lr"])] == rates
-    assert (shown["validation.steps"], shown["validation.seed"]) == (f"`{VideoSpec.steps}`", f"`{VideoSpec.seed}`")
+    assert shown["validation.steps"].startswith(f"`{VideoSpec.steps}`;")
+    assert shown["validation.seed"] == f"`{VideoSpec.seed}`"
     assert shown["data.sources.N.frames"] == "as `data.frames`"
     assert not [key for key, default in shown.items() if default == "`null`"], "give these an `unset=`"
 

@@ -30,6 +30,7 @@ WAN_1_3B = SimpleNamespace(
     source=SimpleNamespace(config=lambda _: {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}),
     denoisers=[SimpleNamespace(name="transformer")],
     joint_text=0,
+    takes_batches=True,
     letterboxed=[],
 )
 

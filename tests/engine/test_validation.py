@@ -235,7 +235,7 @@ def test_what_cannot_be_sampled_is_refused_before_weights_load(
 
 @pytest.mark.slow
 def test_the_held_out_loss_is_a_plain_mean_at_fixed_draws(new_recipe, monkeypatch):
-    keys = {"data.holdout": 3, "validation.every": 1, "train.steps": 1}
+    keys = {"data.holdout": 3, "validation.every": 1, "validation.drift": 0, "train.steps": 1}
     recipe, loaded, work, errors = new_recipe(keys, {"optimizer.lr": 1e-12}), [], Prefetcher.work, {}
 
     def counted(self, plan, *, level=None):

@@ -33,7 +33,9 @@ def draws():
         settings=settings,
         caption_dropout=0.2,
         inputs={"control": "aligned"},
-        family=SimpleNamespace(geometry=geometry, streams={}, restore_text=dict),
+        family=SimpleNamespace(
+            geometry=geometry, streams={}, restore_text=dict, text_pictures=((),), appends_keyframes=False
+        ),
         objective=build_objective(settings, Process()),
         cache=SimpleNamespace(read=lambda _: cached, text=lambda text: {"text": torch.tensor(CAPTIONS.index(text))}),
         functions=Functions(),

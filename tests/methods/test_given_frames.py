@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from finetune import Trainer, UserError
+from finetune import Family, Trainer, UserError
 from finetune.config.objective import ObjectiveSettings
 from finetune.core.seeding import generator
 from finetune.engine.resolve import resolve
@@ -26,8 +26,8 @@ ANYWHERE = {"objective": {"last_frame": 1, "keyframes": 1, "max_keyframes": 1}, 
 
 
 def draw_given(frames, seed, with_last=False, **settings):
-    builder = SimpleNamespace(settings=ObjectiveSettings(**settings))
-    return BatchBuilder._draw_given(builder, frames, lambda purpose: generator(seed, purpose), with_last=with_last)
+    builder = SimpleNamespace(settings=ObjectiveSettings(**settings), family=Family)
+    return BatchBuilder._draw_given(builder, frames, lambda purpose: generator(seed, purpose), with_last=with_last)[0]
 
 
 @given(st.integers(1, 9), st.integers(0, 99), st.booleans(), st.lists(st.sampled_from([0, 0.5, 1]), min_size=3))

@@ -14,6 +14,7 @@ from finetune.engine.resolve import resolve, resolve_hardware
 from finetune.memory.estimate import Estimator, upper_bound
 from finetune.models import streaming
 from finetune.models.forwards import Forwards
+from finetune.models.helpers import Helpers
 from finetune.models.memory_plan import MemoryPlan
 from finetune.models.meta import build_meta_model
 from finetune.models.prepare import prepare_model
@@ -74,7 +75,7 @@ def lora_denoiser(folder, *overrides, wrap=None):
     runtime = Runtime(Launch.from_environment(), recipe.parallel)
     forwards = Forwards(family, runtime, recipe.train, recipe.lora, resident_blocks=recipe.memory.resident_blocks)
     forwards.plan = MemoryPlan("none")
-    model = prepare_model(meta, family, runtime, forwards, recipe.train, recipe.memory)
+    model = prepare_model(meta, family, runtime, forwards, recipe.train, recipe.memory, Helpers())
     runtime.close()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
