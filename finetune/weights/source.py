@@ -131,7 +131,9 @@ class ModelSource:
             )
         library, class_name = self.index[name]
         if library != self.library(name):
-            return getattr(import_module(f"diffusers.pipelines.{library}"), class_name)
+            # Once diffusers exports such a model itself, the class beside the pipeline is an alias that warns.
+            exported = getattr(import_module("diffusers"), class_name, None)
+            return exported or getattr(import_module(f"diffusers.pipelines.{library}"), class_name)
         # Only these two are imported: a model's files must not choose what code runs.
         if library not in WEIGHT_STEMS or not hasattr(import_module(library), class_name):
             raise UserError(
