@@ -108,7 +108,7 @@ def summarize(
 
 
 def _trained_blocks(family: Family, trained: MetaRole) -> str | None:
-    blocks = family.blocks(trained.denoisers[0].model)
+    blocks = family.numbered_blocks(trained.denoisers[0].model)
     numbers = [at for at, block in enumerate(blocks) if any(one.requires_grad for one in block.parameters())]
     return f"in blocks {spell_blocks(numbers)} of its {len(blocks)}" if numbers else None
 

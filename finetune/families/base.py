@@ -391,6 +391,10 @@ class Family(ABC):
         """The repeated units that are sharded, recomputed and compiled one by one."""
         return [block for child in model.children() if isinstance(child, nn.ModuleList) for block in child]
 
+    def numbered_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """Those that `lora.blocks` counts."""
+        return self.blocks(model)
+
     def unused_modules(self, model: nn.Module) -> tuple[str, ...]:
         """Names of modules that never get a gradient in this task. They stay frozen."""
         return ()

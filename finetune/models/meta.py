@@ -64,7 +64,7 @@ def build_meta_model(
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         model = new_denoiser(family, name)
         unused = family.unused_modules(model)
-        values = add_adapters(model, lora, family.blocks(model), unused, start, seed, name) if lora else {}
+        values = add_adapters(model, lora, family.numbered_blocks(model), unused, start, seed, name) if lora else {}
     if not lora:
         unfreeze(model, family.settings.trainable, unused)
     for attribute, module in added.items():

@@ -19,6 +19,7 @@ from finetune.data.attachments import pool_mask
 from finetune.engine.cleaning import find_unneeded
 from finetune.engine.resolve import resolve
 from finetune.families.requests import to_frames
+from finetune.models.meta import build_meta_model
 from finetune.sampling.specs import VideoSpec, check_video
 from tests.families.test_stock_contract import request_for
 from tests.support.media import pattern, write_clip, write_frames, write_still
@@ -44,6 +45,13 @@ def recipe(tiny_model, tmp_path):
         "train": {"precision": "fp32", "steps": 1},
     }
     return Recipe.model_validate(values)
+
+
+def test_lora_blocks_are_numbered_as_their_tensors_are(recipe):
+    recipe, family = resolve(recipe.with_overrides({"lora.blocks": 1}))
+    model = build_meta_model("transformer", family, recipe.lora, recipe.seed).model
+    adapted = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    assert adapted and all(name.startswith("transformer_blocks.1.") for name in adapted)
 
 
 def record_calls(model):

@@ -204,6 +204,10 @@ class H3(Family):
         lists = ("token_refiner.refiner_blocks", "transformer_blocks")
         return [block for name in lists for block in model.get_submodule(name).children()]
 
+    def numbered_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """Without the text's, so that a block's number is the one in its tensors' names."""
+        return list(model.get_submodule("transformer_blocks").children())
+
     def lora_metadata(self) -> dict[str, str]:
         """The two denoisers have the same layers, so nothing else in a file says which it is for."""
         return {"denoiser": self.denoisers[0].name}
