@@ -1,6 +1,7 @@
 """`train.attention_backend`: one of diffusers' kernels, for self-attention."""
 
 from collections.abc import Callable
+from functools import partial
 from math import sqrt
 from time import perf_counter
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from finetune.parallel import workarounds
 
 TORCHS_CHOICE = "native"
 
+_CROSS_ATTENTION = ("attn2", "audio_to_video_attn", "video_to_audio_attn")
 _TOLERANCE = 0.05  # far above half precision's rounding, and far below a gradient that is missing
 _QUERIES_AT_ONCE = 1024  # in the reference, whose scores take memory
 _TIMINGS, _SECONDS = 20, 0.5  # A kernel is timed that often, or for that long.
@@ -84,7 +86,7 @@ class Trial:
 
 def self_attention_layers(model: nn.Module) -> list[nn.Module]:
     """Those whose kernel can be chosen. Cross-attention is short, and keeps torch's."""
-    modules = (module for path, module in model.named_modules() if not path.endswith(".attn2"))
+    modules = (module for path, module in model.named_modules() if not path.endswith(_CROSS_ATTENTION))
     return list(filter(workarounds.dispatching_processor, modules))
 
 
@@ -110,12 +112,11 @@ def check_backend(name: str, model: nn.Module, device: torch.device, dtype: torc
 
 
 def set_backend(name: str, model: nn.Module, *, masked: bool) -> None:
-    """Unless the kernel was tried `masked`, a pass that does need a mask goes to torch, since the fastest take none."""
+    """`masked` is whether the kernel was tried with a mask."""
     for layer in self_attention_layers(model):
         processor = workarounds.dispatching_processor(layer)
         workarounds.set_kernel(processor, name)
-        if not masked:
-            workarounds.wrap_kernel(processor, _unless_masked)
+        workarounds.wrap_kernel(processor, partial(_as_tried, masked))
 
 
 def keep_one_dtype(model: nn.Module) -> None:
@@ -129,9 +130,10 @@ def _like_input(norm: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tenso
     return output.to(inputs[0].dtype)
 
 
-def _unless_masked(
-    kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+def _as_tried(
+    masked: bool, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
-    if mask is None:
-        return kernel(query, key, value, None)
-    return kernel(query, key, value, mask, name=TORCHS_CHOICE)
+    """Torch gets the rest. The fastest kernels take no mask, and cuDNN refuses one key, as in a still's sound."""
+    if key.shape[1] == 1 or (mask is not None and not masked):
+        return kernel(query, key, value, mask, name=TORCHS_CHOICE)
+    return kernel(query, key, value, mask)

@@ -67,6 +67,24 @@ def test_a_kernel_gets_one_dtype_though_the_norms_return_fp32_as_on_cuda(new_rec
     assert seen == {torch.bfloat16}
 
 
+@pytest.mark.parametrize(
+    ("variant", "frames"), [("h3", 1), ("ltx25", 1), pytest.param("ltx25", 9, marks=pytest.mark.full)]
+)
+def test_a_chosen_kernel_gets_no_single_key_and_no_cross_attention(new_recipe, variant, frames, monkeypatch):
+    """H3's null prompt is one token, and so is the sound of a still in LTX-2."""
+    lengths = set()
+
+    def noting(query, key, value, **options):
+        lengths.add((query.shape[1], key.shape[1]))
+        return attention_dispatch._native_attention(query, key, value, **options)
+
+    name = attention_dispatch.AttentionBackendName._NATIVE_MATH
+    monkeypatch.setitem(attention_dispatch._AttentionBackendRegistry._backends, name, noting)
+    keys = {"train.attention_backend": name.value, "data.buckets": [{"frames": frames, "height": 32, "width": 64}]}
+    observe(new_recipe(keys, {"train.batches_per_step": 1}, variant=variant), 1, lambda *_: lengths.clear())
+    assert lengths and all(queries == keys > 1 for queries, keys in lengths)
+
+
 def test_a_kernel_that_takes_no_mask_can_be_chosen_through_diffusers(new_recipe):
     keys = WELL_CONDITIONED | {"train.batches_per_step": 1}
     found = observe(new_recipe(keys), 1, lambda trainer, _: trainer.model.set_attention_backend("_native_flash"))

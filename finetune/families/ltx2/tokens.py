@@ -50,16 +50,16 @@ def keyframe_tokens(
 
 
 def joined(parts: Sequence[Tokens]) -> Tokens:
-    real = None
-    if any(part.real is not None for part in parts):
-        masks = [torch.ones_like(part.levels, dtype=torch.bool) if part.real is None else part.real for part in parts]
-        real = torch.cat(masks, dim=1)
-    return Tokens(
-        torch.cat([part.values for part in parts], dim=1),
-        torch.cat([part.levels for part in parts], dim=1),
-        torch.cat([part.coords for part in parts], dim=2),
-        real,
-    )
+    values = torch.cat([part.values for part in parts], dim=1)
+    levels = torch.cat([part.levels for part in parts], dim=1)
+    coords = torch.cat([part.coords for part in parts], dim=2)
+    if all(part.real is None for part in parts):
+        return Tokens(values, levels, coords)
+    masks = [torch.ones_like(part.levels, dtype=torch.bool) if part.real is None else part.real for part in parts]
+    # On an H100, cuDNN's masked attention can give NaN gradients if the keys number 64 more than a multiple of 128.
+    more = (0, 64 if levels.shape[1] % 128 == 64 else 0)
+    real = F.pad(torch.cat(masks, dim=1), more)
+    return Tokens(F.pad(values, (0, 0, *more)), F.pad(levels, more), F.pad(coords, (0, 0, *more)), real)
 
 
 def audio_tokens(latents: Tensor, audio: AudioGeometry) -> tuple[Tensor, Tensor]:
