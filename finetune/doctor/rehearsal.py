@@ -18,6 +18,7 @@ from PIL import Image
 
 from finetune.artifacts.video import write_video
 from finetune.config.data import SourceSettings
+from finetune.config.monitoring import ValidationSettings
 from finetune.config.recipe import Recipe
 from finetune.core.communicator import Communicator
 from finetune.core.memory import device_budget, host_budget
@@ -103,11 +104,10 @@ def rehearse(recipe: Recipe, folder: Path, facts: dict[str, Any]) -> str:
 
 
 def _detached(recipe: Recipe, folder: Path) -> Recipe:
-    """It writes only into `folder`, tells no tracker, and reads no weights. None of this changes a step's cost."""
+    """It writes only into `folder`, validates nothing, tells no tracker and reads no weights. A step costs the same."""
     changes: dict[str, Any] = {"output_dir": folder / "rehearsal", "data.cache_dir": None}
-    changes |= {"logging.trackers": [], "logging.profile": [], "validation.prompts": [], "validation.image": None}
+    changes |= {"logging.trackers": [], "logging.profile": [], "model.helpers.samples": []}
     changes |= {"checkpoint.every": None, "checkpoint.every_minutes": None}
-    changes |= {"model.helpers.samples": [], "validation.drift": 0}
     if recipe.lora:
         changes["lora.init_from"] = None
     if METHODS.get(recipe.method.name, Method) is not Method:
@@ -117,7 +117,7 @@ def _detached(recipe: Recipe, folder: Path) -> Recipe:
             if names_a_lora(start) if start else role == "teacher":
                 changes[f"method.{role}"] = recipe.model.path
     model = recipe.model.model_copy(update={"files": {}})
-    return recipe.model_copy(update={"model": model}).with_overrides(changes)
+    return recipe.model_copy(update={"model": model, "validation": ValidationSettings(drift=0)}).with_overrides(changes)
 
 
 def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _Setup:
@@ -129,7 +129,7 @@ def _set_up(recipe: Recipe, family: Family, runtime: Runtime, folder: Path) -> _
     if own is not None:
         recipe = with_steps(recipe, planned_steps(recipe, BatchSampler(own.samples, recipe.seed).batches_per_epoch))
     bucket, mean_share, extras = _largest_bucket(recipe, family, own)
-    rows = comm.first(lambda: _write_sample(bucket, extras, frame_rate(recipe.data, family), folder))
+    rows = comm.first(lambda: _write_sample(bucket, extras, frame_rate(recipe.data, family), family, folder))
     rows = [row | dict.fromkeys(recipe.data.inputs, row["video"]) for row in rows]
     shape = dict(zip(("frames", "height", "width"), bucket.size, strict=True)) | {"batch_size": bucket.batch_size}
     blank = {"data.sources": [], "data.buckets": [shape], "data.holdout": 0, "data.workers": 0, "data.windows": None}
@@ -196,12 +196,17 @@ def _largest_bucket(
     return max(allowed, key=tokens), None, ()
 
 
-def _write_sample(bucket: Bucket, extras: tuple[Extra, ...], fps: float, folder: Path) -> list[dict[str, Any]]:
-    """A blank clip or still, listed often enough to fill a micro-batch."""
+def _write_sample(
+    bucket: Bucket, extras: tuple[Extra, ...], fps: float, family: Family, folder: Path
+) -> list[dict[str, Any]]:
+    """A blank clip or still, listed often enough to fill a micro-batch. A silent clip would take fewer tokens."""
     frames = np.broadcast_to(np.uint8(128), (*bucket.size, 3))
     path = folder / ("blank.png" if bucket.frames == 1 else "blank.mp4")
     if bucket.frames == 1:
         Image.fromarray(frames[0]).save(path)
+    elif audio := family.audio:
+        tone = 0.1 * np.sin(0.1 * np.arange(audio.samples(bucket.frames, fps)))
+        write_video(path, frames, fps, audio=tone[None], sample_rate=audio.sample_rate)
     else:
         write_video(path, frames, fps)
     columns = {name: np.zeros((bucket.frames, *shape[1:])).tolist() if shape else 0.0 for name, shape, _ in extras}

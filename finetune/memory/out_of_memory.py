@@ -49,11 +49,13 @@ def remedies(recipe: Recipe, family: Family, layout: Layout, bucket: Bucket | No
     """The settings that would lower this run's need of device memory, from the cheapest."""
     apart = not on_cpu  # moving tensors to the host helps only where the device has a memory of its own
     clip = bucket is None or bucket.frames > 1
-    can_chunk = clip and family.takes_frame_levels and not (recipe.objective.chunks or recipe.objective.causal)
+    in_parts = recipe.objective.chunks or recipe.objective.causal
+    can_chunk = clip and family.takes_frame_levels and not (in_parts or family.audio)
+    batched = bucket and bucket.batch_size > 1 and family.takes_batches
     parallel = recipe.parallel
     activations = {
         "`train.activation_checkpointing: full`": recipe.train.activation_checkpointing != "full",
-        "a smaller `batch_size`, with a larger `train.batches_per_step`": bucket and bucket.batch_size > 1,
+        "a smaller `batch_size`, with a larger `train.batches_per_step`": batched,
         "`memory.offload_activations: true`": apart and not recipe.memory.offload_activations,
         "`parallel.reshard_after_forward: true`": layout.fsdp and parallel.reshard_after_forward is False,
         "`parallel.pipeline_schedule: 1f1b`": layout.pipeline > 1 and parallel.pipeline_schedule != "1f1b",

@@ -86,6 +86,13 @@ def test_a_recipe_on_the_hub_runs_its_largest_bucket_with_no_weights_and_no_data
     assert "its data is not on this disk" in text
 
 
+def test_a_run_with_sound_is_measured_with_it_whatever_it_validates(new_recipe, configs, measure, passes):
+    keys = {"data.buckets": [{"frames": 22, "height": 32, "width": 64}], "train.batches_per_step": 1}
+    validation = {"data.holdout": 1, "validation": {"best": "loss_audio", "rollouts": 1}}
+    measure(new_recipe({"model.path": configs("h3"), "data.sources": ["someone/clips"]}, keys, validation))
+    assert passes and all(call["audio_hidden_states"].shape[1] for call in passes)
+
+
 def test_a_model_that_cannot_fit_is_refused_before_it_is_built(new_recipe, configs, measure):
     with pytest.raises(Failed, match=r"does not fit.* GB of .* memory") as failure:
         measure(new_recipe({"model.path": configs(ffn_dim=10**11), "lora.targets": ["to_q"]}))

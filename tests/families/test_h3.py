@@ -54,6 +54,19 @@ def test_lora_blocks_are_numbered_as_their_tensors_are(recipe):
     assert adapted and all(name.startswith("transformer_blocks.1.") for name in adapted)
 
 
+def test_the_memory_estimate_is_for_the_longest_caption_wherever_it_comes(recipe, tmp_path, capsys):
+    (tmp_path / "my.yaml").write_text(recipe.to_yaml(), encoding="utf-8")
+
+    def estimate(*captions):
+        for index, caption in enumerate(captions):
+            write_clip(tmp_path / f"clips/{index}.mp4", *SIZE, fps=24, seed=index, caption=caption)
+        assert main(["plan", "--recipe", str(tmp_path / "my.yaml"), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["memory"]["buckets"][0]["modes"]["none"]["device"]
+
+    short, long = "waves", "waves and wind, " * 40
+    assert estimate(short, short) < estimate(short, long) == estimate(long, short)
+
+
 def record_calls(model):
     """A list that gains the keyword arguments of each forward pass."""
     calls = []

@@ -164,6 +164,14 @@ def test_only_settings_that_are_unused_and_valid_are_offered(new_recipe):
         assert [word for word in words if word in text] == expected.split()
 
 
+@pytest.mark.parametrize(
+    ("variant", "expected"), [("wan21-t2v", "`batch_size` chunks"), ("ltx25", "`batch_size`"), ("h3", "")]
+)
+def test_only_settings_that_the_model_gains_from_are_offered(new_recipe, variant, expected):
+    text = " ".join(remedies(*resolve(new_recipe(variant=variant)), Layout(), Bucket(9, 32, 32, 2), on_cpu=True))
+    assert [word for word in ("`batch_size`", "chunks") if word in text] == expected.split()
+
+
 def test_a_deterministic_run_does_not_look_at_free_memory(new_recipe, monkeypatch):
     monkeypatch.setattr(checkpointing, "device_budget", lambda device: 1)
     run = Trainer(new_recipe({"train.deterministic": True}))._live.run

@@ -16,7 +16,7 @@ from finetune.data import Bucket, Cache, Survey
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors, undisturbed
 from finetune.memory.estimate.helpers import HelperMemory
-from finetune.memory.estimate.inputs import Inputs
+from finetune.memory.estimate.inputs import Inputs, fullest
 from finetune.memory.estimate.resident import narrow_layers, resident_bytes, stage_share
 from finetune.memory.estimate.roles import further_roles, further_starts
 from finetune.memory.estimate.tracing import Trace, Tracer
@@ -95,7 +95,7 @@ class Estimator:
             self._others = further_roles(recipe, family, layout, model, self._model)
             self.blocks = len(family.blocks(model))
             self._stage = stage_share(self.blocks, layout)
-            self._inputs = Inputs(family, survey.samples[0], stored, fakes, _traced_pass(recipe), recipe.data.fps)
+            self._inputs = Inputs(family, fullest(survey.samples), stored, fakes, _traced_pass(recipe), recipe.data.fps)
             # FSDP2 casts each unit's weights as it gathers them, so autocast makes no copies of its own.
             fakes.adopt(model, DTYPES[recipe.train.precision] if layout.fsdp else None)
             offloads = bool(recipe.memory.offload_activations)

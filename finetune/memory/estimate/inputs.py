@@ -1,6 +1,7 @@
 """Batches of the shapes that a run will see, without its data."""
 
 from collections.abc import Callable, Iterable
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -12,11 +13,27 @@ from finetune.core.batch import VIDEO, Batch, Stream, Tensors
 from finetune.core.geometry import Size
 from finetune.data import Cache, Sample
 from finetune.data.sample import Attachment
+from finetune.data.table import Samples
 from finetune.families.base import Family
 from finetune.memory.estimate.fake_tensors import FakeTensors
 from finetune.memory.estimate.weightless import faked, weightless
 from finetune.memory.policy import Shape
 from finetune.methods.causal import causal_batch
+
+_LOOKED_AT = 256  # samples
+
+
+def fullest(samples: Samples) -> Sample:
+    """The one with the largest free inputs and then the longest caption, since some models pad neither.
+
+    Start-up never goes through all the samples, so of many it looks at an even spread.
+    """
+
+    def size(sample: Sample) -> tuple[int, int]:
+        pixels = sum(prod(one.cut.size) for one in sample.inputs if one.kind == "free")
+        return pixels, max(map(len, sample.captions))
+
+    return max(samples.in_content_order()[:: ceil(len(samples) / _LOOKED_AT)], key=size)
 
 
 class Inputs:

@@ -24,6 +24,7 @@ from finetune.families.base import Family, Parts
 from finetune.families.requests import SampleRequest
 from finetune.memory.estimate.estimator import Footprint, NoEstimate, attempt
 from finetune.memory.estimate.fake_tensors import FakeTensors, GpuCasts
+from finetune.memory.estimate.inputs import fullest
 from finetune.memory.estimate.tracing import like_blocks
 from finetune.memory.estimate.weightless import faked, models_of, run_once, weightless
 from finetune.models.meta import DTYPES, build_meta_model, set_dtypes
@@ -47,7 +48,7 @@ class Stages:
         self._recipe, self._fakes, self._buckets = recipe, FakeTensors(), survey.samples.buckets
         self._family = weightless(family)
         self._largest = max((bucket.size for bucket in self._buckets), key=prod)
-        self._inputs = {one.name: one for one in survey.samples[0].inputs if one.name in family.streams}
+        self._inputs = {one.name: one for one in fullest(survey.samples).inputs if one.name in family.streams}
 
     @attempt()
     def clips(self) -> Stage:
