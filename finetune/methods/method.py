@@ -36,6 +36,7 @@ class Method:
     streams: Mapping[str, StreamSpec] = MappingProxyType({})  # the `data.inputs` that it reads
     prompts: Sequence[str] = ()  # text that it needs encoded, such as a negative prompt
     needs_clips = True  # False if a caption and a size are all that it reads of a sample
+    scores_audio = False  # whether a `loss` of its own scores the stream `audio`, without which sound is refused
     defaults: ClassVar[Mapping[str, Any]] = {}  # recipe values that suit a bundled method
 
     texts: Mapping[str, Tensors]  # each of `prompts` as one sample's conditions, on the CPU; set before the first step

@@ -63,6 +63,11 @@ def configure_method(method: Method, recipe: Recipe, family: Family, custom_loss
     """Show a method the resolved recipe, and refuse what no method can do."""
     if custom_loss is not None and type(method).loss is not Method.loss:
         raise UserError(f"{name_of(method)} has a loss of its own, so a custom `loss` would be ignored. Remove that.")
+    if family.trains_audio and type(method).loss is not Method.loss and not method.scores_audio:
+        raise UserError(
+            f"{name_of(method)} has a loss of its own, which would leave the sound untrained. Set `data.audio: false`, "
+            "or score the stream `audio` in it and set its `scores_audio = True`."
+        )
     if not is_plain(method) and recipe.parallel.pipeline > 1:
         raise UserError(
             f"{name_of(method)} cannot train with `parallel.pipeline`, whose stages run exactly one forward pass for "

@@ -106,7 +106,13 @@ def add_adapters(
     targets = _select(linear, settings.targets or (), "lora.targets", "linear layer")
     if (numbers := settings.block_numbers) is not None:
         targets = _within_blocks({name: linear[name] for name in targets}, blocks, numbers)
-    if extra := sorted(set(start) - set(targets)):
+    if lost := sorted(name for name in start if _inside(name, unused)):
+        log.warning(
+            "`lora.init_from` adapts %d layers that this run never uses, such as %s, so no export will hold those. "
+            "To keep a sound's adapters, train with `data.audio`.",
+            *(len(lost), lost[0]),
+        )
+    if extra := sorted(set(start) - {*targets, *lost}):
         log.warning("`lora.init_from` also adapts %d layers, such as %s; they train too.", len(extra), extra[0])
     targets = [name for name in targets + extra if not _inside(name, unused)]
     if not targets:

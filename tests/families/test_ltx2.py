@@ -14,6 +14,7 @@ from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from examples.dpo import DPO
 from finetune import Recipe, Trainer
 from finetune.artifacts.run_folder import RunFolder
 from finetune.cli import main
@@ -25,7 +26,9 @@ from finetune.errors import UserError
 from finetune.families.ltx2.checkpoints import choose_denoiser
 from finetune.families.ltx2.family import LTX2
 from finetune.families.ltx2.mel import log_mel
+from finetune.methods.registry import configure_method
 from finetune.models.meta import build_meta_model
+from finetune.models.skeleton import skeleton
 from finetune.sampling.video import asked_spec
 from finetune.weights.source import ModelSource
 from tests.families.test_stock_contract import request_for
@@ -146,6 +149,24 @@ def test_a_lora_adapts_attention_and_feed_forward_layers_that_are_in_use(audio, 
     }
 
 
+def test_the_sounds_adapters_are_not_left_out_of_a_picture_run_without_a_word(tiny_model, caplog):
+    recipe, family = resolved(tiny_model("ltx25"), {"lora": {"rank": 2}, "data.audio": False})
+    layer = "transformer_blocks.0.audio_attn1.to_q"
+    rows, columns = skeleton(family, "transformer").get_submodule(layer).weight.shape
+    build_meta_model(
+        "transformer", family, recipe.lora, 0, start={layer: (torch.ones(2, columns), torch.ones(rows, 2))}
+    )
+    assert f"such as {layer}" in caplog.text and "no export will hold" in caplog.text
+
+
+def test_a_method_that_would_leave_the_sound_untrained_is_refused(tiny_model):
+    inputs = {"data.inputs": {"rejected": "aligned"}}
+    with pytest.raises(UserError, match=r"DPO has a loss of its own.*`data.audio: false`"):
+        configure_method(DPO(), *resolved(tiny_model("ltx25"), inputs))
+    configure_method(DPO(), *resolved(tiny_model("ltx25"), inputs | {"data.audio": False}))
+    configure_method(type("Hearing", (DPO,), {"scores_audio": True})(), *resolved(tiny_model("ltx25"), inputs))
+
+
 @pytest.mark.parametrize("name", [pytest.param("ltx2", marks=pytest.mark.full), "ltx25"])
 def test_a_full_finetune_of_the_picture_trains_exactly_what_gets_a_gradient(name, tiny_model):
     variant = Variant(name, tiny_model(name), {"data.audio": False})
@@ -187,6 +208,21 @@ def test_unused_places_for_keyframes_change_neither_picture_nor_sound(chosen, va
     assert (24 * arguments["video_coords"][0, 0, 30::6, 0]).round().tolist() == [8 * at - 7 for at in chosen]
     assert_close(arguments["hidden_states"][0, 30:].T, variant.media["stills"][:, list(chosen)].flatten(1))
     assert_close((video[:, real], audio), variant.stock.transformer(**arguments), atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_masked_keys_never_number_64_more_than_a_multiple_of_128(variants):
+    variant = variants("ltx25-keyframes")
+    stills = torch.randn(variant.family.geometry.channels, 5, 2, 4, generator=torch.Generator().manual_seed(0))
+    batch = variant.batch(clean=stills[None])
+    batch.conditions.update({"stills": stills[None], KEYFRAMES: torch.tensor([[False, True, False, False, False]])})
+    arguments = variant.family.pack(batch, torch.float32)
+    video, audio = variant.denoiser()(**arguments)
+
+    assert video.shape[1] == 128
+    arguments |= {name: arguments[name][:, :64] for name in ("hidden_states", "timestep")}
+    arguments |= {name: arguments[name][:, :, :64] for name in ("video_coords", "video_self_attention_mask")}
+    assert_close((video[:, :64], audio), variant.denoiser()(**arguments), atol=1e-5, rtol=0)
 
 
 def drawn_batches(variant, folder, overrides, steps):

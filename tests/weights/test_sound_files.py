@@ -10,7 +10,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from finetune import Recipe
 from finetune.config.model import ModelSettings
+from finetune.engine.resolve import resolve
 from finetune.errors import UserError
 from finetune.families import load_family, text_streaming
 from finetune.weights.single_file.matching import find_tensors, needed_shapes
@@ -148,6 +150,15 @@ def test_h3s_two_denoisers_are_not_mixed_up(tiny_model, contents, tmp_path):
         load_family(ModelSettings(path=model, files={"transformer_ref": file}))
     family = load_family(ModelSettings(path=model, files={"transformer_ref": file}, task="ref2v"))
     assert family.source.weight_files("transformer_ref") == (file,)
+
+
+def test_a_run_remembers_that_its_file_was_distilled_so_that_its_export_opens(tiny_model, contents, tmp_path):
+    save_file(contents("ltx25")["transformer connectors"], file := tmp_path / "ltx-2.5-distilled.safetensors")
+    recipe, _ = resolve(
+        Recipe(output_dir=tmp_path, model={"path": tiny_model("ltx25"), "files": {"transformer": file}})
+    )
+    export = shutil.copytree(tiny_model("ltx25"), tmp_path / "export", ignore=shutil.ignore_patterns("*_full"))
+    assert load_family(recipe.model.model_copy(update={"path": str(export), "files": {}})).distilled
 
 
 def test_a_text_encoder_that_ends_too_early_is_refused(tiny_model, opened):

@@ -98,6 +98,7 @@ class LTX2(Family):
         defaults = super().defaults()
         few_steps = {"guidance": 1.0, "steps": len(stock.DISTILLED_SIGMA_VALUES)}
         defaults["validation"] |= few_steps if self.distilled else {"steps": 30}
+        defaults["model"] = {"distilled": self.distilled}  # A whole-pipeline export has no file's name to tell it by.
         max_shift = round(math.exp(self.source.config("scheduler")["max_shift"]), 2)
         return defaults | {"objective": {"first_frame": float(self.task == "i2v"), "max_shift": max_shift}}
 
