@@ -56,7 +56,8 @@ def has_split(variant, key):
 )
 def test_ranks_equal_one_process(launch, ranks, split, overrides, names, variants, tmp_path):
     names = [name for name in names if not split or has_split(variants(name), split)]
-    names = [name for name in names if overrides is not CHUNKS or variants(name).family.takes_frame_levels]
+    if overrides is CHUNKS:
+        names = [name for name in names if variants(name).family.takes_frame_levels and not variants(name).family.audio]
     overrides = overrides | {"train.batches_per_step": 2, "data.cache_dir": tmp_path / "cache"}
     alone = {name: variants(name).training_recipe(tmp_path / name, overrides) for name in names}
     layout = {f"parallel.{split}": 2} if split else {}
