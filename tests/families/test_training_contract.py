@@ -41,7 +41,8 @@ def load_export(variant, export, lora):
 
 
 def train_and_reload(variant, folder, *, lora):
-    overrides = {"train.steps": 6 * len(variant.family.denoisers)} | ({} if lora else {"lora": None})
+    steps = 6 * len(variant.family.denoisers) * (2 if variant.family.audio else 1)  # for each loss that must fall
+    overrides = {"train.steps": steps} | ({} if lora else {"lora": None})
     with Trainer(variant.training_recipe(folder, overrides)) as trainer:
         before = predictions(variant, trainer.models)
         trainer.fit()
