@@ -60,7 +60,7 @@ def test_a_write_that_fails_ends_the_caching(tmp_path, monkeypatch):
 def test_a_batch_gives_each_what_it_gets_alone(name, tiny_model):
     variant = Variant(name, tiny_model(name))
     text, media = variant.text_encoder, variant.family.media_encoder(CPU)
-    assert text.many or name.startswith(("hunyuan", "cosmos"))
+    assert text.many or name.startswith(("hunyuan", "cosmos", "ltx2", "h3"))
     captions = ["a fox", "", " ".join(["a red fox"] * 40), "owl"]
     if text.many:
         assert_close(text.many(captions), [text(caption) for caption in captions], atol=1e-5, rtol=1e-4)

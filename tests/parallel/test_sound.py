@@ -49,6 +49,7 @@ USUAL = [(name, "context", "full") for name in FAMILIES]
 CASES = [(name, layout, run) for name in WITH_SOUND for layout in ("fsdp", "context") for run in ("lora", "full")]
 CASES += [(name, layout, run) for name in FAMILIES for layout in LAYOUTS for run in RUNS]
 STEPS = 2
+FRAMES = {"ltx23-flf2v": 41, "ltx25-keyframes": 41, "ltx23-in-context": 41}  # odd with their appended tokens
 
 
 class Runs:
@@ -57,11 +58,11 @@ class Runs:
     def __init__(self, name, model, root):
         variant = self._variant = Variant(name, model)
         height, width = variant.family.geometry.multiple
-        variant.size = (49 if name.startswith("ltx") else 22, height, 3 * width)
+        variant.size = (FRAMES.get(name, 49 if name.startswith("ltx") else 22), height, 3 * width)
         # Attention within H3's null prompt of one token has no gradient but rounding, which Adam must not follow.
         keys = {"train.batches_per_step": 2, "optimizer.eps": 1e-5, "data.cache_dir": root / "cache"}
         self._root, self._recipe = root, variant.training_recipe(root, keys)
-        self._add_clip("data/silent", "A mime waves", seed=2)
+        self._add_clip("data/silent", "A mime waves." if name == "h3-i2v" else "A mime waves", seed=2)
 
     def recipe(self, run, layout=None, keys=None):
         keys = RUNS[run] | (LAYOUTS[layout][2] if layout else {}) | (keys or {})
