@@ -224,6 +224,8 @@ def test_loading_in_pieces_gives_what_the_libraries_load(tiny_model, monkeypatch
     stock = {name: source.load(name, dtype) for name in source.components if source.own_weight_files(name)}
     monkeypatch.setattr("finetune.weights.source._can_map", lambda files: False)
     assert len(stock) >= 3
+    if dtype != torch.float32:
+        stock.pop("vocoder", None)  # Runs load it only in fp32. diffusers would compute its filters in `dtype`.
     for name, model in stock.items():
         torch.testing.assert_close(state(source.load(name, dtype)), state(model), rtol=0, atol=0)
 
