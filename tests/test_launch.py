@@ -145,6 +145,8 @@ def test_a_signal_to_the_launcher_saves_and_stops(new_recipe, config, number, wa
         assert Checkpoints(recipe.output_dir / "checkpoints").steps() == [step]
 
 
+@pytest.mark.full
+@pytest.mark.ci
 def test_the_slurm_script_stops_the_workers_and_requeues(new_recipe, tmp_path):
     """Slurm's commands are stand-ins that run the step on this machine."""
     for name, body in {

@@ -59,6 +59,8 @@ def test_notebooks_are_stored_without_outputs(path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.ci
 def test_the_first_finetune(tmp_path, monkeypatch):
     cells = execute("first-finetune", tmp_path, monkeypatch, {"OUTPUT": "out", "STEPS": 4, "CLIPS": 6}, INTERRUPT)
     run = tmp_path / "out/run"

@@ -76,6 +76,8 @@ def home(tmp_path_factory, tiny_model, mixed_clips):
     return home
 
 
+@pytest.mark.full
+@pytest.mark.ci
 def test_plan_train_resume_and_export(home):
     run = home / "запуск 1"
     assert status(run) == {"version": 1, "state": "done", "step": 3}

@@ -145,6 +145,8 @@ def unsupported(found):
     return [warning for warning in found["warnings"] if "makers do not support" in warning]
 
 
+@pytest.mark.full
+@pytest.mark.ci
 @pytest.mark.parametrize("name", sorted(bundled_recipes()))
 def test_a_bundled_recipe_is_planned_at_sizes_and_levels_that_suit_its_model(name, plan):
     found = plan(name)
